@@ -1,0 +1,1 @@
+"""Frozen settings and file formats. Nothing here imports Triton or torch.distributed."""

@@ -1,0 +1,66 @@
+"""The settings of a collective."""
+
+from dataclasses import dataclass
+
+from .algorithm import Algorithm
+from .checks import require_choice, require_group_size, require_positive_int
+from .codec import Codec
+
+CODEC_NAMES = ("fp8_e4m3", "int8", "none")
+ALGORITHM_NAMES = ("auto", "two_shot")
+TRANSPORT_NAMES = ("auto", "symmetric_memory")
+_LONGEST_TIMEOUT_S = 1e9  # Still fits a 64-bit count of nanoseconds.
+
+
+@dataclass(frozen=True)
+class CommConfig:
+    """A field left as None or "auto" is chosen for you, and `Communicator.explain` shows the choice.
+
+    Attributes:
+        codec: A built-in codec's name, or a `Codec`.
+        algorithm: A built-in algorithm's name, or an `Algorithm`.
+        transport: How bytes reach the peers.
+        group_size: Consecutive values that share a scale.
+        chunk_bytes: Input bytes that one program handles per signal. It never changes the result.
+        num_sm: Programs per rank. It never changes the result.
+        ranks_per_numa: Ranks in each island of fast links. Flat algorithms only check that it divides the world.
+        timeout_s: The longest wait for a peer. Time that a peer spends compiling does not count.
+    """
+
+    codec: str | Codec = "fp8_e4m3"
+    algorithm: str | Algorithm = "auto"
+    transport: str = "auto"
+    group_size: int | None = None
+    chunk_bytes: int | None = None
+    num_sm: int | None = None
+    ranks_per_numa: int | None = None
+    timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.codec, Codec):
+            require_choice("codec", self.codec, CODEC_NAMES)
+        if not isinstance(self.algorithm, Algorithm):
+            require_choice("algorithm", self.algorithm, ALGORITHM_NAMES)
+        require_choice("transport", self.transport, TRANSPORT_NAMES)
+        if self.group_size is not None:
+            require_group_size(self.group_size)
+        for field in ("chunk_bytes", "num_sm", "ranks_per_numa"):
+            if getattr(self, field) is not None:
+                require_positive_int(field, getattr(self, field))
+        if self.timeout_s is not None:
+            if isinstance(self.timeout_s, bool) or not isinstance(self.timeout_s, int | float):
+                raise TypeError(f"timeout_s must be a number, not {self.timeout_s!r}")
+            if not 0 < self.timeout_s <= _LONGEST_TIMEOUT_S:
+                raise ValueError(f"timeout_s must be above 0 and at most {_LONGEST_TIMEOUT_S:g}, not {self.timeout_s}")
+
+
+def config_or_default(config: CommConfig | None) -> CommConfig:
+    if config is None:
+        return CommConfig()
+    if not isinstance(config, CommConfig):
+        raise TypeError(f"config must be a CommConfig, not {config!r}")
+    return config
+
+
+def name_of(choice: str | Codec | Algorithm) -> str:
+    return choice if isinstance(choice, str) else choice.name

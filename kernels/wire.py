@@ -1,0 +1,47 @@
+"""The compile-time description of a packet: one tile's codes, then its scales, padded to 16 bytes."""
+
+import hashlib
+
+import torch
+import triton.language as tl
+
+from ..configs.codec import Codec
+
+DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_WIRE_DTYPES = {**DTYPES, torch.uint8: tl.uint8, None: None}
+
+
+class Wire:
+    """Kernels take this as the constexpr `WIRE`, and read its upper-case attributes.
+
+    Triton hashes a constexpr by its `cache_key`. This one covers the codec's source, so editing a codec recompiles.
+    """
+
+    def __init__(self, codec: Codec, dtype: torch.dtype, group_size: int, tile: int) -> None:
+        self.codec = codec
+        self.dtype = dtype
+        self.code_dtype = torch.uint8 if codec.bits else dtype
+        self.bits = codec.bits or 8 * dtype.itemsize
+        self.ENCODE, self.DECODE = codec.encode, codec.decode
+        self.TILE, self.GROUP, self.ROWS = tile, group_size, tile // group_size
+        self.CODE_DTYPE, self.SCALE_DTYPE = _WIRE_DTYPES[self.code_dtype], _WIRE_DTYPES[codec.scale_dtype]
+        self.CODE_BYTES = tile * self.bits // 8
+        self.scale_bytes = self.ROWS * codec.scale_dtype.itemsize if codec.scale_dtype else 0
+        self.PACKET_BYTES = self.CODE_BYTES + -(-self.scale_bytes // 16) * 16
+        # What decides the bits of a result. The tile does not.
+        self.numerics = f"{codec.encode.cache_key} {codec.decode.cache_key} {self.bits} {self.SCALE_DTYPE} {group_size}"
+        self.cache_key = hashlib.sha256(f"{self.numerics} {self.CODE_DTYPE} {tile}".encode()).hexdigest()
+
+    @property
+    def num_warps(self) -> int:
+        """As many as leave every thread a 16-byte store of codes."""
+        return max(1, min(16, self.TILE * min(self.bits, 8) // 8 // (16 * 32)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Wire) and self.cache_key == other.cache_key
+
+    def __hash__(self) -> int:
+        return hash(self.cache_key)
+
+    def __repr__(self) -> str:
+        return f"Wire_{self.cache_key[:16]}"

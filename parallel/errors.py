@@ -1,0 +1,28 @@
+"""How a collective fails. After any of these, the communicator refuses further calls."""
+
+from collections.abc import Iterable
+
+
+class CommError(RuntimeError):
+    """The ranks could not work together."""
+
+
+class CommTimeoutError(CommError, TimeoutError):
+    """A peer did not answer in time. `ranks` lists those that were waited for."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class CallMismatchError(CommError):
+    """Ranks made different calls."""
+
+
+class CommAbortedError(CommError):
+    """A rank called `abort`, or was interrupted."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    names = [str(rank) for rank in ranks]
+    return f"rank{'s' * (len(names) > 1)} {', '.join(names)}"

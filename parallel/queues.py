@@ -1,0 +1,124 @@
+"""Runs a communicator's calls one after another, in the order they were issued, whichever thread or stream asks.
+
+The communicator's lock is held around `run` and `submit`.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, Protocol
+
+import torch
+
+
+class Work(Protocol):
+    """A collective that was started with `async_op=True`."""
+
+    def wait(self) -> Any:
+        """Returns the result. On a GPU it orders the current stream after the call, and does not block the host."""
+        ...
+
+    def is_completed(self) -> bool: ...
+
+
+class CpuQueue:
+    def __init__(self, abort: Callable[[], None]) -> None:
+        self._abort = abort
+        self._worker: ThreadPoolExecutor | None = None
+        self._last: Future[None] | None = None
+
+    def run(self, action: Callable[[], None]) -> None:
+        if self._last:
+            self.synchronize()
+        action()
+
+    def submit(self, action: Callable[[], None], result: Any, tensors: Sequence[torch.Tensor]) -> Work:
+        self._worker = self._worker or ThreadPoolExecutor(1, "thinreduce-async")
+        # Inference mode is per thread, and only inside it may a tensor that was made there be written.
+        self._last = self._worker.submit(torch.inference_mode(torch.is_inference_mode_enabled())(action))
+        return _CpuWork(self._last, result, self._abort)
+
+    def synchronize(self) -> None:
+        if self._last:
+            _finish(self._last, self._abort)
+            self._last = None
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.shutdown()
+
+
+def _finish(future: Future[None], abort: Callable[[], None]) -> None:
+    try:
+        wait([future])
+    except BaseException:
+        # Ctrl-C reaches only this thread, and the worker would keep spinning.
+        abort()
+        raise
+
+
+class _CpuWork:
+    def __init__(self, future: Future[None], result: Any, abort: Callable[[], None]) -> None:
+        self._future, self._result, self._abort = future, result, abort
+
+    def wait(self) -> Any:
+        _finish(self._future, self._abort)
+        self._future.result()
+        return self._result
+
+    def is_completed(self) -> bool:
+        return self._future.done()
+
+
+class CudaQueue:
+    def __init__(self, device: torch.device, abort: Callable[[], None]) -> None:
+        self._device, self._abort = device, abort
+        self._side = torch.cuda.Stream(device, priority=-1)
+        self._last: torch.cuda.Stream | None = None
+
+    def run(self, action: Callable[[], None]) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        # A capture may not depend on work outside it, nor the reverse. Ordering a replay is the caller's job.
+        if self._last is not None and self._last != stream and _is_capturing(self._last) == _is_capturing(stream):
+            stream.wait_stream(self._last)
+        self._last = stream
+        action()
+
+    def submit(self, action: Callable[[], None], result: Any, tensors: Sequence[torch.Tensor]) -> Work:
+        self._side.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._side):
+            self.run(action)
+        for tensor in tensors:
+            tensor.record_stream(self._side)
+        return _CudaWork(self._side.record_event(), self._device, result)
+
+    def synchronize(self) -> None:
+        """Waits for the last call, and for the current stream, on which a graph may have replayed calls."""
+        streams = [torch.cuda.current_stream(self._device), *([] if self._last is None else [self._last])]
+        try:
+            # A blocking synchronize would not see Ctrl-C until the kernel's deadline.
+            while not all(stream.query() for stream in streams):
+                time.sleep(0)
+        except BaseException:
+            self._abort()
+            raise
+
+    def close(self) -> None:
+        pass
+
+
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
+class _CudaWork:
+    def __init__(self, done: torch.cuda.Event, device: torch.device, result: Any) -> None:
+        self._done, self._device, self._result = done, device, result
+
+    def wait(self) -> Any:
+        torch.cuda.current_stream(self._device).wait_event(self._done)
+        return self._result
+
+    def is_completed(self) -> bool:
+        return self._done.query()

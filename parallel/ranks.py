@@ -1,0 +1,114 @@
+"""Runs several ranks in this process, as threads."""
+
+import contextvars
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+
+from ..configs.checks import require_callable, require_positive_int
+from ..configs.comm import CommConfig, config_or_default
+from ..kernels.layout import MAX_RANKS
+from .communicator import Communicator
+from .errors import CommAbortedError
+from .teams import Room, ThreadTeam
+from .topology import resolve_device
+
+Result = TypeVar("Result")
+_STOP_WITHIN_S = 0.8
+
+
+def run_ranks(
+    fn: Callable[[Communicator], Result],
+    world_size: int = 4,
+    device: torch.device | str = "cpu",
+    config: CommConfig | None = None,
+    workspace_bytes: int | None = None,
+) -> list[Result]:
+    """Calls `fn(comm)` once per rank, each in a thread, and returns the results in rank order.
+
+    With a CUDA device the ranks are streams of that one GPU. If a rank raises, or on Ctrl-C, all kernels stop and the
+    first exception is raised here. A rank that is busy in its own Python is left to finish in the background.
+    """
+    require_callable("fn", fn)
+    require_positive_int("world_size", world_size)
+    config, place = config_or_default(config), resolve_device(device, "cpu")
+    if world_size > MAX_RANKS.value:
+        raise ValueError(f"world_size must be at most {MAX_RANKS.value}, not {world_size}")
+    # Beyond that, two ranks' streams share a hardware queue, and one would wait behind the other's spinning kernel.
+    if place.type == "cuda" and world_size > (queues := int(os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", 8))):
+        raise ValueError(f"{world_size} ranks cannot share a GPU with CUDA_DEVICE_MAX_CONNECTIONS={queues}")
+    return _Run(fn, world_size, place, config, workspace_bytes).results()
+
+
+class _Run:
+    def __init__(
+        self, fn: Callable[[Communicator], Any], size: int, device: torch.device, config: CommConfig, nbytes: int | None
+    ) -> None:
+        self._fn, self._device, self._config, self._workspace_bytes = fn, device, config, nbytes
+        self._room = Room(size)
+        self._comms: list[Communicator] = []
+        self._results: list[Any] = [None] * size
+        self._errors: list[BaseException] = []
+        self._streams = [torch.cuda.Stream(device) for _ in range(size)] if device.type == "cuda" else []
+        self._grad_enabled = torch.is_grad_enabled()
+
+    def results(self) -> list[Any]:
+        room = self._room
+        for stream in self._streams:
+            # The ranks may read tensors that the caller's stream is still computing.
+            stream.wait_stream(torch.cuda.current_stream(self._device))
+        threads = [
+            threading.Thread(
+                target=contextvars.copy_context().run, args=(self._rank, rank), name=f"rank-{rank}", daemon=True
+            )
+            for rank in range(room.size)
+        ]
+        try:
+            for thread in threads:
+                thread.start()
+            with room.changed:
+                # Waking up regularly lets an interrupt through even if it came without a signal.
+                while not room.changed.wait_for(lambda: len(room.left) == room.size or self._errors, 0.1):
+                    pass
+        finally:
+            if len(room.left) < room.size:
+                self._stop()
+            deadline = time.monotonic() + _STOP_WITHIN_S
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join(max(0.0, deadline - time.monotonic()))
+        if self._errors:
+            # An abort is only the echo of another rank's error.
+            raise min(self._errors, key=lambda error: isinstance(error, CommAbortedError))
+        return self._results
+
+    def _rank(self, rank: int) -> None:
+        team: Any = ThreadTeam(self._room, rank)
+        try:
+            with (
+                torch.cuda.stream(self._streams[rank]) if self._streams else nullcontext(),
+                torch.set_grad_enabled(self._grad_enabled),
+                Communicator(team, self._device, self._config, self._workspace_bytes) as comm,
+            ):
+                self._comms.append(comm)
+                if self._room.stopped:
+                    return
+                self._results[rank] = self._fn(comm)
+        except BaseException as error:
+            error.add_note(f"raised on rank {rank} of {self._room.size}")
+            self._errors.append(error)
+        finally:
+            self._room.leave(rank)
+
+    def _stop(self) -> None:
+        self._room.stop()
+        links = [link for comm in self._comms if (link := comm._open_link)]
+        # On a GPU, telling the peers could queue behind a kernel that has not been told yet.
+        for link in links:
+            link.flag_abort()
+        for link in links:
+            link.abort()

@@ -1,0 +1,64 @@
+"""The summary of a call that ranks compare on the device, and what a difference in it means."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+
+from ..kernels import layout
+from ..kernels.arguments import OPS
+from ..kernels.wire import DTYPES
+from ..toolchain.specialization import Int64
+
+_COLLECTIVES = ("close", "launch", "barrier", "all_reduce")
+_DTYPES = (None, *DTYPES)
+_CONTENT_BITS = 63 - layout.TAG_BITS.value
+
+
+def make_signature(
+    collective: str,
+    refusals: int,
+    numel: int = 0,
+    dtype: torch.dtype | None = None,
+    op: str = "sum",
+    numerics: str = "",
+    schedule: str = "",
+) -> tuple[Int64, ...]:
+    kind = bytes([_COLLECTIVES.index(collective), _DTYPES.index(dtype), OPS.index(op)])
+    words = (numel, int.from_bytes(kind, "little") | refusals << 24, _digest(numerics), _digest(schedule))
+    return tuple(Int64(word % 2**_CONTENT_BITS) for word in words)
+
+
+def describe_mismatch(published: Sequence[Sequence[int]], author: int) -> str:
+    """Names what differs, from each rank's published words and the rank that noticed."""
+    tag = 2**layout.TAG_BITS.value
+    own = _fields([word // tag for word in published[author]])
+    for rank, words in enumerate(published):
+        if any((word - mine) % tag for word, mine in zip(words, published[author], strict=True)):
+            continue  # That rank had not reached this call.
+        other = _fields([word // tag for word in words])
+        for name in own:
+            if own[name] != other[name]:
+                values = "" if name in _DIGESTED else f": {own[name]} on rank {author}, {other[name]} on rank {rank}"
+                return f"ranks {author} and {rank} differ in {name}{values}"
+    return f"rank {author} found that a peer made a different call"
+
+
+_DIGESTED = ("codec or group_size", "kernel, algorithm, chunk_bytes or num_sm")
+
+
+def _fields(words: Sequence[int]) -> dict[str, object]:
+    collective, dtype, op = (words[1] % 2**24).to_bytes(3, "little")
+    # A refusal shifts a rank's calls, which explains any other difference, so it comes first.
+    return {
+        "the number of calls refused for a bad argument": words[1] >> 24,
+        "the call": _COLLECTIVES[collective],
+        "length": words[0],
+        "dtype": _DTYPES[dtype],
+        "op": OPS[op],
+        **dict(zip(_DIGESTED, words[2:], strict=True)),
+    }
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")

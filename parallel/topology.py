@@ -1,0 +1,91 @@
+"""Where each rank runs, and what that leaves the ranks able to do together."""
+
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..kernels.layout import MAX_PROGRAMS, MAX_RANKS
+from ..kernels.plan import Resources
+
+_DEFAULT_SM = {"cpu": 8, "cuda": 64}
+
+
+class Place(NamedTuple):
+    """One rank's report. It travels as JSON."""
+
+    machine: str
+    process: int
+    device_type: str
+    processors: list[int] | int  # The cores that it may use, or its GPU's number of SMs.
+    gpu: str = ""  # A UUID, because ranks may number the GPUs differently.
+    reachable_gpus: Sequence[str] = ()
+
+
+def resolve_device(device: Any, default: str) -> torch.device:
+    try:
+        device = torch.device(default if device is None else device)
+    except RuntimeError as error:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device}")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {device}, but PyTorch sees {torch.cuda.device_count()} GPU(s)")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def locate(device: torch.device) -> Place:
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    machine = f"{socket.gethostname()} {boot.read_text().strip() if boot.exists() else ''}"
+    if device.type == "cpu":
+        return Place(machine, os.getpid(), "cpu", sorted(os.sched_getaffinity(0)))
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    reachable = [
+        str(gpu.uuid)
+        for index, gpu in enumerate(gpus)
+        if index == device.index or torch.cuda.can_device_access_peer(device.index, index)
+    ]
+    own = gpus[device.index]
+    return Place(machine, os.getpid(), "cuda", own.multi_processor_count, str(own.uuid), reachable)
+
+
+def obstacle_to_sharing(places: Sequence[Place]) -> str | None:
+    """Why these ranks cannot map each other's memory, or None if nothing is known to prevent it."""
+    if len(places) > MAX_RANKS.value:
+        return f"at most {MAX_RANKS.value} ranks can share memory, and there are {len(places)}"
+    for rank, place in enumerate(places):
+        for peer, other in enumerate(places):
+            if place.machine != other.machine:
+                return f"ranks {rank} and {peer} are on different machines"
+            if place.gpu and other.gpu not in place.reachable_gpus:
+                return f"rank {rank}'s GPU has no peer access to rank {peer}'s, or CUDA_VISIBLE_DEVICES hides it"
+            overlap_allowed = os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1"
+            if place.gpu and place.gpu == other.gpu and place.process != other.process and not overlap_allowed:
+                return f"ranks {rank} and {peer} use the same GPU: call torch.cuda.set_device(LOCAL_RANK) first"
+    return None
+
+
+def processors_per_rank(places: Sequence[Place]) -> int:
+    """The cores or SMs that every rank can count on, given those that it shares with others."""
+
+    def share(place: Place) -> int:
+        neighbours = [other for other in places if (other.machine, other.gpu) == (place.machine, place.gpu)]
+        if isinstance(place.processors, int):
+            return place.processors // len(neighbours)
+        cores = set(place.processors)
+        rivals = [other for other in neighbours if isinstance(other.processors, list) and cores & set(other.processors)]
+        return len(cores) // len(rivals)
+
+    return max(1, min(map(share, places)))
+
+
+def resources_of(places: Sequence[Place]) -> Resources:
+    device_type, processors = places[0].device_type, processors_per_rank(places)
+    # On the CPU, programs beyond the cores become fibers, so any number of them is resident.
+    max_sm = MAX_PROGRAMS.value if device_type == "cpu" else min(MAX_PROGRAMS.value, processors)
+    return Resources(device_type, len(places), min(processors, _DEFAULT_SM[device_type]), max_sm)

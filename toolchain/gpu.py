@@ -1,0 +1,38 @@
+"""A kernel compiled by Triton for an NVIDIA GPU, and its launcher."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from .specialization import Specialization
+
+
+def compile_for_gpu(specialization: Specialization, capability: int) -> CompiledKernel:
+    """Compiles down to machine code. This needs no GPU."""
+    target = GPUTarget("cuda", capability, 32)
+    return triton.compile(specialization.source(), target=target, options=specialization.options())
+
+
+class GpuExecutable:
+    def __init__(self, specialization: Specialization, device: torch.device) -> None:
+        major, minor = torch.cuda.get_device_capability(device)
+        self._device = device
+        self._compiled = compile_for_gpu(specialization, 10 * major + minor)
+        with torch.cuda.device(device):
+            # Indexing loads the module. That may wait for running kernels, so it must not be left to the launch.
+            self._compiled[1, 1, 1]
+
+    def __call__(
+        self,
+        grid: tuple[int, int, int],
+        args: Sequence[Any],
+        threads: int = 1,
+        while_waiting: Callable[[], None] | None = None,
+    ) -> None:
+        """Enqueues the kernel on the device's current stream. The last two arguments concern only the CPU."""
+        with torch.cuda.device(self._device):
+            self._compiled[grid](*args)

@@ -1,0 +1,1 @@
+"""The CPU backend: Triton IR becomes C, which the system compiler vectorizes."""

@@ -1,0 +1,198 @@
+"""Walks a kernel's IR and emits one C function that runs one program."""
+
+from collections.abc import Callable, Sequence
+
+from ..accesses import BARRIERS, Access, access_of
+from ..errors import UnsupportedOpError, format_stack
+from ..intrinsics import CLOCK_ASM
+from ..ir import Block, Module, Op, Value
+from .formulas import FORMULAS
+from .fusion import values_to_store
+from .memory import emit_access
+from .reductions import emit_reduce, emit_scan
+from .scalars import c_type, from_bits, is_supported, signed, widened
+from .writer import Tile, Writer
+
+
+class Emitter:
+    """The race checker overrides `access`, `barrier`, `clock` and `spin` to watch a kernel run."""
+
+    def __init__(self, module: Module) -> None:
+        self.out = Writer()
+        self.tiles: dict[Value, Tile] = {}
+        self.assertions: list[str] = []
+        self._module = module
+        self._stored = set().union(*map(values_to_store, module.functions.values()))
+        self._destinations: dict[Value, Tile] = {}
+        self._handlers: dict[str, Callable[[Op, list[Tile]], Sequence[Tile] | None]] = {
+            "scf.if": self._if,
+            "scf.for": self._for,
+            "scf.while": self._while,
+            "tt.call": lambda op, tiles: self._inline(module.functions[op.string("callee")], tiles, op.results),
+            "tt.reduce": lambda op, tiles: emit_reduce(self.out, op, tiles, lambda args: self._combine(op, args)),
+            "tt.scan": lambda op, tiles: emit_scan(self.out, op, tiles, lambda args: self._combine(op, args)),
+            "tt.elementwise_inline_asm": self._assembly,
+            "tt.assert": self._assert,
+            "tt.print": self._print,
+            "llvm.intr.assume": lambda op, tiles: None,
+            **dict.fromkeys(BARRIERS, lambda op, tiles: self.barrier(op)),
+        }
+
+    def emit(self) -> str:
+        entry = self._module.entry
+        arguments = []
+        for position, value in enumerate(entry.regions[0][0].arguments):
+            self._require_types(entry, [value])
+            arguments.append(self.out.scalar(value.type, from_bits(f"arguments[{position}]", value.type.element)))
+        self._inline(entry, arguments, [])
+        return "\n".join(["i32 kernel(program *self, const u64 *arguments) {", *self.out.lines, "  return 0;", "}\n"])
+
+    def access(self, op: Op, access: Access, result: Tile | None) -> None:
+        emit_access(self.out, access, self.tiles, result)
+
+    def barrier(self, op: Op) -> None:
+        """A program is one thread here, so there is nothing to wait for."""
+
+    def clock(self) -> str:
+        return "clock_ns()"
+
+    def spin(self, op: Op, polls: str) -> None:
+        self.out.line(f"self->yield(self, {polls});")
+
+    def _body(self, block: Block, arguments: Sequence[Tile]) -> list[Tile]:
+        """Emits a block up to its terminator, and returns the terminator's operands."""
+        for value, tile in zip(block.arguments, arguments, strict=True):
+            # Formulas outlive an assignment to a loop's variable, so they get a snapshot of a scalar.
+            self.tiles[value] = tile if tile.type.shape else self.out.scalar(tile.type, tile.at(()))
+        for op in block.ops[:-1]:
+            self._op(op)
+        return [self.tiles[value] for value in block.ops[-1].operands]
+
+    def _op(self, op: Op) -> None:
+        self._require_types(op, op.results)
+        operands = [self.tiles[value] for value in op.operands]
+        if access := access_of(op):
+            results: Sequence[Tile] = [self._storage(value) for value in op.results]
+            self.access(op, access, results[0] if results else None)
+        elif op.name in FORMULAS:
+            results = list(map(self._settle, op.results, FORMULAS[op.name](self.out, op, operands)))
+        elif op.name in self._handlers:
+            results = self._handlers[op.name](op, operands) or []
+        else:
+            raise UnsupportedOpError(op)
+        self.tiles.update(zip(op.results, results, strict=True))
+
+    def _require_types(self, op: Op, values: Sequence[Value]) -> None:
+        for value in values:
+            if not is_supported(element := value.type.pointee or value.type.element):
+                raise UnsupportedOpError(op, f"on {element}")
+
+    def _storage(self, value: Value) -> Tile:
+        return self._destinations.pop(value, None) or self.out.declare(value.type)
+
+    def _settle(self, value: Value, formula: Tile) -> Tile:
+        if not value.type.shape:
+            return self.out.scalar(value.type, formula.at(()))
+        if value not in self._stored or formula.storage:
+            return formula
+        storage = self._storage(value)
+        self.out.assign(storage, formula)
+        return storage
+
+    def _combine(self, op: Op, arguments: Sequence[str]) -> list[str]:
+        block = op.regions[0][0]
+        tiles = [self.out.scalar(value.type, code) for value, code in zip(block.arguments, arguments, strict=True)]
+        return [tile.at(()) for tile in self._body(block, tiles)]
+
+    def _if(self, op: Op, operands: list[Tile]) -> list[Tile]:
+        results = [self._storage(value) for value in op.results]
+        for header, region in zip((f"if ({operands[0].at(())})", "else"), op.regions, strict=True):
+            for block in region:
+                # A value that is made in the branch can be made in the result's own array.
+                for value, result in zip(block.ops[-1].operands, results, strict=True):
+                    if value.producer in block.ops:
+                        self._destinations[value] = result
+                with self.out.block(header):
+                    self.out.assign_together(results, self._body(block, []))
+        return results
+
+    def _for(self, op: Op, operands: list[Tile]) -> list[Tile]:
+        element = operands[0].type.element
+        start, stop, step = (signed(tile.at(()), element) for tile in operands[:3])
+        carried = [self.out.copy(tile) for tile in operands[3:]]
+        counter = self.out.name("n")
+        with self.out.block(f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {step})"):
+            arguments = [self.out.scalar(operands[0].type, counter), *carried]
+            self.out.assign_together(carried, self._body(op.regions[0][0], arguments))
+        return carried
+
+    def _while(self, op: Op, operands: list[Tile]) -> list[Tile]:
+        accesses = [access for inner in self._module.walk(op) if (access := access_of(inner))]
+        carried = [self.out.copy(tile) for tile in operands]
+        results = [self.out.declare(value.type) for value in op.results]
+        polls = self.out.name("polls")
+        with self.out.block(f"for (u64 {polls} = 0;; {polls}++)"):
+            condition, *passed = self._body(op.regions[0][0], carried)
+            self.out.assign_together(results, passed)
+            self.out.line(f"if (!{condition.at(())}) break;")
+            self.out.assign_together(carried, self._body(op.regions[1][0], results))
+            if any(access.is_atomic and access.reads for access in accesses):
+                does_work = any(access.writes and not access.is_atomic for access in accesses)
+                self.spin(op, "0" if does_work else polls)
+        return results
+
+    def _inline(self, function: Op, arguments: Sequence[Tile], returned: Sequence[Value]) -> list[Tile]:
+        """Emits a function in place. An early return gives it several blocks, which become labels."""
+        out, blocks = self.out, function.regions[0]
+        results = [out.declare(value.type) for value in returned]
+        labels = {block.label: out.name("block") for block in blocks}
+        inputs = {block.label: [out.declare(value.type) for value in block.arguments] for block in blocks[1:]}
+        end = out.name("end")
+
+        def jump(label: str, values: Sequence[Tile]) -> None:
+            out.assign_together(inputs[label], values)
+            out.line(f"goto {labels[label]};")
+
+        for block in blocks:
+            out.line(f"{labels[block.label]}:;")
+            values, last = self._body(block, inputs.get(block.label, arguments)), block.ops[-1]
+            if last.name == "tt.return":
+                out.assign_together(results, values)
+                out.line(f"goto {end};")
+            elif last.name == "cf.br":
+                jump(last.targets[0], values)
+            elif last.name == "cf.cond_br":
+                taken = 1 + len(inputs[last.targets[0]])
+                with out.block(f"if ({values[0].at(())})"):
+                    jump(last.targets[0], values[1:taken])
+                jump(last.targets[1], values[taken:])
+            else:
+                raise UnsupportedOpError(last)
+        out.line(f"{end}:;")
+        return results
+
+    def _assembly(self, op: Op, operands: list[Tile]) -> list[Tile]:
+        if op.string("asm_string") != CLOCK_ASM or op.result.type.shape:
+            raise UnsupportedOpError(op, f"{op.string('asm_string')!r}; it knows only the assembly of the intrinsics")
+        return [self.out.scalar(op.result.type, self.clock())]
+
+    def _assert(self, op: Op, operands: list[Tile]) -> None:
+        self.assertions.append(f"{op.string('message')}\n{format_stack(op.stack)}")
+        with self.out.loops(operands[0].type.shape) as index:
+            self.out.line(f"if (!{self.out.element(operands[0], index)}) return {len(self.assertions)};")
+
+    def _print(self, op: Op, operands: list[Tile]) -> None:
+        prefix = "".join(f"\\{byte:03o}" for byte in op.string("prefix").encode("latin-1"))
+        start = f'printf("pid (%d, %d, %d)%s", self->id[0], self->id[1], self->id[2], "{prefix}");'
+        self.out.line(start)
+        for tile, is_signed in zip(operands, op.integers("isSigned") if operands else [], strict=True):
+            element = tile.type.element
+            with self.out.loops(tile.type.shape) as index:
+                code = self.out.element(tile, index)
+                if tile.type.is_float:
+                    self.out.line(f'printf("%g ", (double){widened(code, element)});')
+                elif is_signed and c_type(element) != "ptr":
+                    self.out.line(f'printf("%lld ", (long long){signed(code, element)});')
+                else:
+                    self.out.line(f'printf("%llu ", (unsigned long long){code});')
+        self.out.line('puts(""); fflush(stdout);')

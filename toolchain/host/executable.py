@@ -1,0 +1,91 @@
+"""A kernel compiled for this CPU, and its launcher."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..frontend import lower
+from ..specialization import Specialization, leaves
+from .build import load_library
+from .emitter import Emitter
+
+_PENDING, _OUT_OF_MEMORY = -1, -2
+_WORD_FORMATS = {"fp32": "f4x", "u64": "Q"}
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL:
+    library, _ = load_library("runtime", lambda: (Path(__file__).with_name("runtime.c").read_text(), {}))
+    return library
+
+
+def argument_packer(specialization: Specialization, header_words: int = 0) -> Callable[..., bytes]:
+    """A function `pack(args, *header)` that lays out a kernel's run-time arguments as 64-bit words."""
+    formats: list[str] = []
+
+    def expressions(types: Any, path: str) -> list[str]:
+        if isinstance(types, tuple):
+            return [code for index, item in enumerate(types) for code in expressions(item, f"{path}[{index}]")]
+        if types == "constexpr":
+            return []
+        formats.append(_WORD_FORMATS.get(types, "q"))
+        return [f"{path}.data_ptr()" if types.startswith("*") else path]
+
+    # Generated, as Triton's own binder is, because walking the tuples would cost more than a small launch.
+    words = ", ".join(expressions(specialization.types, "args"))
+    layout = struct.Struct("=" + "q" * header_words + "".join(formats))
+    return eval(f"lambda args, *header: pack(*header, {words})", {"pack": layout.pack})
+
+
+def host_variant(specialization: Specialization) -> Specialization:
+    """Drops what only a GPU compiler uses, so that such variants share one library."""
+    return replace(specialization, aligned=(), num_warps=1)
+
+
+def cache_key(specialization: Specialization) -> str:
+    # Triton's hash covers source text but not file names, which our messages quote.
+    functions = [specialization.kernel, *leaves([value for _, value in specialization.constants])]
+    files = [function.fn.__code__.co_filename for function in functions if hasattr(function, "fn")]
+    return f"{specialization.source().hash()} {specialization.options()} {files}"
+
+
+class HostExecutable:
+    def __init__(self, specialization: Specialization) -> None:
+        def generate() -> tuple[str, dict[str, Any]]:
+            emitter = Emitter(lower(specialization))
+            return emitter.emit(), {"frame_bytes": emitter.out.frame_bytes, "assertions": emitter.assertions}
+
+        self._library, notes = load_library(cache_key(specialization), generate)
+        self._address = ctypes.cast(self._library.kernel, ctypes.c_void_p).value
+        self._frame_bytes, self._assertions = notes["frame_bytes"], notes["assertions"]
+        self._pack = argument_packer(specialization, header_words=6)
+        self._runtime = _runtime()
+
+    def __call__(
+        self,
+        grid: tuple[int, int, int],
+        args: Sequence[Any],
+        threads: int = 1,
+        while_waiting: Callable[[], None] | None = None,
+    ) -> None:
+        """Runs to the end. An exception from `while_waiting`, or Ctrl-C, drops the programs where they spin."""
+        words = self._pack(args, self._address, self._frame_bytes, threads, *grid)
+        launch = ctypes.c_void_p()
+        handle = ctypes.byref(launch)
+        try:
+            outcome = self._runtime.tr_start(handle, words)
+            while outcome == _PENDING:
+                if while_waiting:
+                    while_waiting()
+                outcome = self._runtime.tr_resume(handle)
+        finally:
+            if launch:
+                self._runtime.tr_cancel(handle)
+        if outcome == _OUT_OF_MEMORY:
+            raise MemoryError(f"no memory for a program's stack of {self._frame_bytes} bytes")
+        if outcome:
+            raise AssertionError(f"device assertion failed: {self._assertions[outcome - 1]}")

@@ -1,0 +1,70 @@
+"""Decides which tensor values get an array. The others are recomputed inside the loops that use them."""
+
+from collections import defaultdict
+
+from ..ir import Block, Op, Value
+from .elementwise import ELEMENTWISE
+
+VIEWS = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans", "tt.split")
+_SOURCES = ("arith.constant", "tt.make_range", "tt.splat")
+_WORTH_STORING = 3  # Ops per element from which an array is cheaper than computing twice.
+_LONGEST_CHAIN = 48  # Keeps the emitter's recursion, and the compiler's loop bodies, bounded.
+
+
+def values_to_store(function: Op) -> set[Value]:
+    """The costly values that would otherwise be computed more than once per element."""
+    loop_depth: dict[Op, int] = {}
+    for block in function.regions[0]:
+        _record_depths(block, 0, loop_depth)
+    ops = list(loop_depth)
+    stored: set[Value] = set()
+
+    # The ops that feed each value from memory. Index arithmetic is not counted: it is cheap, and the C compiler can
+    # only vectorize an access whose index it sees.
+    work: dict[Value, frozenset[Op]] = {}
+    chain: dict[Value, int] = defaultdict(int)
+    for op in ops:
+        for result in filter(lambda value: value.type.shape, op.results):
+            if not _is_lazy(op):
+                work[result] = frozenset()
+                continue
+            chain[result] = 1 + max((chain[value] for value in op.operands), default=0)
+            inputs = [work.get(value, frozenset()) for value in op.operands if _holds_data(value, work)]
+            if chain[result] > _LONGEST_CHAIN:
+                stored.add(result)
+                chain[result], work[result] = 0, frozenset()
+            elif inputs:
+                work[result] = frozenset().union(*inputs, [] if op.name in VIEWS else [op])
+
+    # Going backwards, find the loops that would evaluate each value.
+    loops: dict[Value, set[Op]] = defaultdict(set)
+    repeated: set[Value] = set()
+    for op in reversed(ops):
+        for result in op.results:
+            in_inner_loop = any(loop_depth[user] > loop_depth[op] for user in loops[result])
+            is_shared = len(loops[result]) > 1 or in_inner_loop
+            cost = len(work.get(result, ()))
+            if (is_shared and cost >= _WORTH_STORING) or (result in repeated and cost and op.name not in VIEWS):
+                stored.add(result)
+        is_fused = _is_lazy(op) and not stored.intersection(op.results)
+        for operand in op.operands:
+            loops[operand] |= set().union(*(loops[result] for result in op.results)) if is_fused else {op}
+            if op.name == "tt.broadcast" or (is_fused and repeated.intersection(op.results)):
+                repeated.add(operand)
+    return stored
+
+
+def _is_lazy(op: Op) -> bool:
+    return op.name in ELEMENTWISE or op.name in VIEWS or op.name in _SOURCES or op.name == "tt.addptr"
+
+
+def _holds_data(value: Value, work: dict[Value, frozenset[Op]]) -> bool:
+    return value in work or (value.producer is None and bool(value.type.shape))
+
+
+def _record_depths(block: Block, depth: int, depths: dict[Op, int]) -> None:
+    for op in block.ops:
+        depths[op] = depth
+        for region in op.regions:
+            for inner in region:
+                _record_depths(inner, depth + (op.name != "scf.if"), depths)

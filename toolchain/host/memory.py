@@ -1,0 +1,79 @@
+"""Loads, stores and atomics."""
+
+from collections.abc import Mapping
+
+from ..accesses import Access
+from ..ir import Value
+from .scalars import byte_width, c_type, from_bits, narrowed, signed, to_bits, widened
+from .writer import Index, Tile, Writer
+
+_ORDERS = {"relaxed": "RELAXED", "acquire": "ACQUIRE", "release": "RELEASE", "acq_rel": "ACQ_REL"}
+
+
+def emit_access(out: Writer, access: Access, tiles: Mapping[Value, Tile], result: Tile | None) -> None:
+    """Performs the access for every element, and leaves what was read in `result`."""
+    address = tiles[access.address]
+    shape = address.type.shape
+
+    def operand(value: Value | None, index: Index) -> str:
+        return out.element(tiles[value], index) if value else "0"
+
+    def loop(mask: Value | None) -> None:
+        with out.loops(shape) as index:
+            pointer, value = out.element(address, index), operand(access.value, index)
+            if access.is_atomic:
+                code = _atomic(access, pointer, value, operand(access.expected, index))
+            else:
+                code = f"*({c_type(access.element)} *){pointer}" + (f" = {value}" if access.writes else "")
+            if access.reads and result:
+                fallback = value if access.kind == "load" else "0"
+                out.line(f"{result.at(index)} = {f'{operand(mask, index)} ? {code} : {fallback}' if mask else code};")
+            else:
+                out.line(f"if ({operand(mask, index)}) {code};" if mask else f"{code};")
+
+    if access.mask is None or access.is_atomic or not shape:
+        loop(access.mask)
+        return
+    # Most masks are all true, and few CPUs can vectorize a masked access to narrow elements.
+    all_true = out.name("all")
+    out.line(f"u8 {all_true} = 1;")
+    with out.loops(shape) as index:
+        out.line(f"{all_true} &= {operand(access.mask, index)};")
+    with out.block(f"if ({all_true})"):
+        loop(None)
+    with out.block("else"):
+        loop(access.mask)
+
+
+def _atomic(access: Access, pointer: str, value: str, expected: str) -> str:
+    """An expression that performs one atomic access, on the element's bits, and yields the old value."""
+    element = access.element
+    word = f"u{8 * byte_width(element)}"
+    target, bits = f"({word} *){pointer}", to_bits(value, element)
+    order = f"__ATOMIC_{_ORDERS[access.order or 'relaxed']}"
+    read_order = "__ATOMIC_ACQUIRE" if access.acquires else "__ATOMIC_RELAXED"
+    if access.kind == "store":
+        return f"__atomic_store_n({target}, {bits}, {order})"
+    if access.kind == "load":
+        old = f"__atomic_load_n({target}, {read_order})"
+    elif access.kind == "exchange":
+        old = f"__atomic_exchange_n({target}, {bits}, {order})"
+    elif access.kind in ("add", "and", "or", "xor"):
+        old = f"__atomic_fetch_{access.kind}({target}, {bits}, {order})"
+    elif access.kind == "compare_exchange":
+        swap = f"__atomic_compare_exchange_n({target}, &old, {bits}, 0, {order}, {read_order})"
+        old = f"({{ {word} old = {to_bits(expected, element)}; {swap}; old; }})"
+    else:
+        swap = f"__atomic_compare_exchange_n({target}, &old, {_updated(access, value)}, 0, {order}, {read_order})"
+        old = f"({{ {word} old = __atomic_load_n({target}, {read_order}); while (!{swap}) {{}} old; }})"
+    return from_bits(old, element)
+
+
+def _updated(access: Access, value: str) -> str:
+    """The bits that replace `old`, for the updates that C has no builtin for."""
+    element = access.element
+    if access.kind == "fadd":
+        total = f"{widened(from_bits('old', element), element)} + {widened(value, element)}"
+        return to_bits(narrowed(total, element), element)
+    left, right = ("old", value) if access.kind.startswith("u") else (signed("old", element), signed(value, element))
+    return f"{left} {'>' if access.kind.endswith('max') else '<'} {right} ? old : {value}"

@@ -1,0 +1,122 @@
+"""Writes C: variables, arrays, loop nests, and tiles, which are tensors that may exist only as a formula."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from ..ir import Type
+from .scalars import byte_width, c_type
+
+Index = tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Tile:
+    """A value of the kernel, as a function from an index to C. A scalar is a tile with no axes."""
+
+    type: Type
+    at: Callable[[Index], str]
+    storage: str | None = None  # The variable or row-major array that holds it, if any does.
+    # The same integer in 64-bit arithmetic that cannot wrap. Only then can the compiler see a contiguous access.
+    unwrapped: Callable[[Index], str] | None = None
+    reads: frozenset[str] = frozenset()  # Storage that `at` reads.
+    reads_elsewhere: frozenset[str] = frozenset()  # The part of it read at another index than the one asked for.
+
+
+def flat_index(index: Sequence[str], shape: Sequence[int]) -> str:
+    terms, stride = [], 1
+    for position, size in zip(reversed(index), reversed(shape), strict=True):
+        if size > 1:
+            terms.append(position if stride == 1 else f"({position}) * {stride}")
+        stride *= size
+    return " + ".join(reversed(terms)) or "0"
+
+
+def stored_tile(type_: Type, storage: str) -> Tile:
+    def at(index: Index) -> str:
+        return f"{storage}[{flat_index(index, type_.shape)}]" if type_.shape else storage
+
+    return Tile(type_, at, storage, reads=frozenset([storage]))
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.frame_bytes = 0
+        self._numbers = itertools.count()
+        self._computed: list[dict[tuple[object, Index], str]] = [{}]
+
+    def name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * len(self._computed) + text)
+
+    @contextmanager
+    def block(self, header: str = "") -> Iterator[None]:
+        self.line(f"{header} {{".lstrip())
+        self._computed.append({})
+        yield
+        self._computed.pop()
+        self.line("}")
+
+    @contextmanager
+    def loops(self, shape: Sequence[int]) -> Iterator[Index]:
+        with ExitStack() as nest:
+            index = []
+            for size in shape:
+                index.append(self.name("k") if size > 1 else "0")
+                if size > 1:
+                    nest.enter_context(self.block(f"for (i64 {index[-1]} = 0; {index[-1]} < {size}; {index[-1]}++)"))
+            if all(size == 1 for size in shape):
+                nest.enter_context(self.block())
+            yield tuple(index)
+
+    def constant(self, type_name: str, code: str) -> str:
+        name = self.name("v")
+        self.line(f"const {type_name} {name} = {code};")
+        return name
+
+    def scalar(self, type_: Type, code: str) -> Tile:
+        return stored_tile(type_, self.constant(c_type(type_.element), code))
+
+    def declare(self, type_: Type) -> Tile:
+        """New storage, not initialized."""
+        name = self.name("a")
+        extent = f"[{type_.size}] __attribute__((aligned(64)))" if type_.shape else ""
+        self.line(f"{c_type(type_.element)} {name}{extent};")
+        self.frame_bytes += type_.size * byte_width(type_.element) + 64
+        return stored_tile(type_, name)
+
+    def once(self, formula: Callable[[Index], str], index: Index, type_name: str) -> str:
+        """Evaluates a formula into a variable, unless this block already has."""
+        known = self._computed[-1]
+        if (formula, index) not in known:
+            known[formula, index] = self.constant(type_name, formula(index))
+        return known[formula, index]
+
+    def element(self, tile: Tile, index: Index) -> str:
+        if not tile.type.shape:
+            return tile.at(())
+        return self.once(tile.at, index, c_type(tile.type.element))
+
+    def assign(self, target: Tile, source: Tile) -> None:
+        if target.storage != source.storage:
+            with self.loops(target.type.shape) as index:
+                self.line(f"{target.at(index)} = {self.element(source, index)};")
+
+    def copy(self, tile: Tile) -> Tile:
+        target = self.declare(tile.type)
+        self.assign(target, tile)
+        return target
+
+    def assign_together(self, targets: Sequence[Tile], sources: Sequence[Tile]) -> None:
+        """Assigns as if every source were read before any target is written."""
+        written = {target.storage for target in targets}
+        safe = []
+        for target, source in zip(targets, sources, strict=True):
+            clashes = (source.reads - {target.storage} | source.reads_elsewhere) & written
+            safe.append(self.copy(source) if clashes else source)
+        for target, source in zip(targets, safe, strict=True):
+            self.assign(target, source)

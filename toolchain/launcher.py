@@ -1,0 +1,69 @@
+"""Launches a Triton kernel wherever its tensors live."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from triton.runtime.jit import JITFunction
+
+from .gpu import GpuExecutable
+from .host.executable import HostExecutable, host_variant
+from .specialization import Specialization, bind, leaves, specialize
+
+Grid = tuple[int, int, int]
+
+
+class Executable(Protocol):
+    def __call__(
+        self, grid: Grid, args: Sequence[Any], threads: int = 1, while_waiting: Callable[[], None] | None = None
+    ) -> None: ...
+
+
+_loaded: dict[tuple[Specialization, torch.device, str], Executable] = {}
+# Ranks that are threads all want the same kernel at once, and one compile serves them all.
+_compile_lock = threading.Lock()
+
+
+def load(
+    specialization: Specialization,
+    device: torch.device,
+    while_compiling: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> Executable:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"kernels run on cpu and cuda tensors, not on {device.type}")
+    if device.type == "cpu":
+        specialization = host_variant(specialization)
+    # 1, 1.0 and True are equal as keys, but not as constants.
+    key = (specialization, device, repr(specialization.constants))
+    if key not in _loaded:
+        with while_compiling(), _compile_lock:
+            if key not in _loaded:
+                on_cpu = device.type == "cpu"
+                _loaded[key] = HostExecutable(specialization) if on_cpu else GpuExecutable(specialization, device)
+    return _loaded[key]
+
+
+def full_grid(grid: int | Sequence[int]) -> Grid:
+    sizes = [grid] if isinstance(grid, int) else list(grid)
+    if not 1 <= len(sizes) <= 3 or not all(isinstance(size, int) and 0 <= size < 2**31 for size in sizes):
+        raise ValueError(f"a grid is one to three program counts, not {grid!r}")
+    x, y, z = [*sizes, 1, 1][:3]
+    return x, y, z
+
+
+def device_of(args: Sequence[Any]) -> torch.device:
+    devices = {arg.device for arg in leaves(args) if isinstance(arg, torch.Tensor)}
+    if len(devices) != 1:
+        raise ValueError(f"a kernel needs tensors on exactly one device, and got {sorted(map(str, devices))}")
+    return devices.pop()
+
+
+def launch(kernel: JITFunction, grid: int | Sequence[int], /, *args: Any, num_warps: int = 4, **kwargs: Any) -> None:
+    """Like `kernel[grid](*args, **kwargs)`, except that CPU tensors run natively on the CPU."""
+    bound, sizes = bind(kernel, args, kwargs), full_grid(grid)
+    executable = load(specialize(kernel, bound, num_warps), device_of(bound))
+    programs = sizes[0] * sizes[1] * sizes[2]
+    if programs:
+        executable(sizes, bound, min(programs, torch.get_num_threads()))

@@ -1,0 +1,112 @@
+"""Turns a kernel and its arguments into what Triton's compiler needs, the same way for every destination."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton.language as tl
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+_ALIGNMENT = 16
+
+
+class Int32(int):
+    """An argument that is always 32 bits wide, and whose value never causes a recompile."""
+
+
+class Int64(int):
+    """An argument that is always 64 bits wide, and whose value never causes a recompile."""
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """One compilable variant of a kernel. Arguments are addressed by path, since tuples may nest."""
+
+    kernel: JITFunction
+    types: tuple[Any, ...]
+    constants: tuple[tuple[tuple[int, ...], Any], ...]
+    aligned: tuple[tuple[int, ...], ...]
+    num_warps: int
+    debug: bool
+
+    def source(self) -> ASTSource:
+        signature = dict(zip(self.kernel.arg_names, self.types, strict=True))
+        hints = {path: [["tt.divisibility", _ALIGNMENT]] for path in self.aligned}
+        return ASTSource(self.kernel, signature, dict(self.constants), hints)
+
+    def options(self) -> dict[str, Any]:
+        # A fused multiply-add rounds once where the CPU and the references round twice.
+        return {"num_warps": self.num_warps, "debug": self.debug, "enable_fp_fusion": False}
+
+
+def stand_in(dtype: torch.dtype, aligned: bool = True) -> torch.Tensor:
+    """Takes a tensor's place when only its dtype and alignment matter."""
+    return torch.empty(2, dtype=dtype, device="cpu")[0 if aligned else 1 :]
+
+
+def require_kernel(kernel: Any, role: str = "kernel") -> None:
+    if not isinstance(kernel, JITFunction):
+        raise TypeError(
+            f"{role} must be a plain @triton.jit function, not {type(kernel).__name__} "
+            "(autotuned kernels and TRITON_INTERPRET=1 are not supported)"
+        )
+
+
+def bind(kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any], skip: int = 0) -> tuple[Any, ...]:
+    """Orders the arguments, and wraps each so that it carries its parameter's annotation.
+
+    The first `skip` parameters are left out, for callers that supply them on the device.
+    """
+    require_kernel(kernel)
+    try:
+        bound = kernel.signature.bind(*[None] * skip, *args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{kernel.__name__}: {error}") from None
+    bound.apply_defaults()
+    return tuple(_annotated(bound.arguments[param.name], param) for param in kernel.params[skip:])
+
+
+def _annotated(value: Any, param: Any) -> Any:
+    if param.is_constexpr:
+        return tl.constexpr(value)
+    if type(value) is int and param.annotation_type == "i64":
+        return Int64(value)
+    return value
+
+
+def specialize(kernel: JITFunction, args: Sequence[Any], num_warps: int = 4, debug: bool = False) -> Specialization:
+    """Describes bound arguments. As in Triton, pointers and plain integers are specialized on alignment."""
+    if num_warps not in (1, 2, 4, 8, 16, 32):
+        raise ValueError(f"num_warps must be a power of two from 1 to 32, not {num_warps!r}")
+    constants: list[tuple[tuple[int, ...], Any]] = []
+    aligned: list[tuple[int, ...]] = []
+
+    def describe(value: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(value, tuple):
+            types = [describe(item, (*path, index)) for index, item in enumerate(value)]
+            return value._make(types) if hasattr(value, "_make") else tuple(types)
+        if value is None or isinstance(value, tl.constexpr | JITFunction):
+            constants.append((path, value.value if isinstance(value, tl.constexpr) else value))
+            return "constexpr"
+        if isinstance(value, Int32 | Int64):
+            return "i32" if isinstance(value, Int32) else "i64"
+        if not isinstance(value, torch.Tensor | int | float):
+            raise TypeError(f"a kernel cannot take a {type(value).__name__} unless its parameter is a tl.constexpr")
+        number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+        if type(number) is int and number % _ALIGNMENT == 0:
+            aligned.append(path)
+        return mangle_type(value)
+
+    types = describe(tuple(args), ())
+    return Specialization(kernel, types, tuple(constants), tuple(aligned), num_warps, debug or bool(kernel.debug))
+
+
+def leaves(nested: Sequence[Any]) -> Iterator[Any]:
+    """The items of nested tuples, in order."""
+    for item in nested:
+        if isinstance(item, tuple):
+            yield from leaves(item)
+        else:
+            yield item
