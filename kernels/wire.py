@@ -8,7 +8,7 @@ import triton.language as tl
 from ..configs.codec import Codec
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_WIRE_DTYPES = {**DTYPES, torch.uint8: tl.uint8, None: None}
+_WIRE_DTYPES = {**DTYPES, torch.uint8: tl.uint8}
 
 
 class Wire:
@@ -24,7 +24,8 @@ class Wire:
         self.bits = codec.bits or 8 * dtype.itemsize
         self.ENCODE, self.DECODE = codec.encode, codec.decode
         self.TILE, self.GROUP, self.ROWS = tile, group_size, tile // group_size
-        self.CODE_DTYPE, self.SCALE_DTYPE = _WIRE_DTYPES[self.code_dtype], _WIRE_DTYPES[codec.scale_dtype]
+        self.CODE_DTYPE = _WIRE_DTYPES[self.code_dtype]
+        self.SCALE_DTYPE = _WIRE_DTYPES[codec.scale_dtype] if codec.scale_dtype else None
         self.CODE_BYTES = tile * self.bits // 8
         self.scale_bytes = self.ROWS * codec.scale_dtype.itemsize if codec.scale_dtype else 0
         self.PACKET_BYTES = self.CODE_BYTES + -(-self.scale_bytes // 16) * 16

@@ -18,7 +18,6 @@ from ..kernels.signalling import idle_kernel
 from ..toolchain.launcher import device_of, full_grid
 from ..toolchain.specialization import bind, leaves, stand_in
 from .errors import CommError
-from .link import Link
 from .queues import CpuQueue, CudaQueue, Work
 from .setup import connect
 from .signature import make_signature
@@ -57,9 +56,11 @@ class Communicator:
             return resolve_device(device, default), config_or_default(config), workspace_bytes
 
         self._device, self._config, self._resources, link = connect(self._team, settings)
-        self._open_link: Link | None = link
+        self._link, self._closed = link, False
         self._timeout_s = self._config.timeout_s or self._team.default_timeout_s
-        self._queue = CpuQueue(link.abort) if self._device.type == "cpu" else CudaQueue(self._device, link.abort)
+        self._reported = False  # Whether the caller knows that the communicator has failed.
+        on_cpu = self._device.type == "cpu"
+        self._queue = CpuQueue(self.abort, self._raise_failure) if on_cpu else CudaQueue(self._device, self.abort)
         self._lock = threading.RLock()
         self._refusals = 0
         self._kernels: dict[tuple[Any, ...], _Kernel] = {}
@@ -141,6 +142,7 @@ class Communicator:
     ) -> None:
         """Compiles and loads the kernel of this `all_reduce`, as before a graph capture. It involves no peer."""
         with self._lock:
+            self.raise_if_failed()
             self._all_reduce_kernel(x, op, out, config)
 
     def launch(self, kernel: Any, grid: int | tuple[int], /, *args: Any, num_warps: int = 4, **kwargs: Any) -> None:
@@ -169,7 +171,9 @@ class Communicator:
 
     def raise_if_failed(self) -> None:
         """Raises the error of any call that has failed so far. It does not wait for running ones."""
-        self._link.raise_if_failed()
+        if self._closed:
+            raise CommError("the communicator is closed")
+        self._raise_failure()
 
     def synchronize(self) -> None:
         """Waits for all calls made so far, and raises if one failed."""
@@ -179,25 +183,27 @@ class Communicator:
 
     def abort(self) -> None:
         """Makes running and later calls fail on every rank. Any thread may call it."""
-        if link := self._open_link:
-            link.abort()
+        if not self._closed:
+            self._reported = True
+            self._link.abort()
 
     def close(self) -> None:
         """Finishes the running calls and frees the workspace. It raises a failure that no call has raised yet."""
         with self._lock:
-            if (link := self._open_link) is None:
+            if self._closed:
                 return
+            link = self._link
             try:
                 self._queue.synchronize()
                 if not link.failed:
                     self._say_goodbye()
-                if not link.reported:
+                if not self._reported:
                     link.raise_if_failed()
             finally:
                 self._queue.close()
                 self._kernels.clear()
                 link.release()
-                self._open_link = None
+                self._closed = True
 
     def __enter__(self) -> Self:
         return self
@@ -213,11 +219,14 @@ class Communicator:
         with contextlib.suppress(CommError):
             self.close()
 
-    @property
-    def _link(self) -> Link:
-        if self._open_link is None:
-            raise CommError("the communicator is closed")
-        return self._open_link
+    def _raise_failure(self) -> None:
+        if self._link.failed:
+            self._reported = True
+            self._link.raise_if_failed()
+
+    def _gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, through the host."""
+        return self._team.gather(value, self._timeout_s)
 
     def _require_input(self, x: torch.Tensor) -> None:
         require_tensor("x", x)

@@ -7,6 +7,10 @@ class CommError(RuntimeError):
     """The ranks could not work together."""
 
 
+class CommSetupError(CommError):
+    """A rank could not allocate its workspace, or reach its peers' memory."""
+
+
 class CommTimeoutError(CommError, TimeoutError):
     """A peer did not answer in time. `ranks` lists those that were waited for."""
 

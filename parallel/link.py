@@ -35,7 +35,6 @@ class Link:
         self.status = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         self._status = self.status.numpy()
         self._error: CommError | None = None
-        self.reported = False
         self._beats = 0
         self._failed_at = 0.0
         self._shares_gpu = device.type == "cuda" and isinstance(team, ThreadTeam)
@@ -47,7 +46,13 @@ class Link:
             torch.cuda.current_stream(device).synchronize()
 
     def bind(
-        self, kernel: Any, args: tuple[Any, ...], signature: tuple[int, ...], programs: int, num_warps: int, timeout_s: float
+        self,
+        kernel: Any,
+        args: tuple[Any, ...],
+        signature: tuple[int, ...],
+        programs: int,
+        num_warps: int,
+        timeout_s: float,
     ) -> Callable[[tuple[Any, ...]], None]:
         """Compiles and loads `kernel(comm, *args)`. Returns a function that launches it with arguments like these."""
         call, constant = self._call(signature, timeout_s), tl.constexpr(kernel)
@@ -58,17 +63,16 @@ class Link:
         def launch(args: tuple[Any, ...]) -> None:
             try:
                 # On a shared GPU, a rank that still loads or allocates could block behind a peer that already spins.
-                if self._shares_gpu:
+                meets = self._shares_gpu and not torch.cuda.is_current_stream_capturing()
+                if meets:
                     self._team.gather(None, timeout_s)
                 executable(grid, (call, args, constant), threads, watch)
-                if self._shares_gpu:
+                if meets:
                     self._team.gather(None, timeout_s)
             except BaseException as error:
                 # The peers would otherwise wait out their timeout for the rest of this call.
                 self.abort(error if isinstance(error, CommError) else None)
                 raise
-            if self._mail_stream is None:
-                self.raise_if_failed()
 
         return launch
 
@@ -84,7 +88,6 @@ class Link:
     def raise_if_failed(self) -> None:
         if notice := self._status[_STATUS_NOTICE]:
             self._error = self._error or self._explain(int(notice))
-            self.reported = True
             raise copy.copy(self._error)
 
     def release(self) -> None:
@@ -100,7 +103,6 @@ class Link:
     def abort(self, cause: CommError | None = None) -> None:
         self.flag_abort()
         if not self.failed:
-            self.reported = True
             notice = layout.ABORTED.value << layout.CAUSE_SHIFT.value | self._team.rank << layout.AUTHOR_SHIFT.value
             self._error = cause
             self._status[_STATUS_NOTICE] = notice

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..kernels.layout import DATA
-from .errors import CommError
+from .errors import CommSetupError
 from .teams import ProcessTeam, Team
 
 
@@ -29,7 +29,7 @@ def allocate(team: Team, device: torch.device, nbytes: int, timeout_s: float) ->
             outcome = [None, str(error) or type(error).__name__]
         outcomes = team.gather(outcome, timeout_s)
         if failures := [f"rank {rank} could not {action}: {why}" for rank, (_, why) in enumerate(outcomes) if why]:
-            raise CommError("; ".join(failures))
+            raise CommSetupError("; ".join(failures))
         return [value for value, _ in outcomes]
 
     words = -(-nbytes // 8)
@@ -37,7 +37,7 @@ def allocate(team: Team, device: torch.device, nbytes: int, timeout_s: float) ->
         return _between_threads(together, team, device, words)
     if device.type == "cuda":
         return _between_gpus(together, team, device, words)
-    return _between_processes(together, words)
+    return _between_processes(together, team, words)
 
 
 _Together = Callable[[str, Callable[[], Any]], list[Any]]
@@ -57,12 +57,15 @@ def _between_threads(together: _Together, team: Team, device: torch.device, word
     return SymmetricMemory(together("allocate its workspace", create) if team.size > 1 else [create()])
 
 
-def _between_processes(together: _Together, words: int) -> SymmetricMemory:
+def _between_processes(together: _Together, team: Team, words: int) -> SymmetricMemory:
     """Uses files without a name, which peers open through /proc. Not even SIGKILL can leave one behind."""
     descriptors: list[int] = []
     workspaces: list[torch.Tensor] = []
 
     def create() -> tuple[str, str]:
+        # The kernel would kill a process before it refused such a file.
+        if 8 * words * team.size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
+            raise MemoryError(f"{team.size} workspaces of {8 * words} bytes would take over half the machine's memory")
         name = f"thinreduce-{os.urandom(16).hex()}"
         descriptors.append(os.memfd_create(name))
         # Reserving the pages now turns a shortage into an error, where touching them later would be a SIGBUS.

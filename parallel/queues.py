@@ -6,6 +6,7 @@ The communicator's lock is held around `run` and `submit`.
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -22,8 +23,8 @@ class Work(Protocol):
 
 
 class CpuQueue:
-    def __init__(self, abort: Callable[[], None]) -> None:
-        self._abort = abort
+    def __init__(self, abort: Callable[[], None], raise_if_failed: Callable[[], None]) -> None:
+        self._abort, self._raise_if_failed = abort, raise_if_failed
         self._worker: ThreadPoolExecutor | None = None
         self._last: Future[None] | None = None
 
@@ -31,12 +32,13 @@ class CpuQueue:
         if self._last:
             self.synchronize()
         action()
+        self._raise_if_failed()
 
     def submit(self, action: Callable[[], None], result: Any, tensors: Sequence[torch.Tensor]) -> Work:
         self._worker = self._worker or ThreadPoolExecutor(1, "thinreduce-async")
         # Inference mode is per thread, and only inside it may a tensor that was made there be written.
         self._last = self._worker.submit(torch.inference_mode(torch.is_inference_mode_enabled())(action))
-        return _CpuWork(self._last, result, self._abort)
+        return _CpuWork(self._last, result, self._abort, self._raise_if_failed)
 
     def synchronize(self) -> None:
         if self._last:
@@ -57,12 +59,16 @@ def _finish(future: Future[None], abort: Callable[[], None]) -> None:
         raise
 
 
+@dataclass(repr=False)
 class _CpuWork:
-    def __init__(self, future: Future[None], result: Any, abort: Callable[[], None]) -> None:
-        self._future, self._result, self._abort = future, result, abort
+    _future: Future[None]
+    _result: Any
+    _abort: Callable[[], None]
+    _raise_if_failed: Callable[[], None]
 
     def wait(self) -> Any:
         _finish(self._future, self._abort)
+        self._raise_if_failed()
         self._future.result()
         return self._result
 

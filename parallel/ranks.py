@@ -106,7 +106,7 @@ class _Run:
 
     def _stop(self) -> None:
         self._room.stop()
-        links = [link for comm in self._comms if (link := comm._open_link)]
+        links = [comm._link for comm in self._comms]
         # On a GPU, telling the peers could queue behind a kernel that has not been told yet.
         for link in links:
             link.flag_abort()

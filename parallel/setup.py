@@ -10,7 +10,7 @@ import torch
 from ..configs.comm import CommConfig
 from ..kernels.plan import Resources, plan_all_reduce, workspace_for
 from ..kernels.wire import DTYPES
-from .errors import CallMismatchError, CommError
+from .errors import CallMismatchError, CommError, CommSetupError
 from .link import Link
 from .memory import allocate
 from .teams import Team
@@ -33,7 +33,7 @@ def connect(team: Team, settings: Callable[[], _Settings]) -> tuple[torch.device
     places = [Place(*report["place"]) for report in reports]
     _require_same("device type", [place.device_type for place in places])
     if obstacle := obstacle_to_sharing(places):
-        raise CommError(f"the ranks cannot share memory: {obstacle}")
+        raise CommSetupError(f"the ranks cannot share memory: {obstacle}")
 
     resources = resources_of(places)
     try:

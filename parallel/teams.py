@@ -104,7 +104,9 @@ class ThreadTeam:
             if len(offers) == self.size:
                 del room.offers[self._meetings]
                 room.changed.notify_all()
-            room.changed.wait_for(lambda: len(offers) == self.size or room.stopped or room.left - set(offers), timeout_s)
+            room.changed.wait_for(
+                lambda: len(offers) == self.size or room.stopped or room.left - set(offers), timeout_s
+            )
             missing = [rank for rank in range(self.size) if rank not in offers]
             if not missing:
                 return [offers[rank] for rank in range(self.size)]

@@ -1,6 +1,7 @@
 """Compiles C into shared libraries, which are kept in Triton's disk cache."""
 
 import ctypes
+import fcntl
 import functools
 import hashlib
 import json
@@ -11,7 +12,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,19 @@ from ..errors import ToolchainError
 
 _HERE = Path(__file__).parent
 _FLAGS = [
-    *("-O3", "-march=native", "-shared", "-fPIC", "-pthread", "-D_GNU_SOURCE", "-w", "-fno-strict-aliasing"),
+    # -O3 takes twice as long to compile, for kernels that are hardly faster.
+    *(
+        "-O2",
+        "-ftree-vectorize",
+        "-fvect-cost-model=dynamic",
+        "-march=native",
+        "-shared",
+        "-fPIC",
+        "-pthread",
+        "-D_GNU_SOURCE",
+        "-w",
+        "-fno-strict-aliasing",
+    ),
     # Every operation rounds on its own, as on the GPU. Nothing reads errno or the floating-point flags.
     *("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"),
 ]
@@ -59,14 +73,15 @@ def cpu_info(*fields: str) -> str:
 def load_library(key: str, generate: Callable[[], tuple[str, dict[str, Any]]]) -> tuple[ctypes.CDLL, dict[str, Any]]:
     """The library and notes that `generate` describes. It is called only when the cache has nothing under `key`."""
     cache = get_cache_manager(hashlib.sha256(f"{_toolchain_key()} {key}".encode()).hexdigest())
-    library, notes = cache.get_file("host.so"), cache.get_file("host.json")
-    if library is None or notes is None:
-        code, details = generate()
-        source = cache.put((_HERE / "prelude.h").read_text() + code, "host.c", binary=False)
-        with tempfile.TemporaryDirectory() as folder:
-            _run_compiler([*_FLAGS, source, "-o", f"{folder}/host.so", "-lm"])
-            library = cache.put(Path(folder, "host.so").read_bytes(), "host.so")
-        notes = cache.put(json.dumps(details), "host.json", binary=False)
+    with _exclusive(getattr(cache, "cache_dir", None)):
+        library, notes = cache.get_file("host.so"), cache.get_file("host.json")
+        if library is None or notes is None:
+            code, details = generate()
+            source = cache.put((_HERE / "prelude.h").read_text() + code, "host.c", binary=False)
+            with tempfile.TemporaryDirectory() as folder:
+                _run_compiler([*_FLAGS, source, "-o", f"{folder}/host.so", "-lm"])
+                library = cache.put(Path(folder, "host.so").read_bytes(), "host.so")
+            notes = cache.put(json.dumps(details), "host.json", binary=False)
     try:
         return ctypes.CDLL(library), json.loads(Path(notes).read_text())
     except (OSError, ValueError) as error:
@@ -74,6 +89,17 @@ def load_library(key: str, generate: Callable[[], tuple[str, dict[str, Any]]]) -
             f"Cannot load a compiled kernel ({error}): delete {Path(library).parent}, "
             "or set TRITON_CACHE_DIR to a folder that allows execution."
         ) from error
+
+
+@contextmanager
+def _exclusive(folder: str | None) -> Iterator[None]:
+    """Lets one process compile while its fellow ranks wait. This only saves work, so it may fail to lock."""
+    with ExitStack() as cleanup:
+        with suppress(OSError):
+            descriptor = os.open(folder or "", os.O_RDONLY)
+            cleanup.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _run_compiler(arguments: list[str]) -> str:

@@ -135,10 +135,12 @@ class Emitter:
             condition, *passed = self._body(op.regions[0][0], carried)
             self.out.assign_together(results, passed)
             self.out.line(f"if (!{condition.at(())}) break;")
-            self.out.assign_together(carried, self._body(op.regions[1][0], results))
+            # Here the loop has judged what it read and goes on, so a wait that succeeds at once never yields.
             if any(access.is_atomic and access.reads for access in accesses):
                 does_work = any(access.writes and not access.is_atomic for access in accesses)
-                self.spin(op, "0" if does_work else polls)
+                with self.out.block(f"if ({polls})"):
+                    self.spin(op, "0" if does_work else f"{polls} - 1")
+            self.out.assign_together(carried, self._body(op.regions[1][0], results))
         return results
 
     def _inline(self, function: Op, arguments: Sequence[Tile], returned: Sequence[Value]) -> list[Tile]:

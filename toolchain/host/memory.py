@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from ..accesses import Access
 from ..ir import Value
 from .scalars import byte_width, c_type, from_bits, narrowed, signed, to_bits, widened
-from .writer import Index, Tile, Writer
+from .writer import Index, Tile, Writer, flat_index
 
 _ORDERS = {"relaxed": "RELAXED", "acquire": "ACQUIRE", "release": "RELEASE", "acq_rel": "ACQ_REL"}
+_SMALLEST_STREAM = 512
 
 
 def emit_access(out: Writer, access: Access, tiles: Mapping[Value, Tile], result: Tile | None) -> None:
@@ -15,21 +16,30 @@ def emit_access(out: Writer, access: Access, tiles: Mapping[Value, Tile], result
     address = tiles[access.address]
     shape = address.type.shape
 
+    streams = _streams_to_prefetch(out, access, address)
+
     def operand(value: Value | None, index: Index) -> str:
         return out.element(tiles[value], index) if value else "0"
 
     def loop(mask: Value | None) -> None:
-        with out.loops(shape) as index:
-            pointer, value = out.element(address, index), operand(access.value, index)
-            if access.is_atomic:
-                code = _atomic(access, pointer, value, operand(access.expected, index))
-            else:
-                code = f"*({c_type(access.element)} *){pointer}" + (f" = {value}" if access.writes else "")
-            if access.reads and result:
-                fallback = value if access.kind == "load" else "0"
-                out.line(f"{result.at(index)} = {f'{operand(mask, index)} ? {code} : {fallback}' if mask else code};")
-            else:
-                out.line(f"if ({operand(mask, index)}) {code};" if mask else f"{code};")
+        with out.loops(shape[:-1]) as row:
+            for start, size in [] if mask else streams:
+                share = size * shape[-1] // address.type.size
+                out.line(f"prefetch({start} + ({flat_index(row, shape[:-1])}) * {share}, {share});")
+            with out.loops(shape[-1:], independent=not access.is_atomic) as column:
+                one_element((*row, *column), mask)
+
+    def one_element(index: Index, mask: Value | None) -> None:
+        pointer, value = out.element(address, index), operand(access.value, index)
+        if access.is_atomic:
+            code = _atomic(access, pointer, value, operand(access.expected, index))
+        else:
+            code = f"*({c_type(access.element)} *){pointer}" + (f" = {value}" if access.writes else "")
+        if access.reads and result:
+            fallback = value if access.kind == "load" else "0"
+            out.line(f"{result.at(index)} = {f'{operand(mask, index)} ? {code} : {fallback}' if mask else code};")
+        else:
+            out.line(f"if ({operand(mask, index)}) {code};" if mask else f"{code};")
 
     if access.mask is None or access.is_atomic or not shape:
         loop(access.mask)
@@ -43,6 +53,25 @@ def emit_access(out: Writer, access: Access, tiles: Mapping[Value, Tile], result
         loop(None)
     with out.block("else"):
         loop(access.mask)
+
+
+def _streams_to_prefetch(out: Writer, access: Access, address: Tile) -> list[tuple[str, int]]:
+    """Bets that a kernel will go on to the memory that follows each large tile.
+
+    A load only copies, which leaves nothing to hide a cache miss behind. A store's loop does the arithmetic, so it
+    fetches ahead, a little in each row, for itself and for the loads before it.
+    """
+    shape, size = address.type.shape, address.type.size * byte_width(access.element)
+    if access.is_atomic or access.mask or len(shape) < 2 or size < _SMALLEST_STREAM:
+        return []
+    start = out.function_variable("ptr")
+    with out.block():
+        out.line(f"{start} = {out.element(address, ('0',) * len(shape))} + {size};")
+    out.streams.append((start, size))
+    if not access.writes:
+        return []
+    streams, out.streams = out.streams, []
+    return streams
 
 
 def _atomic(access: Access, pointer: str, value: str, expected: str) -> str:

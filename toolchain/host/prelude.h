@@ -25,6 +25,12 @@ typedef struct program {
 /* Returns 0, or the number of the assertion that failed. */
 typedef i32 (*kernel_function)(program *, const u64 *arguments);
 
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define BITCAST(name, from, to) INLINE to name(from x) { to y; memcpy(&y, &x, sizeof y); return y; }
 BITCAST(f32_from_bits, u32, float)
@@ -41,7 +47,7 @@ INLINE float from_bf16(u16 x) { return f32_from_bits((u32)x << 16); }
 
 INLINE u16 to_bf16(float x) {
   u32 bits = f32_bits(x);
-  return (x != x ? 0x7fff0000u : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return f32_bits(x != x ? NAN : f32_from_bits(bits + 0x7fff + (bits >> 16 & 1))) >> 16;
 }
 
 INLINE u16 to_bf16_rtz(float x) { return (x != x ? 0x7fff0000u : f32_bits(x)) >> 16; }
@@ -104,6 +110,11 @@ INLINE float round_to_odd(long double x) {
   float nearest = (float)x;
   if (x != x || nearest == x) return nearest;
   return f32_from_bits((f32_bits(nearest) - (fabsl(nearest) > fabsl(x))) | 1);
+}
+
+INLINE void prefetch(const char *start, i64 bytes) {
+  _Pragma("GCC unroll 8")
+  for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch(start + offset);
 }
 
 INLINE u64 clock_ns(void) {

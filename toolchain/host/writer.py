@@ -44,6 +44,7 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.frame_bytes = 0
+        self.streams: list[tuple[str, int]] = []  # Start and size of memory that is still to be prefetched.
         self._numbers = itertools.count()
         self._computed: list[dict[tuple[object, Index], str]] = [{}]
 
@@ -62,12 +63,15 @@ class Writer:
         self.line("}")
 
     @contextmanager
-    def loops(self, shape: Sequence[int]) -> Iterator[Index]:
+    def loops(self, shape: Sequence[int], independent: bool = False) -> Iterator[Index]:
+        """A loop nest. `independent` promises that no iteration reads what another writes."""
         with ExitStack() as nest:
             index = []
             for size in shape:
                 index.append(self.name("k") if size > 1 else "0")
                 if size > 1:
+                    if independent:
+                        self.line("INDEPENDENT")
                     nest.enter_context(self.block(f"for (i64 {index[-1]} = 0; {index[-1]} < {size}; {index[-1]}++)"))
             if all(size == 1 for size in shape):
                 nest.enter_context(self.block())
@@ -76,6 +80,11 @@ class Writer:
     def constant(self, type_name: str, code: str) -> str:
         name = self.name("v")
         self.line(f"const {type_name} {name} = {code};")
+        return name
+
+    def function_variable(self, type_name: str) -> str:
+        name = self.name("s")
+        self.lines.insert(0, f"  {type_name} {name} = 0;")
         return name
 
     def scalar(self, type_: Type, code: str) -> Tile:

@@ -1,0 +1,38 @@
+"""The `thinreduce` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from .experiments import sweep_command
+from .plots import plot_command
+
+_COMMANDS = {
+    "sweep": (sweep_command, "measure bandwidth against message size, chunk size or SM count"),
+    "plot": (plot_command, "draw result files"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="thinreduce", description="Quantized collectives in Triton.")
+    parser.add_argument("--version", action="version", version=version("thinreduce"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, (module, summary) in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    options = vars(parser.parse_args(arguments))
+    if (command := options.pop("command")) is None:
+        parser.print_help()
+        return 0
+    try:
+        return _COMMANDS[command][0].run(**options) or 0
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except (ValueError, OSError, RuntimeError) as error:
+        print(f"thinreduce {command}: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,143 @@
+"""The results format: one CSV row per measured point, for every experiment. docs/sweeps.md explains the columns."""
+
+import csv
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from .tables import decimal_mark, parse_number, read_table
+
+FORMAT_VERSION = 1
+SOURCES = ("measured", "imported", "modelled")
+STATUSES = ("ok", "skipped")
+
+Row = dict[str, Any]
+PathLike = str | os.PathLike[str]
+
+CONFIG_COLUMNS: dict[str, type] = {
+    "codec": str,
+    "algorithm": str,
+    "transport": str,
+    "group_size": int,
+    "chunk_bytes": int,
+    "num_sm": int,
+    "ranks_per_numa": int,
+    "timeout_s": float,
+}
+COLUMNS: dict[str, type] = {
+    "format_version": int,
+    **dict.fromkeys(("experiment", "status", "collective", "implementation"), str),
+    **dict.fromkeys(("size_bytes", "count", "ranks"), int),
+    **dict.fromkeys(("dtype", "op", "device", "launch", "input"), str),
+    **CONFIG_COLUMNS,
+    **{f"requested_{name}": kind for name, kind in CONFIG_COLUMNS.items()},
+    **dict.fromkeys(("time_us", "time_p10_us", "time_p90_us", "algbw_gbps", "busbw_gbps", "relative_error"), float),
+    **dict.fromkeys(("wire_bytes", "iterations"), int),
+    **dict.fromkeys(("note", "hardware", "versions", "date", "source"), str),
+}
+_REQUIRED = ("format_version", "size_bytes", "hardware", "source")
+# A spreadsheet would run or convert a label that starts like this. A leading apostrophe keeps it text.
+_NOT_TEXT = re.compile(r"[=+\-@'\t\r]|[\d.,/: eE+-]+$")
+
+
+def bandwidths(size_bytes: int, time_us: float, ranks: int) -> tuple[float, float]:
+    """An all-reduce's algbw and busbw in decimal GB/s, as nccl-tests defines them."""
+    algbw = size_bytes / time_us / 1e3
+    return algbw, algbw * 2 * (ranks - 1) / ranks
+
+
+def make_row(**values: Any) -> Row:
+    if unknown := values.keys() - COLUMNS.keys():
+        raise ValueError(f"the results format has no column {min(unknown)}")
+    return {**dict.fromkeys(COLUMNS), "format_version": FORMAT_VERSION, **values}
+
+
+def read_results(path: PathLike) -> list[Row]:
+    """The rows of a results file, with None for empty cells. Columns that someone added come along as text."""
+    table = read_table(Path(path), _REQUIRED)
+    numeric = [name for name, kind in COLUMNS.items() if kind is not str]
+    mark = decimal_mark(cells.get(name, "") for _, cells in table for name in numeric)
+    rows = []
+    for line, cells in table:
+        row = dict.fromkeys(COLUMNS)
+        for name, text in cells.items():
+            try:
+                row[name] = _parse_cell(text, COLUMNS.get(name, str), mark)
+            except ValueError as error:
+                raise ValueError(f"{path}, line {line}: {name} {text!r} {error}") from None
+        _require_whole(row, f"{path}, line {line}")
+        rows.append(row)
+    return rows
+
+
+def _parse_cell(text: str, kind: type, mark: str | None) -> Any:
+    if not text:
+        return None
+    if kind is str:
+        return text.removeprefix("'")
+    number = parse_number(text.removeprefix("'"), mark)
+    if kind is int and (not number.is_integer() or "e" in text.lower()):
+        raise ValueError("is not a whole number written in full")
+    return kind(number)
+
+
+def _require_whole(row: Mapping[str, Any], place: str) -> None:
+    if (row["format_version"] or 0) > FORMAT_VERSION:
+        raise ValueError(f"{place}: format version {row['format_version']} needs a newer thinreduce")
+    if missing := [name for name in _REQUIRED if row[name] is None]:
+        raise ValueError(f"{place}: the row has no {missing[0]}; it is cut short, or is not a result")
+    for name, allowed in (("source", SOURCES), ("status", STATUSES)):
+        if row[name] not in (*allowed, None):
+            raise ValueError(f"{place}: {name} must be one of {', '.join(allowed)}, not {row[name]!r}")
+
+
+class ResultsFile:
+    """Saves each row as it arrives. Nothing is created or replaced before the first one."""
+
+    def __init__(self, path: PathLike, append: bool = False, overwrite: bool = False) -> None:
+        self.path = Path(path)
+        if append and overwrite:
+            raise ValueError("choose one of append and overwrite")
+        if self.path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder: name a .csv file")
+        exists = self.path.exists()
+        if exists and not (append or overwrite):
+            raise FileExistsError(f"{path} exists: choose another name, or ask to append or overwrite")
+        self._has_header = append and exists and self.path.stat().st_size > 0
+        if self._has_header:
+            read_results(path)
+            if self.path.read_bytes().splitlines()[0] != ",".join(COLUMNS).encode():
+                raise ValueError(f"{path} has other columns or separators than ours: use a new file, and plot both")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._mode = "a" if append else "w" if overwrite else "x"
+        self._file: Any = None
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        if self._file is None:
+            ends_in_a_row = self._has_header and not self.path.read_bytes().endswith(b"\n")
+            self._file = self.path.open(self._mode, newline="", encoding="utf-8")
+            if ends_in_a_row or not self._has_header:
+                self._write_line([] if ends_in_a_row else COLUMNS)
+        self._write_line(_format_cell(row[name]) for name in COLUMNS)
+
+    def _write_line(self, cells: Iterable[str]) -> None:
+        csv.writer(self._file, lineterminator="\n").writerow(cells)
+        self._file.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._file:
+            self._file.close()
+
+
+def _format_cell(value: Any) -> str:
+    if isinstance(value, str):
+        return f"'{value}" if _NOT_TEXT.match(value) else value
+    return "" if value is None else repr(value)

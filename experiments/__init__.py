@@ -1,0 +1,1 @@
+"""Sweeps and benchmarks, all over one timer."""

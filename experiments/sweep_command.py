@@ -1,0 +1,74 @@
+"""`thinreduce sweep`."""
+
+import argparse
+import datetime
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..configs.results import CONFIG_COLUMNS, read_results
+from ..configs.units import parse_bytes
+from ..plots.figures import plot
+from .job import KINDS
+from .sweeps import is_first_rank, sweep
+
+
+def comma_list(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    """Reads `A,B,...`, where "auto" leaves a number to the library."""
+
+    def read(text: str) -> list[Any]:
+        items = [item.strip() for item in text.split(",")]
+        try:
+            return [None if item == "auto" and parse is not str else parse(item) for item in items]
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("CommConfig fields", "Each takes a comma list, and the lists multiply.")
+    for name, kind in CONFIG_COLUMNS.items():
+        parse = parse_bytes if name == "chunk_bytes" else kind
+        group.add_argument(f"--{name.replace('_', '-')}", type=comma_list(parse), metavar="A,B")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("kind", nargs="?", default="size", choices=KINDS, help="what varies (default: size)")
+    add("-b", "--min-bytes", metavar="SIZE", help="smallest message (default: 16K; for chunk and sm, the largest)")
+    add("-e", "--max-bytes", metavar="SIZE", help="largest message (default: 16M on the CPU, 256M on GPUs)")
+    add("-f", "--factor", type=int, default=4, help="ratio between sizes (default: 4)")
+    add("-n", "--iterations", type=int, default=20, help="timed samples per point (default: 20)")
+    add("-w", "--warmup", type=int, default=3, help="samples discarded first (default: 3)")
+    add("-d", "--dtype", type=comma_list(str), metavar="A,B", help="bf16 (default), fp16, fp32")
+    add("--op", default="sum", help="sum (default) or avg")
+    add("--ranks", type=int, help="default: one per GPU, and at least 2")
+    add("--device", help="cpu or cuda (default: cuda if there is a GPU)")
+    add("--graph", action="store_true", help="time CUDA graph replays")
+    add("--input", nargs="+", metavar="FILE", help=".pt or .npy tensors: one file per rank, or one with ranks stacked")
+    add("--out", type=Path, metavar="FILE.csv", help="default: a new file in results/")
+    add("--append", action="store_true", help="add to an existing --out")
+    add("--overwrite", action="store_true", help="replace an existing --out")
+    add_config_flags(parser)
+
+
+def run(kind: str, out: Path | None, **options: Any) -> None:
+    if out is None and (options["append"] or options["overwrite"]):
+        raise ValueError("--append and --overwrite need --out")
+    out = out or Path("results", f"{kind}-{datetime.datetime.now():%Y%m%d-%H%M%S}.csv")
+    reports = is_first_rank()
+    try:
+        rows = sweep(kind, out=out, **options)
+    except KeyboardInterrupt as interrupt:
+        if reports and getattr(interrupt, "rows", None):
+            print(f"The finished rows are in {out}")
+        raise
+    if not any(row["status"] == "ok" for row in rows):
+        raise ValueError("every point was skipped")
+    if reports:
+        print(f"Saved {out}")
+        figure = out.with_name(f"{out.stem}.png")
+        if figure != out and (not figure.exists() or options["append"] or options["overwrite"]):
+            plot(read_results(out), out=figure)
+            print(f"Saved {figure}")

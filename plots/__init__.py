@@ -1,0 +1,1 @@
+"""Turns result rows into figures."""

@@ -1,0 +1,126 @@
+"""`thinreduce.plot`: chooses the panels that a set of rows calls for, and lays them out."""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..configs.results import PathLike, Row
+from .selection import CONDITIONS, SETTINGS, describe, distinct, gather_rows, require_column, split, varying
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_X_OF_EXPERIMENT = {"chunk": "chunk_bytes", "sm": "num_sm"}
+_HEAT_AXES = ["requested_chunk_bytes", "requested_num_sm"]
+_PANEL_INCHES = (4.6, 3.3)
+_MOST_PANELS = 24
+
+
+@dataclass(frozen=True)
+class _Panel:
+    rows: list[Row]
+    title: str
+    y: str
+    x: str | None = None  # None for a heat map.
+    by: Sequence[str] = ()
+
+
+def plot(
+    rows: Any,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    by: str | None = None,
+    facet: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+) -> "Figure":
+    """Draws rows, or the result files at these paths, and saves the figure to `out` if that is given.
+
+    By default it shows bus bandwidth against what the sweep varied, a heat map where both chunk size and SM count
+    did, and the error too for a user's own input. Rows that differ in any setting never share a curve: `by` and
+    `facet` choose whether a column makes curves or panels. `where` maps columns to the value or values to keep.
+    """
+    # Importing matplotlib takes longer than most ranks, which never plot, should wait.
+    import matplotlib
+
+    from .style import RC
+
+    selected = gather_rows(rows, where)
+    for role, column in {"x": x, "y": y, "by": by, "facet": facet}.items():
+        if column is not None:
+            require_column(selected, role, column, numeric=role in "xy")
+            if not distinct(selected, column):
+                raise ValueError(f"no row has a value in {column}")
+    experiments = [selected] if x else [part for rows in split(selected, ["experiment"]) for part in _apart(rows)]
+    panels = [panel for experiment in experiments for panel in _panels(experiment, x, y, by, facet)]
+    if len(panels) > _MOST_PANELS:
+        raise ValueError(f"these rows make {len(panels)} panels: narrow them with `where`")
+    with matplotlib.rc_context(RC):
+        figure = _draw(panels, selected)
+        if out is not None:
+            if Path(out).suffix.lower() not in (".png", ".pdf", ".svg"):
+                raise ValueError(f"{out} must end in .png, .pdf or .svg")
+            Path(out).parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(out)
+    return figure
+
+
+def _apart(rows: list[Row]) -> list[list[Row]]:
+    """Separates a grid of chunk sizes and SM counts from rows that left either of them open."""
+    grid = [row for row in rows if all(row[column] for column in _HEAT_AXES)]
+    others = [row for row in rows if not all(row[column] for column in _HEAT_AXES)]
+    if varying(grid, _HEAT_AXES) == _HEAT_AXES and any(row["codec"] for row in others):
+        return [others, grid]
+    return [rows]
+
+
+def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet: str | None) -> list[_Panel]:
+    is_heat_map = not x and not by and all(len(distinct(rows, column)) > 1 for column in _HEAT_AXES)
+    x = x or _X_OF_EXPERIMENT.get(rows[0]["experiment"], "size_bytes")
+    on_axes = _HEAT_AXES if is_heat_map else [x, f"requested_{x}"]
+    conditions = [column for column in CONDITIONS if column not in (*on_axes, by)]
+    settings = [column for column in SETTINGS if column not in on_axes and column not in (f"requested_{by}", by)]
+    facets = [*([facet] if facet else []), *varying(rows, conditions)]
+    shown = list(dict.fromkeys([*(name for name in ("ranks", "dtype", "size_bytes") if name in conditions), *facets]))
+
+    if is_heat_map:
+        facets += ["codec", *varying(rows, settings)]
+        groups = split([row for row in rows if row["chunk_bytes"] and row["num_sm"]], facets)
+        return [_Panel(group, describe(group[0], dict.fromkeys(shown + facets)), y or "busbw_gbps") for group in groups]
+
+    panels = []
+    for group in split(rows, facets):
+        curves = [*([by] if by and by not in ("codec", "implementation") else []), *varying(group, settings)]
+        own_input = group[0]["input"] not in ("gaussian", None)
+        title = describe(group[0], dict.fromkeys([*shown, *["input"] * own_input]))
+        for column in [y] if y else ["busbw_gbps", *["relative_error"] * own_input]:
+            panels.append(_Panel(group, title, column, x, curves))
+    return panels
+
+
+def _draw(panels: Sequence[_Panel], rows: Sequence[Row]) -> "Figure":
+    from .panels import draw_curves, draw_heat_map
+    from .style import ResultFigure, Styles
+
+    columns = 2 if len(panels) == 4 else min(3, len(panels))
+    lines = math.ceil(len(panels) / columns)
+    figure = ResultFigure((_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * lines + 0.3), layout="constrained")
+    styles = Styles()
+    heat = [row[panel.y] for panel in panels if panel.x is None for row in panel.rows]
+    for position, panel in enumerate(panels, start=1):
+        axes = figure.add_subplot(lines, columns, position)
+        axes.set_title(textwrap.fill(panel.title, 60))
+        if panel.x is None:
+            draw_heat_map(axes, panel.rows, panel.y, (min(heat), max(heat)))
+        else:
+            draw_curves(axes, panel.rows, panel.x, panel.y, panel.by, styles)
+            axes.legend(ncols=2 if len(axes.lines) < 7 else 1)
+    origins = list(dict.fromkeys(f"{str(row['source']).capitalize()} on {row['hardware']}." for row in rows))
+    if any(panel.x for panel in panels) and distinct(rows, "time_p10_us"):
+        origins.append("Bands: 10th to 90th percentile.")
+    figure.supxlabel(textwrap.fill(" ".join(origins), 80 * columns), fontsize=7.5, color="#444444")
+    return figure

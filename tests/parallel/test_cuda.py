@@ -1,0 +1,61 @@
+"""What only GPUs can show. The rest of the suite also runs on one, through the `device` fixture."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same_bits, random_inputs, torchrun
+
+import thinreduce as tr
+
+INT8 = tr.CommConfig(codec="int8")
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_graph_replays_give_new_sums(async_op):
+    rounds, one_capture_at_a_time = [random_inputs(4, 300_001, seed=seed) for seed in range(5)], threading.Lock()
+
+    def rank(comm):
+        inputs = [inputs[comm.rank].cuda() for inputs in rounds]
+        x, out, results = torch.empty_like(inputs[0]), torch.empty_like(inputs[0]), [x.clone() for x in inputs]
+        comm.prepare(x, out=out)
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        comm._gather(None)
+        with one_capture_at_a_time, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            work = comm.all_reduce(x, out=out, async_op=async_op)
+            if async_op:
+                work.wait()
+        comm._gather(None)
+        for source, result in zip(inputs, results, strict=True):
+            x.copy_(source)
+            comm.barrier()
+            graph.replay()
+            result.copy_(out)
+        return results
+
+    for results in tr.run_ranks(rank, 4, "cuda", INT8):
+        for inputs, result in zip(rounds, results, strict=True):
+            assert_same_bits(result, tr.reference_all_reduce(inputs, INT8))
+
+
+@pytest.mark.gpus(1)
+def test_calls_from_two_streams_are_serialized():
+    def rank(comm):
+        x, streams = torch.ones(1 << 20, dtype=torch.bfloat16, device="cuda"), [torch.cuda.Stream() for _ in range(2)]
+        comm.all_reduce(x, out=x)
+        for call in range(9):
+            with torch.cuda.stream(streams[call % 2]):
+                comm.all_reduce(x, out=x)
+        comm.synchronize()
+        return x.unique().tolist()
+
+    assert tr.run_ranks(rank, 2, "cuda", INT8) == [[1024]] * 2
+
+
+@pytest.mark.parametrize("device_type", ["cpu", pytest.param("cuda", marks=pytest.mark.gpus(2))])
+def test_under_torchrun(device_type):
+    ranks = torch.cuda.device_count() if device_type == "cuda" else 2
+    done = torchrun(ranks, str(Path(__file__).with_name("under_torchrun.py")), device_type)
+    assert done.stdout.count("passed") == ranks

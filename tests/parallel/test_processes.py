@@ -1,0 +1,177 @@
+"""Ranks as processes of a Gloo group."""
+
+import gc
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import triton
+from helpers import assert_same_bits, in_processes, outcome_of, random_inputs
+
+import thinreduce as tr
+from thinreduce.parallel import setup
+from thinreduce.toolchain import launcher
+
+INT8 = tr.CommConfig(codec="int8")
+
+
+def connect(group=None, **fields):
+    return tr.Communicator(group, "cpu", tr.CommConfig(codec="int8", **fields))
+
+
+def ones(length=1024):
+    return torch.ones(length, dtype=torch.bfloat16)
+
+
+def described(outcome):
+    return type(outcome).__name__, str(outcome)
+
+
+def test_bits_equal_the_reference_although_a_rank_is_late_in_set_up():
+    inputs = random_inputs(3, 500_001)
+
+    def rank(index):
+        time.sleep(index == 1)
+        with connect(num_sm=2, chunk_bytes=50_000) as comm:
+            assert_same_bits(comm.all_reduce(inputs[index]), tr.reference_all_reduce(inputs, INT8))
+            return comm.rank, comm.world_size
+
+    assert in_processes(rank, 3) == [(0, 3), (1, 3), (2, 3)]
+
+
+def test_subgroups_with_no_allocation_or_meeting_per_call():
+    def rank(index):
+        groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+        with pytest.raises(ValueError, match="not a member"):
+            connect(groups[1 - index // 2])
+        with connect(groups[index // 2]) as comm:
+            comm._team.gather = setup.allocate = None
+            return [comm.all_reduce(ones(length) * (index + 1)).unique().item() for length in (8, 4000)]
+
+    assert in_processes(rank, 4) == [[3, 3], [3, 3], [7, 7], [7, 7]]
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_killed_rank_is_named_and_later_calls_refuse(when):
+    shared_files = set(os.listdir("/dev/shm"))
+
+    def rank(index):
+        with connect() as comm:
+            x, config = ones(2_000_000), tr.CommConfig(codec="int8", timeout_s=2)
+            comm.all_reduce(x)
+            if index == 2:
+                threading.Timer(0.05 * (when == "during"), os.kill, (os.getpid(), signal.SIGKILL)).start()
+                time.sleep(60 * (when == "before"))
+            with pytest.raises(tr.CommTimeoutError) as caught:
+                while True:
+                    assert (comm.all_reduce(x, config=config) == 3).all()
+            with pytest.raises(tr.CommTimeoutError):
+                comm.all_reduce(x)
+            return 2 in caught.value.ranks
+
+    assert in_processes(rank, 3, killed=[2]) == [True, True, None]
+    assert set(os.listdir("/dev/shm")) <= shared_files
+
+
+def test_ctrl_c_reaches_a_spinning_rank_and_its_peer_is_told():
+    def rank(index):
+        comm = connect()
+        comm.all_reduce(ones())
+        if index == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                comm.all_reduce(ones())
+        dist.barrier()
+        return described(outcome_of(lambda: comm.all_reduce(ones())))
+
+    assert in_processes(rank, 2) == [("CommAbortedError", "rank 0 aborted the communicator")] * 2
+
+
+@triton.jit
+def never_loaded_before_kernel(comm):
+    pass
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_compiling_does_not_count_but_dying_meanwhile_does(dies):
+    def rank(index):
+        def slow_compile(specialization, real=launcher.HostExecutable):
+            time.sleep(3 * index)
+            if dies and index:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(specialization)
+
+        with connect() as comm:
+            comm._timeout_s, launcher.HostExecutable = 1, slow_compile
+            return described(outcome_of(lambda: comm.launch(never_loaded_before_kernel, 1)))[0]
+
+    assert in_processes(rank, 2, killed=[1] * dies) == (["CommTimeoutError", None] if dies else ["NoneType"] * 2)
+
+
+def test_a_rank_that_never_joins_is_named():
+    def rank(index):
+        outcome = outcome_of(lambda: connect(timeout_s=0.5)) if index != 1 else None
+        dist.barrier()
+        return getattr(outcome, "ranks", None)
+
+    assert in_processes(rank, 3) == [(1,), None, (1,)]
+
+
+@pytest.mark.parametrize("broken", ["posix_fallocate", "readlink"])
+def test_a_set_up_failure_on_one_rank_raises_on_all(broken):
+    def rank(index):
+        def refuse(*args):
+            raise OSError("out of luck")
+
+        if index == 1:
+            setattr(os, broken, refuse)
+        return described(outcome_of(connect))
+
+    for kind, message in in_processes(rank, 3):
+        assert kind == "CommSetupError" and message.startswith("rank 1 could not") and "out of luck" in message
+
+
+def test_ranks_on_different_machines_are_refused():
+    def rank(index):
+        setup.locate = lambda device, real=setup.locate: real(device)._replace(machine=f"host {index}")
+        return described(outcome_of(lambda: connect(transport="symmetric_memory")))
+
+    assert all("different machines" in message for _, message in in_processes(rank, 2))
+
+
+def test_constructor_arguments_that_differ_or_are_bad_raise_on_all():
+    def rank(index):
+        sizes = [(1 + index) << 20, -1 if index else None, 10 if index else None]
+        return [described(outcome_of(lambda n=n: tr.Communicator(device="cpu", workspace_bytes=n)))[0] for n in sizes]
+
+    assert in_processes(rank, 2) == [["CallMismatchError"] * 3, ["CallMismatchError", "ValueError", "ValueError"]]
+
+
+def test_30_communicators_leave_nothing_behind():
+    def usage():
+        mapped = Path("/proc/self/maps").read_text().count("memfd:thinreduce")
+        return len(os.listdir("/proc/self/fd")), mapped, threading.active_count()
+
+    def rank(index):
+        gc.disable()
+        closed, readings = [], []
+        for _ in range(30):
+            with connect() as comm:
+                assert (comm.all_reduce(ones(), async_op=True).wait() == 2).all()
+            closed.append(comm)
+            readings.append(usage())
+        return set(readings)
+
+    for readings in in_processes(rank, 2):
+        assert len(readings) == 1 and readings.pop()[1] == 0
+
+
+def test_without_a_process_group_the_error_says_what_to_do():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        tr.Communicator()
