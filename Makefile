@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := results/$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: sweep test lint
+TRITON_VERSIONS := 3.6.0 3.9.0
+
+.PHONY: sweep test lint audit soak test-gpu test-versions
 
 # Flags for every sweep go in ARGS, as in: make sweep ARGS="--ranks 4"
 sweep: .venv/installed
@@ -15,6 +17,27 @@ sweep: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest $(ARGS)
+
+audit: .venv/installed
+	$(BIN)/thinreduce audit --dtype bf16,fp16,fp32 $(ARGS)
+
+soak: .venv/installed
+	$(BIN)/python experiments/soak.py $(ARGS)
+
+test-gpu: .venv/installed
+	$(BIN)/python experiments/gpu_report.py $(ARGS)
+
+# Each other Triton goes in a folder of its own, which shadows the pinned one.
+test-versions: $(TRITON_VERSIONS:%=.venv/triton-%/installed)
+	@for version in $(TRITON_VERSIONS); do \
+		export PYTHONPATH="$(CURDIR)/.venv/triton-$$version"; \
+		$(BIN)/python -c "import triton; assert triton.__version__ == '$$version'; print('Triton $$version')" && \
+		$(BIN)/pytest -q tests/backend tests/kernels tests/evidence $(ARGS) || exit 1; \
+	done
+
+.venv/triton-%/installed: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) triton==$*
+	@touch $@
 
 # The root is the package, so mypy looks at it through a link with the package's name.
 lint: .venv/installed

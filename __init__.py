@@ -1,21 +1,26 @@
 """Quantized collectives in Triton, on GPUs and natively on the CPU."""
 
+from . import _platform  # noqa: F401
 from .configs.algorithm import Algorithm
 from .configs.codec import Codec
 from .configs.comm import CommConfig
 from .configs.results import read_results
 from .experiments.sweeps import sweep
 from .experiments.workload import WrongResultError
+from .kernels.auditing import audit, audit_kernel
 from .kernels.catalog import ALGORITHMS, CODECS
 from .kernels.packed import Packed, dequantize, quantize, reduce_packed
 from .kernels.plan import Plan
 from .kernels.reference import error_bound, reference_all_reduce
 from .kernels.signalling import signal, wait, workspace
+from .parallel.checking import check
 from .parallel.communicator import Communicator
 from .parallel.errors import CallMismatchError, CommAbortedError, CommError, CommSetupError, CommTimeoutError
 from .parallel.queues import Work
 from .parallel.ranks import run_ranks
 from .plots.figures import plot
+from .toolchain.audit.report import AuditReport
+from .toolchain.check.errors import CheckError, DeadlockError, RaceError
 from .toolchain.errors import ToolchainError, UnsupportedOpError
 from .toolchain.launcher import launch
 
@@ -23,7 +28,9 @@ __all__ = [
     "ALGORITHMS",
     "CODECS",
     "Algorithm",
+    "AuditReport",
     "CallMismatchError",
+    "CheckError",
     "Codec",
     "CommAbortedError",
     "CommConfig",
@@ -31,12 +38,17 @@ __all__ = [
     "CommSetupError",
     "CommTimeoutError",
     "Communicator",
+    "DeadlockError",
     "Packed",
     "Plan",
+    "RaceError",
     "ToolchainError",
     "UnsupportedOpError",
     "Work",
     "WrongResultError",
+    "audit",
+    "audit_kernel",
+    "check",
     "dequantize",
     "error_bound",
     "launch",

@@ -5,12 +5,15 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from .experiments import sweep_command
+from .experiments import audit_command, check_command, doctor_command, sweep_command
 from .plots import plot_command
 
 _COMMANDS = {
     "sweep": (sweep_command, "measure bandwidth against message size, chunk size or SM count"),
     "plot": (plot_command, "draw result files"),
+    "check": (check_command, "look for races and deadlocks, without a GPU"),
+    "audit": (audit_command, "inspect the code that GPUs would run, without a GPU"),
+    "doctor": (doctor_command, "describe this machine, and run a short self-test"),
 }
 
 

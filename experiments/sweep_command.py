@@ -2,35 +2,14 @@
 
 import argparse
 import datetime
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..configs.results import CONFIG_COLUMNS, read_results
-from ..configs.units import parse_bytes
+from ..configs.results import read_results
 from ..plots.figures import plot
+from .flags import add_config_flags, comma_list
 from .job import KINDS
 from .sweeps import is_first_rank, sweep
-
-
-def comma_list(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    """Reads `A,B,...`, where "auto" leaves a number to the library."""
-
-    def read(text: str) -> list[Any]:
-        items = [item.strip() for item in text.split(",")]
-        try:
-            return [None if item == "auto" and parse is not str else parse(item) for item in items]
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return read
-
-
-def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("CommConfig fields", "Each takes a comma list, and the lists multiply.")
-    for name, kind in CONFIG_COLUMNS.items():
-        parse = parse_bytes if name == "chunk_bytes" else kind
-        group.add_argument(f"--{name.replace('_', '-')}", type=comma_list(parse), metavar="A,B")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,9 @@ from .plan import default_tile
 from .stages import dequantize_stage, encode_tile, packet_at, quantize_stage, reduce_stage, store_packet
 from .wire import Wire
 
+# Two programs fit on an SM. Without a limit of ours, ptxas may spill to fit more.
+STAGE_REGISTERS = 128
+
 
 @dataclass(frozen=True, eq=False)
 class Packed:
@@ -79,7 +82,7 @@ def quantize(x: torch.Tensor, config: CommConfig | None = None) -> Packed:
         raise ValueError(f"x must be on the cpu or a cuda device, not on {x.device}")
     wire = stage_wire(config_or_default(config), x.dtype, x.device.type)
     packets = _empty_packets(wire, -(-x.numel() // wire.TILE), x.device)
-    _launch_per_tile(quantize_kernel, packets, wire, x.contiguous(), x.numel(), packets)
+    launch_per_tile(quantize_kernel, packets, wire, x.contiguous(), x.numel(), packets)
     return Packed(x.shape, packets, wire)
 
 
@@ -94,7 +97,7 @@ def reduce_packed(inputs: Iterable[Packed], op: str = "sum") -> Packed:
     first = parts[0]
     packets = _empty_packets(first._wire, len(first._packets), first._packets.device)
     stacked = torch.stack([part._packets for part in parts])
-    _launch_per_tile(reduce_kernel, packets, first._wire, stacked, len(parts), packets, op == "avg")
+    launch_per_tile(reduce_kernel, packets, first._wire, stacked, len(parts), packets, op == "avg")
     return replace(first, _packets=packets)
 
 
@@ -103,7 +106,7 @@ def dequantize(packed: Packed) -> torch.Tensor:
     if not isinstance(packed, Packed):
         raise TypeError(f"packed must be a result of `quantize`, not {type(packed).__name__}")
     out = torch.empty(packed.shape, dtype=packed.dtype, device=packed._packets.device)
-    _launch_per_tile(dequantize_kernel, packed._packets, packed._wire, packed._packets, out, out.numel())
+    launch_per_tile(dequantize_kernel, packed._packets, packed._wire, packed._packets, out, out.numel())
     return out
 
 
@@ -116,5 +119,5 @@ def _empty_packets(wire: Wire, tiles: int, device: torch.device) -> torch.Tensor
     return torch.empty(tiles, wire.PACKET_BYTES, dtype=torch.uint8, device=device)
 
 
-def _launch_per_tile(kernel: Any, packets: torch.Tensor, wire: Wire, *args: Any) -> None:
-    launch(kernel, len(packets), *args, wire, num_warps=wire.num_warps)
+def launch_per_tile(kernel: Any, packets: torch.Tensor, wire: Wire, *args: Any) -> None:
+    launch(kernel, len(packets), *args, wire, num_warps=wire.num_warps, maxnreg=STAGE_REGISTERS)

@@ -24,7 +24,7 @@ class _Defaults(NamedTuple):
 _DEFAULTS = {
     # A tile's temporaries stay in L1 and a ring in L2. More programs cost a thread each, so they wait for more chunks.
     "cpu": _Defaults(2048, 256 << 10, 32 << 20, spreads_small_messages=False),
-    # 16 warps with 16 values per thread. These have not been tuned on a GPU.
+    # 8 warps with 32 values per thread. These have not been tuned on a GPU.
     "cuda": _Defaults(8192, 256 << 10, 128 << 20, spreads_small_messages=True),
 }
 _SMALLEST_TILE = 512

@@ -34,7 +34,8 @@ def two_shot_kernel(
 ) -> None:
     cut = cut_message(comm, numel, piece_tiles, WIRE)
     ok = comm.ok
-    for step in range(cut.chunks + 2):
+    # Hoisting every stage's constants out of this loop would spill registers.
+    for step in tl.range(cut.chunks + 2, disable_licm=True):
         if ok & (step < cut.chunks):
             scatter(comm, cut, step, x_ptr, numel, WIRE)
         if ok & (step >= 1):

@@ -6,6 +6,7 @@ import torch
 import triton.language as tl
 
 from ..configs.codec import Codec
+from ..toolchain.specialization import source_digest
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _WIRE_DTYPES = {**DTYPES, torch.uint8: tl.uint8}
@@ -30,13 +31,14 @@ class Wire:
         self.scale_bytes = self.ROWS * codec.scale_dtype.itemsize if codec.scale_dtype else 0
         self.PACKET_BYTES = self.CODE_BYTES + -(-self.scale_bytes // 16) * 16
         # What decides the bits of a result. The tile does not.
-        self.numerics = f"{codec.encode.cache_key} {codec.decode.cache_key} {self.bits} {self.SCALE_DTYPE} {group_size}"
+        sources = [source_digest(function) for function in (codec.encode, codec.decode)]
+        self.numerics = f"{sources} {self.bits} {self.SCALE_DTYPE} {group_size}"
         self.cache_key = hashlib.sha256(f"{self.numerics} {self.CODE_DTYPE} {tile}".encode()).hexdigest()
 
     @property
     def num_warps(self) -> int:
-        """As many as leave every thread a 16-byte store of codes."""
-        return max(1, min(16, self.TILE * min(self.bits, 8) // 8 // (16 * 32)))
+        """Enough values per thread for a 16-byte store of codes, and enough registers per thread not to spill."""
+        return max(1, min(8, self.TILE * min(self.bits, 8) // 8 // (16 * 32)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Wire) and self.cache_key == other.cache_key

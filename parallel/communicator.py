@@ -14,9 +14,9 @@ from ..configs.checks import require_positive_int
 from ..configs.comm import CommConfig, config_or_default
 from ..kernels.arguments import require_op, require_tensor
 from ..kernels.plan import Plan, kernel_arguments, plan_all_reduce
-from ..kernels.signalling import idle_kernel
+from ..kernels.specializations import specialize_all_reduce, specialize_call, specialize_idle
 from ..toolchain.launcher import device_of, full_grid
-from ..toolchain.specialization import bind, leaves, stand_in
+from ..toolchain.specialization import bind, leaves, source_digest
 from .errors import CommError
 from .queues import CpuQueue, CudaQueue, Work
 from .setup import connect
@@ -156,8 +156,10 @@ class Communicator:
                 bound, programs = bind(kernel, args, kwargs, skip=1), self._programs(grid)
                 if any(isinstance(arg, torch.Tensor) for arg in leaves(bound)) and device_of(bound) != self._device:
                     raise ValueError(f"the tensors are on {device_of(bound)}, the communicator on {self._device}")
-                signature = make_signature("launch", self._refusals, schedule=f"{kernel.cache_key} {programs}")
-                launch = self._link.bind(kernel, bound, signature, programs, num_warps, self._timeout_s)
+                signature = make_signature("launch", self._refusals, schedule=f"{source_digest(kernel)} {programs}")
+                launch = self._link.bind(
+                    specialize_call(kernel, bound, num_warps), signature, programs, self._timeout_s
+                )
             except Exception:
                 self._count_refusal()
                 raise
@@ -272,19 +274,18 @@ class Communicator:
             return _copy
         resolved, kernel, wire = plan.config, plan._algorithm.kernel, plan._wire
         assert resolved.num_sm and resolved.timeout_s
-        schedule = f"{kernel.cache_key} {resolved.chunk_bytes} {resolved.num_sm}"
+        schedule = f"{source_digest(kernel)} {resolved.chunk_bytes} {resolved.num_sm}"
         signature = make_signature("all_reduce", self._refusals, x.numel(), x.dtype, op, wire.numerics, schedule)
         rest = kernel_arguments(plan, x.numel(), op)
-        pointers = [stand_in(x.dtype, aligned) for aligned in alignment]
         launch = self._link.bind(
-            kernel, (*pointers, *rest), signature, resolved.num_sm, wire.num_warps, resolved.timeout_s
+            specialize_all_reduce(plan, op, alignment), signature, resolved.num_sm, resolved.timeout_s
         )
         return lambda source, target: launch((source, target, *rest))
 
     def _meet(self, collective: str) -> None:
         if (collective,) not in self._kernels:
             signature = make_signature(collective, self._refusals if collective != "close" else 0)
-            self._kernels[collective,] = self._link.bind(idle_kernel, (), signature, 1, 4, self._timeout_s)
+            self._kernels[collective,] = self._link.bind(specialize_idle(), signature, 1, self._timeout_s)
         launch = self._kernels[collective,]
         self._queue.run(lambda: launch(()))
 

@@ -8,13 +8,13 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import triton.language as tl
 
 from ..kernels import layout
 from ..kernels.plan import Resources
-from ..kernels.signalling import Call, entry_kernel, leave_kernel
+from ..kernels.signalling import Call
+from ..kernels.specializations import specialize_leave
 from ..toolchain.launcher import load
-from ..toolchain.specialization import Int32, Int64, specialize
+from ..toolchain.specialization import Int32, Int64, Specialization
 from .errors import CallMismatchError, CommAbortedError, CommError, CommTimeoutError, name_ranks
 from .memory import SymmetricMemory
 from .signature import describe_mismatch
@@ -46,18 +46,10 @@ class Link:
             torch.cuda.current_stream(device).synchronize()
 
     def bind(
-        self,
-        kernel: Any,
-        args: tuple[Any, ...],
-        signature: tuple[int, ...],
-        programs: int,
-        num_warps: int,
-        timeout_s: float,
+        self, specialization: Specialization, signature: tuple[int, ...], programs: int, timeout_s: float
     ) -> Callable[[tuple[Any, ...]], None]:
-        """Compiles and loads `kernel(comm, *args)`. Returns a function that launches it with arguments like these."""
-        call, constant = self._call(signature, timeout_s), tl.constexpr(kernel)
-        specialization = specialize(entry_kernel, (call, args, constant), num_warps, bool(kernel.debug))
-        executable = load(specialization, self._device, self._compiling)
+        """Compiles and loads what `specialize_call` described. Returns a function that launches it with arguments."""
+        call, executable = self._call(signature, timeout_s), load(specialization, self._device, self._compiling)
         grid, threads, watch = (programs, 1, 1), min(programs, self._threads), self._watch_for_failure
 
         def launch(args: tuple[Any, ...]) -> None:
@@ -66,7 +58,7 @@ class Link:
                 meets = self._shares_gpu and not torch.cuda.is_current_stream_capturing()
                 if meets:
                     self._team.gather(None, timeout_s)
-                executable(grid, (call, args, constant), threads, watch)
+                executable(grid, (call, args, None), threads, watch)
                 if meets:
                     self._team.gather(None, timeout_s)
             except BaseException as error:
@@ -79,7 +71,7 @@ class Link:
     def leave(self, signature: tuple[int, ...]) -> None:
         """Tells the peers that no further call will come, without waiting for them."""
         args = (self._call(signature, 0),)
-        load(specialize(leave_kernel, args), self._device, self._compiling)((1, 1, 1), args)
+        load(specialize_leave(), self._device, self._compiling)((1, 1, 1), args)
 
     @property
     def failed(self) -> bool:

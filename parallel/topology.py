@@ -89,3 +89,15 @@ def resources_of(places: Sequence[Place]) -> Resources:
     # On the CPU, programs beyond the cores become fibers, so any number of them is resident.
     max_sm = MAX_PROGRAMS.value if device_type == "cpu" else min(MAX_PROGRAMS.value, processors)
     return Resources(device_type, len(places), min(processors, _DEFAULT_SM[device_type]), max_sm)
+
+
+def gpu_islands() -> dict[int, list[int]]:
+    """This machine's visible GPUs, by the NUMA node that their PCIe slots hang from."""
+    islands: dict[int, list[int]] = {}
+    for index in range(torch.cuda.device_count()):
+        gpu: Any = torch.cuda.get_device_properties(index)  # The stubs lack the PCI fields.
+        slot = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        node = Path("/sys/bus/pci/devices", slot, "numa_node")
+        # Virtual machines hide the node, or give -1.
+        islands.setdefault(max(0, int(node.read_text())) if node.exists() else 0, []).append(index)
+    return islands

@@ -25,5 +25,9 @@ class UnsupportedOpError(NotImplementedError):
 
 def format_stack(stack: Sequence[SourceLine], indent: str = "  ") -> str:
     """Source lines, innermost first, without the frames inside Triton's library."""
-    frames = [frame for frame in stack if not frame.file.startswith(_LIBRARY)] or stack
-    return "\n".join(f"{indent}{frame}: {linecache.getline(*frame).strip()}" for frame in frames)
+    lines = [f"{frame}: {linecache.getline(frame.file, frame.line).strip()}" for frame in user_frames(stack)]
+    return "\n".join(indent + line for line in lines)
+
+
+def user_frames(stack: Sequence[SourceLine]) -> Sequence[SourceLine]:
+    return [frame for frame in stack if not frame.file.startswith(_LIBRARY)] or stack

@@ -31,6 +31,7 @@ class Type:
 class SourceLine(NamedTuple):
     file: str
     line: int
+    column: int = 0
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -185,6 +186,6 @@ class _Parser:
 
     def _stack(self, location: str) -> tuple[SourceLine, ...]:
         lines: list[SourceLine] = []
-        for alias, file, line in re.findall(r'(#loc\d*)|"([^"]*)":(\d+)', location):
-            lines += self._stack(self._aliases[alias]) if alias else [SourceLine(file, int(line))]
+        for alias, file, line, column in re.findall(r'(#loc\d*)|"([^"]*)":(\d+):(\d+)', location):
+            lines += self._stack(self._aliases[alias]) if alias else [SourceLine(file, int(line), int(column))]
         return tuple(lines)

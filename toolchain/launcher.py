@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
@@ -21,9 +22,12 @@ class Executable(Protocol):
     ) -> None: ...
 
 
+# The race checker sets this, to get its own build of every kernel that is loaded in its context.
+replacement_loader: ContextVar[Callable[[Specialization], Executable] | None] = ContextVar("loader", default=None)
+
 _loaded: dict[tuple[Specialization, torch.device, str], Executable] = {}
 # Ranks that are threads all want the same kernel at once, and one compile serves them all.
-_compile_lock = threading.Lock()
+compile_lock = threading.Lock()
 
 
 def load(
@@ -34,11 +38,13 @@ def load(
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"kernels run on cpu and cuda tensors, not on {device.type}")
     if device.type == "cpu":
+        if replacement := replacement_loader.get():
+            return replacement(specialization)
         specialization = host_variant(specialization)
     # 1, 1.0 and True are equal as keys, but not as constants.
     key = (specialization, device, repr(specialization.constants))
     if key not in _loaded:
-        with while_compiling(), _compile_lock:
+        with while_compiling(), compile_lock:
             if key not in _loaded:
                 on_cpu = device.type == "cpu"
                 _loaded[key] = HostExecutable(specialization) if on_cpu else GpuExecutable(specialization, device)
@@ -60,10 +66,18 @@ def device_of(args: Sequence[Any]) -> torch.device:
     return devices.pop()
 
 
-def launch(kernel: JITFunction, grid: int | Sequence[int], /, *args: Any, num_warps: int = 4, **kwargs: Any) -> None:
+def launch(
+    kernel: JITFunction,
+    grid: int | Sequence[int],
+    /,
+    *args: Any,
+    num_warps: int = 4,
+    maxnreg: int | None = None,
+    **kwargs: Any,
+) -> None:
     """Like `kernel[grid](*args, **kwargs)`, except that CPU tensors run natively on the CPU."""
     bound, sizes = bind(kernel, args, kwargs), full_grid(grid)
-    executable = load(specialize(kernel, bound, num_warps), device_of(bound))
+    executable = load(specialize(kernel, bound, num_warps, maxnreg), device_of(bound))
     programs = sizes[0] * sizes[1] * sizes[2]
     if programs:
         executable(sizes, bound, min(programs, torch.get_num_threads()))

@@ -1,5 +1,6 @@
 """Turns a kernel and its arguments into what Triton's compiler needs, the same way for every destination."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,20 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 _ALIGNMENT = 16
+# Triton parses a function to hash it and to compile it, and Python 3.11's parser fails when threads overlap in it.
+_parser_lock = threading.RLock()
+
+
+class _Source(ASTSource):
+    def make_ir(self, *args: Any) -> Any:
+        with _parser_lock:
+            return super().make_ir(*args)
+
+
+def source_digest(function: JITFunction) -> str:
+    """Changes with the source of a jit function and of all that it calls."""
+    with _parser_lock:
+        return function.cache_key
 
 
 class Int32(int):
@@ -30,15 +45,16 @@ class Specialization:
     aligned: tuple[tuple[int, ...], ...]
     num_warps: int
     debug: bool
+    maxnreg: int | None
 
     def source(self) -> ASTSource:
         signature = dict(zip(self.kernel.arg_names, self.types, strict=True))
         hints = {path: [["tt.divisibility", _ALIGNMENT]] for path in self.aligned}
-        return ASTSource(self.kernel, signature, dict(self.constants), hints)
+        return _Source(self.kernel, signature, dict(self.constants), hints)
 
     def options(self) -> dict[str, Any]:
         # A fused multiply-add rounds once where the CPU and the references round twice.
-        return {"num_warps": self.num_warps, "debug": self.debug, "enable_fp_fusion": False}
+        return {"num_warps": self.num_warps, "debug": self.debug, "maxnreg": self.maxnreg, "enable_fp_fusion": False}
 
 
 def stand_in(dtype: torch.dtype, aligned: bool = True) -> torch.Tensor:
@@ -76,7 +92,9 @@ def _annotated(value: Any, param: Any) -> Any:
     return value
 
 
-def specialize(kernel: JITFunction, args: Sequence[Any], num_warps: int = 4, debug: bool = False) -> Specialization:
+def specialize(
+    kernel: JITFunction, args: Sequence[Any], num_warps: int = 4, maxnreg: int | None = None, debug: bool = False
+) -> Specialization:
     """Describes bound arguments. As in Triton, pointers and plain integers are specialized on alignment."""
     if num_warps not in (1, 2, 4, 8, 16, 32):
         raise ValueError(f"num_warps must be a power of two from 1 to 32, not {num_warps!r}")
@@ -100,7 +118,11 @@ def specialize(kernel: JITFunction, args: Sequence[Any], num_warps: int = 4, deb
         return mangle_type(value)
 
     types = describe(tuple(args), ())
-    return Specialization(kernel, types, tuple(constants), tuple(aligned), num_warps, debug or bool(kernel.debug))
+    for function in (kernel, *(value for _, value in constants if isinstance(value, JITFunction))):
+        source_digest(function)  # Triton keeps it, so that hashing the result needs no parser.
+    return Specialization(
+        kernel, types, tuple(constants), tuple(aligned), num_warps, debug or bool(kernel.debug), maxnreg
+    )
 
 
 def leaves(nested: Sequence[Any]) -> Iterator[Any]:

@@ -10,7 +10,6 @@ import platform
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -45,8 +44,6 @@ _COMPILE_TIMEOUT_S = 600
 
 def find_compiler() -> list[str]:
     """The command that compiles C. Like Triton, it honours $CC."""
-    if sys.platform != "linux":
-        raise ToolchainError(f"thinreduce needs Linux, and this is {sys.platform}: use WSL 2 or a Linux container.")
     if chosen := shlex.split(os.environ.get("CC", "")):
         if shutil.which(chosen[0]) is None:
             raise ToolchainError(f"CC names {chosen[0]!r}, which is not a program: unset CC, or point it at gcc.")

@@ -15,7 +15,7 @@ from .writer import Tile, Writer
 
 
 class Emitter:
-    """The race checker overrides `access`, `barrier`, `clock` and `spin` to watch a kernel run."""
+    """The race checker overrides the public methods to watch a kernel run."""
 
     def __init__(self, module: Module) -> None:
         self.out = Writer()
@@ -59,6 +59,16 @@ class Emitter:
     def spin(self, op: Op, polls: str) -> None:
         self.out.line(f"self->yield(self, {polls});")
 
+    def settle(self, value: Value, formula: Tile) -> Tile:
+        """Keeps a value as a formula, unless it is a scalar or worth an array."""
+        if not value.type.shape:
+            return self.out.scalar(value.type, formula.at(()))
+        if value not in self._stored or formula.storage:
+            return formula
+        storage = self._storage(value)
+        self.out.assign(storage, formula)
+        return storage
+
     def _body(self, block: Block, arguments: Sequence[Tile]) -> list[Tile]:
         """Emits a block up to its terminator, and returns the terminator's operands."""
         for value, tile in zip(block.arguments, arguments, strict=True):
@@ -75,7 +85,7 @@ class Emitter:
             results: Sequence[Tile] = [self._storage(value) for value in op.results]
             self.access(op, access, results[0] if results else None)
         elif op.name in FORMULAS:
-            results = list(map(self._settle, op.results, FORMULAS[op.name](self.out, op, operands)))
+            results = list(map(self.settle, op.results, FORMULAS[op.name](self.out, op, operands)))
         elif op.name in self._handlers:
             results = self._handlers[op.name](op, operands) or []
         else:
@@ -89,15 +99,6 @@ class Emitter:
 
     def _storage(self, value: Value) -> Tile:
         return self._destinations.pop(value, None) or self.out.declare(value.type)
-
-    def _settle(self, value: Value, formula: Tile) -> Tile:
-        if not value.type.shape:
-            return self.out.scalar(value.type, formula.at(()))
-        if value not in self._stored or formula.storage:
-            return formula
-        storage = self._storage(value)
-        self.out.assign(storage, formula)
-        return storage
 
     def _combine(self, op: Op, arguments: Sequence[str]) -> list[str]:
         block = op.regions[0][0]

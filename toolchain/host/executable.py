@@ -43,7 +43,7 @@ def argument_packer(specialization: Specialization, header_words: int = 0) -> Ca
 
 def host_variant(specialization: Specialization) -> Specialization:
     """Drops what only a GPU compiler uses, so that such variants share one library."""
-    return replace(specialization, aligned=(), num_warps=1)
+    return replace(specialization, aligned=(), num_warps=1, maxnreg=None)
 
 
 def cache_key(specialization: Specialization) -> str:

@@ -1,0 +1,41 @@
+"""`thinreduce audit`."""
+
+import argparse
+from typing import Any
+
+from ..configs.comm import CODEC_NAMES
+from ..kernels.auditing import audit, audit_kernel
+from ..toolchain.audit.report import ARCHITECTURES, AuditReport
+from .flags import add_config_flags, comma_list, configs_from
+from .job import parse_dtype
+from .user_files import as_config_fields, load_object
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    what = "a Codec, Algorithm or CommConfig, or a tuple of a kernel and its arguments (default: the built-in kernels)"
+    add("target", nargs="?", metavar="FILE.py:NAME", help=what)
+    architecture = comma_list(lambda text: int(text.removeprefix("sm_")))
+    add("--arch", type=architecture, default=ARCHITECTURES, metavar="A,B", help=f"default: {ARCHITECTURES}")
+    add("-d", "--dtype", type=comma_list(str), default=["bf16"], metavar="A,B", help="bf16 (default), fp16, fp32")
+    add("--ranks", type=int, default=8, help="default: 8")
+    add_config_flags(parser)
+
+
+def run(target: str | None, arch: list[int], dtype: list[str], ranks: int, **flags: Any) -> int:
+    given = load_object(target) if target else None
+    if isinstance(given, tuple) and given:
+        return _show(audit_kernel(*given, architectures=arch))
+    fields = as_config_fields(given)
+    if target and not fields:
+        raise ValueError(f"{target} must be a Codec, an Algorithm, a CommConfig, or a tuple (kernel, *arguments)")
+    dtypes = [parse_dtype(name) for name in dtype]
+    configs = configs_from({"codec": list(CODEC_NAMES)} | fields | {name: v for name, v in flags.items() if v})
+    return max(
+        _show(audit(config, dtype=each, world_size=ranks, architectures=arch)) for config in configs for each in dtypes
+    )
+
+
+def _show(report: AuditReport) -> int:
+    print(report, end="\n\n", flush=True)
+    return 0 if report.ok else 1

@@ -1,0 +1,220 @@
+"""Looks for rare faults: many random calls with random stalls, then many runs in which a rank is killed.
+
+    python experiments/soak.py [--calls 100000] [--kills 100] [--seed 0]
+
+It fails on a wrong result, a hang, a rank that is not named, or anything left behind.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import thinreduce as tr
+from thinreduce.configs.comm import CODEC_NAMES
+
+RANKS = 4
+_LONGEST = 1 << 18
+_KILL_TIMEOUT_S = 1.0
+_SILENCE_S = 300  # A rank that reports nothing for this long hangs.
+_REPORT_EVERY = 1000
+
+
+class Case(NamedTuple):
+    part: slice
+    config: tr.CommConfig
+    in_place: bool
+    async_op: bool
+
+
+class Answers:
+    """Fixed inputs and their references. Groups are independent, so any whole number of them is a test case."""
+
+    def __init__(self, seed: int) -> None:
+        self.inputs = torch.randn(RANKS, _LONGEST, generator=torch.Generator().manual_seed(seed)).bfloat16()
+        self._sums = {codec: tr.reference_all_reduce(self.inputs, tr.CommConfig(codec=codec)) for codec in CODEC_NAMES}
+
+    def expected(self, case: Case) -> torch.Tensor:
+        start, stop = case.part.start, case.part.stop
+        whole = stop - (stop - start) % 128
+        tail = tr.reference_all_reduce(self.inputs[:, whole:stop], case.config)
+        return torch.cat([self._sums[str(case.config.codec)][start:whole], tail])
+
+
+def random_case(choose: random.Random, timeout_s: float | None = None) -> Case:
+    length = int(2 ** choose.uniform(0, 18)) - 1
+    start = 128 * choose.randrange((_LONGEST - length) // 128 + 1)
+    config = tr.CommConfig(
+        codec=choose.choice(CODEC_NAMES),
+        chunk_bytes=choose.choice([None, choose.randrange(16 << 10, 128 << 10), 16 << 10]),
+        num_sm=choose.choice([None, choose.randint(1, 8)]),
+        timeout_s=timeout_s,
+    )
+    return Case(slice(start, start + length), config, choose.random() < 0.3, choose.random() < 0.1)
+
+
+def run_case(comm: tr.Communicator, answers: Answers, case: Case) -> None:
+    x = answers.inputs[comm.rank, case.part].clone()
+    out = x if case.in_place else None
+    if case.async_op:
+        result = comm.all_reduce(x, out=out, config=case.config, async_op=True).wait()
+    else:
+        result = comm.all_reduce(x, out=out, config=case.config)
+    if not torch.equal(result, answers.expected(case)):
+        raise tr.WrongResultError(f"rank {comm.rank} got a wrong result for {case}")
+
+
+def warm_up(comm: tr.Communicator) -> None:
+    for codec in CODEC_NAMES:
+        comm.all_reduce(torch.zeros(8).bfloat16(), config=tr.CommConfig(codec=codec), async_op=True).wait()
+
+
+def usage() -> dict[str, int]:
+    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": threading.active_count(),
+        "MiB": resident_pages >> 8,
+    }
+
+
+def many_calls(comm: tr.Communicator, report: Connection, answers: Answers, seed: int, calls: int) -> None:
+    shared = random.Random(seed)
+    warm_up(comm)
+    report.send(os.getpid())
+    for call in range(1, calls + 1):
+        run_case(comm, answers, random_case(shared))
+        if call % _REPORT_EVERY == 0 or call == calls:
+            report.send((call, usage()))
+
+
+def until_killed(comm: tr.Communicator, report: Connection, answers: Answers, seed: int) -> None:
+    shared = random.Random(seed)
+    warm_up(comm)
+    report.send(os.getpid())
+    try:
+        while True:
+            run_case(comm, answers, random_case(shared, _KILL_TIMEOUT_S))
+    except tr.CommTimeoutError as error:
+        report.send(error.ranks)
+
+
+@contextmanager
+def ranks_running(task: Callable[[tr.Communicator, Connection], None]) -> Iterator[list[tuple[Any, Connection]]]:
+    """Forks the ranks, since importing PyTorch anew would take longer than most runs. It waits until they are warm."""
+
+    def rank_main(rank: int, store: str, report: Connection) -> None:
+        dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+        with tr.Communicator(device="cpu") as comm:
+            task(comm, report)
+
+    context, ranks = multiprocessing.get_context("fork"), []
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in range(RANKS):
+                receiver, sender = context.Pipe(duplex=False)
+                process = context.Process(target=rank_main, args=(rank, f"{folder}/store", sender), daemon=True)
+                process.start()
+                sender.close()
+                ranks.append((process, receiver))
+            for rank, (_, receiver) in enumerate(ranks):
+                receive(receiver, rank)
+            yield ranks
+        finally:
+            for process, receiver in ranks:
+                process.kill()
+                process.join()
+                receiver.close()
+
+
+def receive(receiver: Connection, rank: int, meanwhile: Callable[[], None] = lambda: None) -> Any:
+    deadline = time.monotonic() + _SILENCE_S
+    while not receiver.poll(0.02):
+        if time.monotonic() > deadline:
+            sys.exit(f"rank {rank} hangs")
+        meanwhile()
+    try:
+        return receiver.recv()
+    except EOFError:
+        sys.exit(f"rank {rank} failed")
+
+
+def soak_calls(answers: Answers, seed: int, calls: int) -> None:
+    choose, done, stalls = random.Random(seed), 0, 0
+    first_usage: dict[int, dict[str, int]] = {}
+    with ranks_running(functools.partial(many_calls, answers=answers, seed=seed, calls=calls)) as ranks:
+
+        def stall() -> None:
+            """Stopping a process catches it anywhere, in the middle of a kernel too."""
+            nonlocal stalls
+            pid, stalls = choose.choice(ranks)[0].pid, stalls + 1
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(choose.expovariate(200))
+            os.kill(pid, signal.SIGCONT)
+
+        while done < calls:
+            for rank, (_, receiver) in enumerate(ranks):
+                done, now = receive(receiver, rank, stall)
+                growth = {name: count - first_usage.setdefault(rank, now)[name] for name, count in now.items()}
+                # The allocator and the cache of plans settle within some tens of MiB.
+                if growth["descriptors"] > 0 or growth["threads"] > 0 or growth["MiB"] > 64:
+                    sys.exit(f"rank {rank} leaks: it has grown by {growth}")
+    print(f"{calls} calls on {RANKS} processes with {stalls} stalls: all exact; the last rank grew by {growth}")
+
+
+def soak_kills(answers: Answers, seed: int, runs: int) -> None:
+    choose, slowest_s = random.Random(seed), 0.0
+    for run in range(runs):
+        with ranks_running(functools.partial(until_killed, answers=answers, seed=seed + run)) as ranks:
+            victim = choose.randrange(RANKS)
+            time.sleep(choose.uniform(0, 0.3))
+            ranks[victim][0].kill()
+            killed_at = time.monotonic()
+            for rank, (process, receiver) in enumerate(ranks):
+                if rank != victim:
+                    if victim not in (named := receive(receiver, rank)):
+                        sys.exit(f"run {run}: rank {rank} named {named}, but rank {victim} was killed")
+                    process.join(_SILENCE_S)
+                    if process.exitcode != 0:
+                        sys.exit(f"run {run}: rank {rank} did not close cleanly")
+            slowest_s = max(slowest_s, time.monotonic() - killed_at)
+    print(
+        f"{runs} kills: every survivor named the rank and closed within {slowest_s:.1f} s (timeout {_KILL_TIMEOUT_S} s)"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--calls", type=int, default=100_000)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)  # A thread pool would not survive the forks.
+    shared_files = set(os.listdir("/dev/shm"))
+    answers = Answers(options.seed)
+    tr.run_ranks(warm_up, RANKS)  # The forks inherit the loaded kernels.
+    if options.calls > 0:
+        soak_calls(answers, options.seed, options.calls)
+    if options.kills > 0:
+        soak_kills(answers, options.seed, options.kills)
+    if left := set(os.listdir("/dev/shm")) - shared_files:
+        sys.exit(f"left in /dev/shm: {sorted(left)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Each stage's bandwidth on one device, beside a plain copy.
+
+    python experiments/stages.py [--device cuda] [--size 256M]
+
+Bandwidth counts the bytes that a kernel reads and writes, so a stage that is bound by memory matches the copy.
+"""
+
+import argparse
+import functools
+from collections.abc import Iterator
+
+import torch
+
+import thinreduce as tr
+from thinreduce.configs.units import format_bytes, parse_bytes
+from thinreduce.experiments.provenance import describe_versions
+from thinreduce.experiments.timer import Timed, time_in_turn
+from thinreduce.kernels import packed
+from thinreduce.toolchain.host.build import cpu_info
+
+_SUMMANDS = 4
+
+
+def stages(x: torch.Tensor, config: tr.CommConfig) -> Iterator[tuple[str, Timed, int]]:
+    """Each stage with the bytes that it moves, once its result has been checked. None of them allocates."""
+    part = tr.quantize(x, config)
+    wire, packets, stacked = part._wire, part._packets, torch.stack([part._packets] * _SUMMANDS)
+    sums, out = torch.empty_like(packets), torch.empty_like(x)
+    launches = [
+        ("quantize", (packed.quantize_kernel, x, x.numel(), packets), x.nbytes + packets.nbytes),
+        ("reduce", (packed.reduce_kernel, stacked, _SUMMANDS, sums, False), stacked.nbytes + sums.nbytes),
+        ("dequantize", (packed.dequantize_kernel, sums, out, x.numel()), sums.nbytes + out.nbytes),
+    ]
+    for name, (kernel, *args), nbytes in launches:
+        run = functools.partial(packed.launch_per_tile, kernel, packets, wire, *args)
+        run()
+        yield name, Timed(run), nbytes
+    head = slice(1 << 20)
+    if not torch.equal(out[head], tr.reference_all_reduce([x[head]] * _SUMMANDS, config)):
+        raise tr.WrongResultError(f"the stages of {config.codec} differ from the reference")
+
+
+def measure(comm: tr.Communicator, size: int) -> None:
+    x = torch.randn(size // 2, device=comm.device).bfloat16()
+    copy = torch.empty_like(x)
+    on_gpu = comm.device.type == "cuda"
+    hardware = torch.cuda.get_device_name(comm.device) if on_gpu else f"CPU: {cpu_info('model name', 'Model')}"
+    print(f"{format_bytes(size)} of bf16, measured on {hardware}\n{describe_versions(comm.device)}")
+    for codec in tr.CODECS:
+        points = [("copy", Timed(lambda: copy.copy_(x)), 2 * size), *stages(x, tr.CommConfig(codec=codec))]
+        # On a GPU, graphs keep Python's launch time out of the figure.
+        timings = time_in_turn(comm, [timed for _, timed, _ in points], size, iterations=20, warmup=3, graph=on_gpu)
+        rates = [nbytes / timing.median_us / 1e3 for (_, _, nbytes), timing in zip(points, timings, strict=True)]
+        cells = [
+            f"{name} {rate:6.1f} GB/s ({rate / rates[0]:4.0%})"
+            for (name, _, _), rate in zip(points, rates, strict=True)
+        ]
+        print(f"{codec:<14}" + "   ".join(cells))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--size", type=parse_bytes, help="default: 256M on a GPU, 64M on the CPU")
+    options = parser.parse_args()
+    size = options.size or (64 << 20 if options.device == "cpu" else 256 << 20)
+    tr.run_ranks(functools.partial(measure, size=size), 1, options.device)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,260 @@
+"""The shipped kernels are clean, and each broken copy of them is reported for the right reason."""
+
+import dataclasses
+import importlib
+import re
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from helpers import assert_same_bits, random_inputs
+
+import thinreduce as tr
+from thinreduce.experiments.check_command import mixed_calls
+from thinreduce.kernels import specializations
+from thinreduce.parallel import checking
+
+ROOT = Path(tr.__file__).parent
+
+
+@pytest.mark.parametrize("world_size", range(2, 9))
+def test_the_shipped_kernels_are_clean(world_size):
+    codec = list(tr.CODECS)[world_size % len(tr.CODECS)]
+    calls = tr.check(mixed_calls, world_size, tr.CommConfig(codec=codec), seed=world_size)
+    assert len(calls) == world_size and calls[0] > 3
+
+
+def test_the_stage_kernels_are_clean_and_results_come_back():
+    inputs, config = random_inputs(2, 5000), tr.CommConfig(codec="int8")
+
+    def rank(comm):
+        staged = tr.dequantize(tr.reduce_packed([tr.quantize(x, config) for x in inputs]))
+        return staged, comm.all_reduce(inputs[comm.rank], async_op=True).wait()
+
+    for results in tr.check(rank, 2, config):
+        for result in results:
+            assert_same_bits(result, tr.reference_all_reduce(inputs, config))
+
+
+def test_the_failure_path_is_clean():
+    def rank(comm):
+        with pytest.raises(tr.CallMismatchError):
+            comm.all_reduce(torch.ones(50_000 + comm.rank).bfloat16())
+
+    tr.check(rank, 3, tr.CommConfig(codec="int8", chunk_bytes=12288, num_sm=2))
+
+
+SIGNAL_BARRIER = "must come before it.\n    tl.debug_barrier()"
+SIGNAL = "store_release(flag_ptr, (comm.number << COUNT_BITS) + count, chosen)"
+SIGNAL_AS = "tl.atomic_xchg(flag_ptr, (comm.number << COUNT_BITS) + count, chosen, sem='{}', scope='{}')"
+POLL = "load_acquire(word_ptr, is_signature | is_flag | is_news | is_abort)"
+POLL_AS = "tl.atomic_add(word_ptr, 0, is_signature | is_flag | is_news | is_abort, sem='{}', scope='{}')"
+REDUCE_THEN_SIGNAL = """\
+            if step >= 1:
+                reduce(comm, cut, step - 1, AVERAGE, WIRE)
+            signal(comm, step + 1)
+"""
+SIGNAL_THEN_REDUCE = """\
+            signal(comm, step + 1)
+            if step >= 1:
+                reduce(comm, cut, step - 1, AVERAGE, WIRE)
+"""
+# Name: the file, its text, what replaces that, the kind of fault, and what the report must mention.
+BROKEN = {
+    "no wait": ("two_shot", "ok = wait(comm, step)", "ok = comm.ok", "race", ["writes", "reads", "workspace"]),
+    "a wait for too little": ("two_shot", "wait(comm, step)", "wait(comm, max(step - 1, 1))", "race", ["load_packet"]),
+    "a store after the release": ("two_shot", REDUCE_THEN_SIGNAL, SIGNAL_THEN_REDUCE, "race", ["reduce(", "gather("]),
+    "a slot reused without its acknowledgement": (
+        *("two_shot", "RING_SLOTS = tl.constexpr(3)", "RING_SLOTS = tl.constexpr(2)"),
+        *("race", ["tl.store(packet_ptr", "tl.load(packet_ptr"]),
+    ),
+    "programs that share slots": (
+        *(
+            "chunks",
+            "tl.num_programs(0) + tl.program_id(0)) * comm.world_size",
+            "tl.num_programs(0)) * comm.world_size",
+        ),
+        *("race", ["program 0", "program 1"]),
+    ),
+    "regions that overlap when the config changes": (
+        *("signalling", "half = (comm.number & 1) * comm.workspace_bytes", "half = 0"),
+        *("race", ["scatter(", "gather("]),
+    ),
+    "a counter passed from the host, and frozen": (
+        *("signalling", "number = tl.load(call.local_ptr + COUNTERS + program)", "number = call.timeout_ns * 0"),
+        *("race", ["launch 2"]),
+    ),
+    "a relaxed signal": ("signalling", SIGNAL, SIGNAL_AS.format("relaxed", "sys"), "relaxed", ["store_packet"]),
+    "a relaxed wait": ("signalling", POLL, POLL_AS.format("relaxed", "sys"), "relaxed", ["load_packet"]),
+    "a signal at gpu scope": ("signalling", SIGNAL, SIGNAL_AS.format("release", "gpu"), "scope", ["the flag from"]),
+    "a wait at gpu scope": ("signalling", POLL, POLL_AS.format("acquire", "gpu"), "scope", ["acquire, gpu scope"]),
+    "no barrier before the release": ("signalling", SIGNAL_BARRIER, "", "barrier_before_release", ["store_packet"]),
+    "no barrier after the acquire": (
+        *("signalling", "read the data before them.\n    tl.debug_barrier()", ""),
+        *("barrier_after_acquire", ["load_packet"]),
+    ),
+    "no barrier before the counter is overwritten": (
+        *("signalling", "before any overwrites it.\n    tl.debug_barrier()", ""),
+        *("barrier_in_program", ["the call counters", "number = tl.load", "number + 1"]),
+    ),
+    "a last signal that is never sent": (
+        *("two_shot", "if ok & (step <= cut.chunks):", "if ok & (step < cut.chunks):"),
+        *("deadlock", ["ok = wait(comm, step)", "rank 0, program", "the flag from rank 1 on channel 0 at count"]),
+    ),
+    "a tail without its mask": (
+        *("stages", "rounded, mask=offsets < (numel - start).to(tl.int32))", "rounded)"),
+        *("out_of_bounds", ["out_ptr has", "store_tile"]),
+    ),
+    "slots past the end of the workspace": (
+        *("chunks", "place.to(tl.int64) * cut.piece_tiles", "place.to(tl.int64) * cut.piece_tiles + 2**40"),
+        *("out_of_bounds", ["store_packet"]),
+    ),
+    "a read of the wrong ring": (
+        *("two_shot", "comm.rank, RING_SLOTS + chunk % RING_SLOTS, owner", "comm.rank, 100, owner"),
+        *("unwritten", ["nobody wrote", "gather("]),
+    ),
+}
+
+
+@pytest.fixture
+def edited(tmp_path, monkeypatch):
+    """Returns two-shot from a copy of the kernels' source with one edit, and routes launches through that copy."""
+    package = f"thinreduce.{tmp_path.name}"
+
+    def load(file, old, new):
+        shutil.copytree(ROOT / "kernels", tmp_path / tmp_path.name, ignore=shutil.ignore_patterns("__pycache__"))
+        path = tmp_path / tmp_path.name / f"{file}.py"
+        assert path.read_text().count(old) == 1
+        path.write_text(path.read_text().replace(old, new))
+        monkeypatch.setattr(tr, "__path__", [*tr.__path__, str(tmp_path)])
+        importlib.invalidate_caches()
+        for module in (specializations, checking):
+            monkeypatch.setattr(module, "entry_kernel", importlib.import_module(f"{package}.signalling").entry_kernel)
+        return importlib.import_module(f"{package}.two_shot").TWO_SHOT
+
+    yield load
+    for name in [name for name in sys.modules if name.startswith(package)]:
+        del sys.modules[name]
+
+
+def back_to_back(comm):
+    """The same call twice, as in a graph, with rings that wrap, and then calls that lay the workspace out anew."""
+    for length, piece_tiles, num_sm in [(60_001, 1, 2), (60_001, 1, 2), (4096, 1, 1), (80_000, 4, 2), (9000, 1, 1)] * 2:
+        config = dataclasses.replace(comm.config, chunk_bytes=piece_tiles * 8192, num_sm=num_sm)
+        comm.all_reduce(torch.ones(length, dtype=torch.bfloat16), config=config)
+
+
+def test_an_unchanged_copy_is_clean(edited):
+    config = tr.CommConfig("int8", edited("two_shot", "Two-shot all-reduce", "A copy"))
+    for seed in range(3):
+        tr.check(back_to_back, 2, config, seed)
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_protocol_is_reported_for_the_right_reason(edited, name):
+    *edit, kind, mentions = BROKEN[name]
+    config = tr.CommConfig("int8", edited(*edit))
+    for seed in (0, 2, 4):
+        with pytest.raises(tr.DeadlockError if kind == "deadlock" else tr.RaceError) as caught:
+            tr.check(back_to_back, 2, config, seed)
+        assert caught.value.kind == kind and all(text in str(caught.value) for text in mentions), caught.value
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("rank-")]
+
+
+def test_a_race_names_both_accesses_and_replays_from_its_seed(edited):
+    config, reports = tr.CommConfig("int8", edited(*BROKEN["a slot reused without its acknowledgement"][:3])), []
+    for seed in (0, 1, 2, 3) * 2:
+        with pytest.raises(tr.RaceError) as caught:
+            tr.check(back_to_back, 2, config, seed)
+        assert caught.value.seed == seed
+        reports.append(caught.value.args[0])
+    assert reports[:4] == reports[4:] and len(set(reports)) > 1
+    assert re.search(r"rank \d's workspace, bytes \d+ to \d+", reports[0])
+    assert (
+        len(re.findall(r"rank \d, program \d of launch \d+ \(two_shot_kernel\) \w+\n.*stages.py:\d+", reports[0])) == 2
+    )
+
+
+def test_a_wait_for_an_exact_count_deadlocks_when_a_peer_runs_ahead(edited):
+    algorithm = edited("signalling", "(word - target).to(tl.uint64) >= (2 << COUNT_BITS)", "word != target")
+    for seed in (1, 3, 5):
+        with pytest.raises(tr.DeadlockError):
+            tr.check(back_to_back, 2, tr.CommConfig("int8", algorithm), seed)
+
+
+def test_programs_that_cannot_all_be_resident_deadlock():
+    config = tr.CommConfig(codec="int8")
+    tr.check(back_to_back, 2, config, resident_programs=2)
+    with pytest.raises(tr.DeadlockError, match=r"rank \d cannot start program\(s\) \d: 1 fit at once"):
+        tr.check(back_to_back, 2, config, resident_programs=1)
+
+
+@triton.jit
+def ticket_kernel(lock_ptr, total_ptr, ORDER: tl.constexpr):
+    while tl.atomic_cas(lock_ptr, 0, 1, sem=ORDER) != 0:
+        pass
+    tl.debug_barrier()
+    total = tl.load(total_ptr)
+    tl.debug_barrier()
+    tl.store(total_ptr, total + 1)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock_ptr, 0, sem=ORDER)
+
+
+def test_a_race_is_found_although_the_answer_is_right():
+    def count(comm, order):
+        total = torch.zeros(1, dtype=torch.int32)
+        tr.launch(ticket_kernel, 5, torch.zeros(1, dtype=torch.int32), total, order)
+        return total.item()
+
+    assert (
+        tr.run_ranks(lambda comm: count(comm, "relaxed"), 1) == tr.check(lambda comm: count(comm, "acq_rel"), 1) == [5]
+    )
+    with pytest.raises(tr.RaceError, match=r"(?s)Relaxed.*total_ptr, bytes 0 to 4"):
+        tr.check(lambda comm: count(comm, "relaxed"), 1)
+
+
+@triton.jit
+def in_place_kernel(x_ptr, REVERSE: tl.constexpr):
+    offsets = tl.arange(0, 512)
+    tl.store(x_ptr + (511 - offsets if REVERSE else offsets), tl.load(x_ptr + offsets) + 1)
+
+
+def test_an_update_in_place_is_clean_unless_elements_change_threads():
+    tr.check(lambda comm: tr.launch(in_place_kernel, 1, torch.zeros(512), False), 1)
+    with pytest.raises(tr.RaceError, match="Missing barrier inside a program"):
+        tr.check(lambda comm: tr.launch(in_place_kernel, 1, torch.zeros(512), True), 1)
+
+
+def test_ranks_that_share_a_tensor_race():
+    shared = torch.zeros(512)
+    with pytest.raises(tr.RaceError, match=r"(?s)x_ptr, bytes 0 to 2048.*rank \d.*rank \d"):
+        tr.check(lambda comm: tr.launch(in_place_kernel, 1, shared, False), 2)
+
+
+def test_a_rank_that_waits_in_python_for_a_peers_kernel_does_not_hang():
+    launched = threading.Event()
+
+    def rank(comm):
+        if comm.rank == 0:
+            tr.launch(in_place_kernel, 1, torch.zeros(512), False)
+            launched.set()
+        assert launched.wait(60)
+        comm.barrier()
+
+    tr.check(rank, 2)
+
+
+def test_a_users_exception_comes_through():
+    def rank(comm):
+        if comm.rank:
+            raise KeyError("mine")
+        comm.barrier()
+
+    with pytest.raises(KeyError, match="mine"):
+        tr.check(rank, 3)

@@ -1,0 +1,75 @@
+import importlib
+import platform
+
+import pytest
+
+from thinreduce.__main__ import main
+
+USER_FILE = """
+import dataclasses, torch, triton, triton.language as tl
+import thinreduce as tr
+
+@triton.jit
+def narrow_kernel(x_ptr, n):
+    offsets = tl.arange(0, 1024)
+    tl.store(x_ptr + offsets, 1.0, mask=offsets < n)
+
+def overrun(comm):
+    tr.launch(narrow_kernel, 1, torch.zeros(10), 11)
+
+NARROW = (narrow_kernel, torch.zeros(10), 11)
+MINE = dataclasses.replace(tr.CODECS["int8"], name="mine")
+"""
+
+
+@pytest.fixture
+def mine(tmp_path):
+    (tmp_path / "mine.py").write_text(USER_FILE)
+    return str(tmp_path / "mine.py")
+
+
+def test_check(mine, capsys):
+    assert main(["check", f"{mine}:MINE", "--ranks", "2", "--seed", "5"]) == 0
+    assert capsys.readouterr().out == "mine, 2 ranks, seed 5: clean\n"
+    assert main(["check", f"{mine}:overrun"]) == 1
+    assert "x_ptr has 40 bytes, and this is bytes 0 to 44" in capsys.readouterr().out
+
+
+def test_audit(mine, capsys):
+    assert main(["audit", f"{mine}:MINE", "--arch", "sm_90"]) == 0
+    assert "mine bfloat16 two_shot sum" in capsys.readouterr().out
+    assert main(["audit", f"{mine}:NARROW", "--arch", "90"]) == 1
+    assert "moves 4 byte(s) at a time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "{}"], "FILE.py:NAME"),
+        (["check", "{}:missing"], "defines no missing"),
+        (["check", "{}:narrow_kernel"], "a function that launches kernels"),
+        (["audit", "{}:overrun"], "a tuple"),
+        (["audit", "--arch", "75"], "architectures must be"),
+    ],
+)
+def test_bad_targets(mine, capsys, arguments, message):
+    assert main([argument.format(mine) for argument in arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_doctor(capsys):
+    assert main(["doctor"]) == 0
+    assert "transport symmetric_memory; fp8_e4m3 and int8 equal the reference" in capsys.readouterr().out
+
+
+def test_doctor_without_a_compiler(capsys, monkeypatch, tmp_path):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert main(["doctor"]) == 1
+    assert "PROBLEM: No C compiler was found: install gcc" in capsys.readouterr().out
+
+
+def test_an_unsupported_platform_is_told_what_to_do(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    with pytest.raises(ImportError, match=r"needs Linux.*container"):
+        importlib.reload(importlib.import_module("thinreduce._platform"))

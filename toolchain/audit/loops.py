@@ -1,0 +1,129 @@
+"""Finds the loops of a kernel's machine code that move payload, and counts what one trip costs."""
+
+import linecache
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..ir import SourceLine
+from .sass import Instruction
+
+
+class Payload(NamedTuple):
+    source: SourceLine
+    element_bytes: int
+
+
+@dataclass(frozen=True)
+class HotLoop:
+    """One trip through a loop that moves payload, on the path that full tiles take, without its inner loops."""
+
+    name: str
+    instructions: int
+    barriers: int
+    elements: float  # Per thread.
+
+    @property
+    def instructions_per_element(self) -> float:
+        return self.instructions / self.elements
+
+
+def hot_loops(instructions: Sequence[Instruction], payloads: Mapping[SourceLine, Payload]) -> list[HotLoop]:
+    """`payloads` has the listed lines that move full tiles.
+
+    A loop is named after the functions that move its payload. Payload outside any loop counts as one trip.
+    """
+    order = _forward_order(instructions)
+    loops = _natural_loops(instructions, order)
+    exits = {at for at in order if instructions[at].opcode == "EXIT"}
+    found: dict[str, HotLoop] = {}
+    for body, ends in [*loops, (set(order), exits)]:
+        own = body.difference(*(inner for inner, _ in loops if inner < body))
+        path = _busiest_path(instructions, [at for at in order if at in body], own, ends, payloads)
+        moved: Counter[SourceLine] = Counter()
+        for instruction in filter(lambda each: _moves_payload(each, payloads), path):
+            payload = payloads[instruction.location]
+            moved[payload.source] += _width(instruction.opcode) // payload.element_bytes
+        if moved:
+            name = " > ".join(dict.fromkeys(map(_function_at, moved)))
+            barriers = sum(instruction.opcode.startswith("BAR") for instruction in path)
+            loop = HotLoop(name, len(path), barriers, max(moved.values()))
+            # Unrolling leaves several loops of one name. The costliest per element is the one worth watching.
+            found[name] = max(loop, found.get(name, loop), key=lambda each: each.instructions_per_element)
+    return list(found.values())
+
+
+def _forward_order(instructions: Sequence[Instruction]) -> list[int]:
+    """The reachable instructions, so ordered that only a loop's closing branch leads backwards."""
+    finished, seen, stack = [], {0}, [(0, iter(instructions[0].successors))]
+    while stack:
+        successor = next((at for at in stack[-1][1] if at not in seen), None)
+        if successor is None:
+            finished.append(stack.pop()[0])
+        else:
+            seen.add(successor)
+            stack.append((successor, iter(instructions[successor].successors)))
+    return finished[::-1]
+
+
+def _natural_loops(instructions: Sequence[Instruction], order: Sequence[int]) -> list[tuple[set[int], set[int]]]:
+    """Each loop's instructions, and the branches that close it."""
+    position = {at: index for index, at in enumerate(order)}
+    predecessors, closers = defaultdict(list), defaultdict(set)
+    for at in order:
+        for successor in instructions[at].successors:
+            predecessors[successor].append(at)
+            if position[successor] <= position[at]:
+                closers[successor].add(at)
+    loops = []
+    for head in sorted(closers):
+        body, frontier = {head}, list(closers[head])
+        while frontier:
+            if (at := frontier.pop()) not in body:
+                body.add(at)
+                frontier += predecessors[at]
+        loops.append((body, closers[head]))
+    return loops
+
+
+def _busiest_path(
+    instructions: Sequence[Instruction],
+    body: Sequence[int],
+    own: set[int],
+    ends: set[int],
+    payloads: Mapping[SourceLine, Payload],
+) -> list[Instruction]:
+    """Of the paths through `body` that move the most payload, the shortest. Only `own` instructions count."""
+    score = {body[0]: (0, 0)}  # Payload accesses, and minus the length.
+    previous: dict[int, int] = {}
+    ahead = set(body)
+    for at in body:
+        ahead.remove(at)
+        payload, shortness = score[at]
+        if at in own:
+            score[at] = payload + _moves_payload(instructions[at], payloads), shortness - 1
+        for successor in ahead.intersection(instructions[at].successors):
+            if successor not in score or score[at] > score[successor]:
+                score[successor], previous[successor] = score[at], at
+    path = [max(ends, key=lambda at: score[at])]
+    while path[-1] in previous:
+        path.append(previous[path[-1]])
+    return [instructions[at] for at in reversed(path) if at in own]
+
+
+def _moves_payload(instruction: Instruction, payloads: Mapping[SourceLine, Payload]) -> bool:
+    return instruction.opcode.startswith(("LDG.", "STG.")) and instruction.location in payloads
+
+
+def _width(opcode: str) -> int:
+    bits = re.search(r"\.[US]?(8|16|64|128|256)\b", opcode)
+    return int(bits[1]) // 8 if bits else 4
+
+
+def _function_at(location: SourceLine) -> str:
+    for line in range(location.line, 0, -1):
+        if match := re.match(r"\s*def (\w+)", linecache.getline(location.file, line)):
+            return match[1]
+    return str(location)

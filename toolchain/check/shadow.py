@@ -1,0 +1,107 @@
+"""Remembers who accessed which bytes of a buffer, and finds the earlier accesses that a new one is not ordered with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import format_stack
+from .clocks import REAL, Clock, widened
+from .instrumented import Site
+
+Addresses = NDArray[np.int64]
+Runs = tuple[Addresses, Addresses]  # The starts and ends of byte ranges, sorted and apart.
+
+_START, _END, _COLUMN, _TIME, _WRITES, _ATOMIC, _SYSTEM, _EVENT = range(8)
+
+
+@dataclass(frozen=True)
+class Region:
+    """Memory that a launch may touch."""
+
+    name: str
+    start: int
+    end: int
+    allocation: int  # Regions that can overlap have the same.
+    undefined_from: int | None = None  # From this address on, reading before anyone has written is a fault.
+    # Says what the byte at an offset is for and, given the word there, what that means. It may decline.
+    label: Callable[[int, int | None], str | None] = field(default=lambda offset, word: None, compare=False)
+
+    def describe(self, start: int, end: int) -> str:
+        label = self.label(start - self.start, None)
+        return f"{self.name}, bytes {start - self.start} to {end - self.start}" + (f" ({label})" if label else "")
+
+
+@dataclass(frozen=True)
+class Event:
+    """One access by one program."""
+
+    site: Site
+    rank: int
+    who: str
+    column: int
+    time: int
+    pattern: int  # Equal for accesses that give each element the same address.
+    replicated: bool  # Whether several threads hold each element, because there are fewer elements than threads.
+
+    def __str__(self) -> str:
+        site = self.site
+        verb = "reads" if not site.writes else "updates" if site.reads else "writes"
+        manner = f" ({site.order}, {site.scope} scope)" if site.order else ""
+        return f"  {self.who} {verb}{manner}\n{format_stack(site.stack, '    ')}"
+
+
+def to_runs(addresses: Addresses, element_bytes: int) -> Runs:
+    ordered = np.sort(addresses)
+    gaps = np.flatnonzero(ordered[1:] > ordered[:-1] + element_bytes)
+    return ordered[np.append(0, gaps + 1)], ordered[np.append(gaps, -1)] + element_bytes
+
+
+class Shadow:
+    """The history of one allocation, as ranges. A range is forgotten once a later access stands in for it."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self._events = events
+        self._ranges = np.zeros((8, 0), np.int64)
+        self._written: NDArray[np.bool_] | None = None
+
+    def record(self, number: int, runs: Runs, visible: Clock) -> list[tuple[Event, int, int]]:
+        """Adds event `number`, and returns the earlier events that may conflict with it, with the bytes they share."""
+        event, (starts, ends), ranges = self._events[number], runs, self._ranges
+        writes, atomic, system = event.site.writes, event.site.order is not None, event.site.scope == "sys"
+        run = np.minimum(np.searchsorted(ends, ranges[_START], "right"), len(ends) - 1)
+        touched = np.flatnonzero((starts[run] < ranges[_END]) & (ends[run] > ranges[_START]))
+        old, run = ranges[:, touched], run[touched]
+
+        seen = widened(visible, int(old[_COLUMN].max(initial=0)) + 1)[REAL]
+        suspect = (old[_TIME] > seen[old[_COLUMN]]) & ((old[_WRITES] | writes) != 0) & ((old[_SYSTEM] & system) == 0)
+        suspects = [
+            (self._events[old[_EVENT, at]], max(old[_START, at], starts[run[at]]), min(old[_END, at], ends[run[at]]))
+            for at in np.flatnonzero(suspect)
+        ]
+
+        superseded = (starts[run] <= old[_START]) & (ends[run] >= old[_END])
+        if atomic or not writes:
+            superseded &= (old[_COLUMN] == event.column) & (old[_WRITES] == writes)
+            superseded &= (old[_ATOMIC] == atomic) & (old[_SYSTEM] == system)
+        new = np.empty((8, len(starts)), np.int64)
+        new[_START], new[_END] = starts, ends
+        new[_COLUMN:] = np.array([[event.column, event.time, writes, atomic, system, number]]).T
+        self._ranges = np.concatenate([np.delete(ranges, touched[superseded], axis=1), new], axis=1)
+        return suspects
+
+    def first_undefined(self, region: Region, runs: Runs, site: Site) -> tuple[int, int] | None:
+        """Notes a write, and returns a range that is read although nobody wrote it."""
+        if region.undefined_from is None or runs[1][-1] <= region.undefined_from:
+            return None
+        if self._written is None:
+            self._written = np.zeros(region.end - region.start, np.bool_)
+            self._written[: region.undefined_from - region.start] = True
+        for start, end in zip(*runs, strict=True):
+            written = self._written[start - region.start : end - region.start]
+            if site.reads and not written.all():
+                return start + int(written.argmin()), end - int(written[::-1].argmin())
+            if site.writes:
+                written[:] = True
+        return None
