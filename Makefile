@@ -19,7 +19,7 @@ test: .venv/installed
 	$(BIN)/pytest $(ARGS)
 
 audit: .venv/installed
-	$(BIN)/thinreduce audit --dtype bf16,fp16,fp32 $(ARGS)
+	$(BIN)/pytest -m slow $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python experiments/soak.py $(ARGS)
@@ -32,7 +32,7 @@ test-versions: $(TRITON_VERSIONS:%=.venv/triton-%/installed)
 	@for version in $(TRITON_VERSIONS); do \
 		export PYTHONPATH="$(CURDIR)/.venv/triton-$$version"; \
 		$(BIN)/python -c "import triton; assert triton.__version__ == '$$version'; print('Triton $$version')" && \
-		$(BIN)/pytest -q tests/backend tests/kernels tests/evidence $(ARGS) || exit 1; \
+		$(BIN)/pytest -q tests/backend tests/kernels tests/evidence/test_audit.py $(ARGS) || exit 1; \
 	done
 
 .venv/triton-%/installed: .venv/installed

@@ -5,17 +5,25 @@ from .configs.algorithm import Algorithm
 from .configs.codec import Codec
 from .configs.comm import CommConfig
 from .configs.results import read_results
+from .experiments.model_accuracy import accuracy
 from .experiments.sweeps import sweep
 from .experiments.workload import WrongResultError
 from .kernels.auditing import audit, audit_kernel
 from .kernels.catalog import ALGORITHMS, CODECS
 from .kernels.packed import Packed, dequantize, quantize, reduce_packed
 from .kernels.plan import Plan
-from .kernels.reference import error_bound, reference_all_reduce
+from .kernels.reference import (
+    error_bound,
+    reference_all_gather,
+    reference_all_reduce,
+    reference_all_reduce_rmsnorm,
+    reference_reduce_scatter,
+)
 from .kernels.signalling import signal, wait, workspace
-from .parallel.checking import check
+from .parallel.checking import check, traffic
 from .parallel.communicator import Communicator
 from .parallel.errors import CallMismatchError, CommAbortedError, CommError, CommSetupError, CommTimeoutError
+from .parallel.feedback import ErrorFeedback
 from .parallel.queues import Work
 from .parallel.ranks import run_ranks
 from .plots.figures import plot
@@ -39,6 +47,7 @@ __all__ = [
     "CommTimeoutError",
     "Communicator",
     "DeadlockError",
+    "ErrorFeedback",
     "Packed",
     "Plan",
     "RaceError",
@@ -46,6 +55,7 @@ __all__ = [
     "UnsupportedOpError",
     "Work",
     "WrongResultError",
+    "accuracy",
     "audit",
     "audit_kernel",
     "check",
@@ -56,10 +66,14 @@ __all__ = [
     "quantize",
     "read_results",
     "reduce_packed",
+    "reference_all_gather",
     "reference_all_reduce",
+    "reference_all_reduce_rmsnorm",
+    "reference_reduce_scatter",
     "run_ranks",
     "signal",
     "sweep",
+    "traffic",
     "wait",
     "workspace",
 ]

@@ -15,11 +15,12 @@ class Algorithm:
 
     Attributes:
         name: Labels results and figures.
-        kernel: `kernel(comm, x_ptr, out_ptr, numel, piece_tiles, AVERAGE, WIRE)`; see docs/kernels.md.
+        kernel: `kernel(comm, x_ptr, out_ptr, message, AVERAGE, WIRE)`; see docs/kernels.md.
         reference: `reference(inputs, config, op)` gives the kernel's bits from one tensor per rank. The config holds a
             `Codec` object and a group size.
-        slots: How many encoded chunks of workspace each program needs.
+        slots: How many slots of workspace each program needs. A slot holds an encoded piece from every rank.
         error_bound: `error_bound(inputs, config, op)`, like `reference`. Only `thinreduce.error_bound` needs it.
+        sharded: Whether a chunk is a piece for each rank, or a single piece that goes to all of them.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Algorithm:
     reference: Callable[[Sequence[torch.Tensor], Any, str], torch.Tensor]
     slots: int
     error_bound: Callable[[Sequence[torch.Tensor], Any, str], torch.Tensor] | None = None
+    sharded: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:

@@ -17,7 +17,7 @@ class Codec:
 
     Attributes:
         name: Labels results and figures.
-        bits: Bits per code. None sends the values in the tensor's own dtype.
+        bits: Bits per code: 8, 6 or 4, the low ones of each uint8. None sends the values in the tensor's own dtype.
         encode: `encode(values) -> (codes, scales)`: uint8 codes, and one scale per group.
         decode: `decode(codes, scales) -> values`.
         reference_encode: `encode` in PyTorch, giving the same bits.
@@ -26,6 +26,8 @@ class Codec:
             Only `error_bound` needs it.
         group_size: Values per scale, unless the config says otherwise.
         scale_dtype: How scales travel. With None they are not sent, and `decode` gets ones.
+        rotated: Whether each group is rotated before `encode` and back after the last `decode`.
+        group_sizes: The only group sizes that it can take, if there are limits.
     """
 
     name: str
@@ -37,12 +39,16 @@ class Codec:
     error: Callable[[torch.Tensor], torch.Tensor] | None = None
     group_size: int = 128
     scale_dtype: torch.dtype | None = torch.float32
+    rotated: bool = False
+    group_sizes: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise ValueError(f"a codec needs a name, not {self.name!r}")
-        if self.bits not in (8, None):
-            raise ValueError(f"bits must be 8 or None, not {self.bits!r}")
+        if self.bits not in (8, 6, 4, None):
+            raise ValueError(f"bits must be 8, 6, 4 or None, not {self.bits!r}")
+        if self.rotated and self.bits is None:
+            raise ValueError("rotated values may not fit the tensor's dtype, so a rotated codec needs bits")
         if self.scale_dtype not in _SCALE_DTYPES:
             raise ValueError(f"scale_dtype must be one of {_SCALE_DTYPES}, not {self.scale_dtype!r}")
         require_group_size(self.group_size)
@@ -57,4 +63,5 @@ class Codec:
         """What a peer decodes when these values of a `dtype` tensor are sent, in PyTorch."""
         codes, scales = self.reference_encode(values)
         scales = torch.ones_like(scales) if self.scale_dtype is None else scales.to(self.scale_dtype)
-        return self.reference_decode(codes.to(torch.uint8 if self.bits else dtype), scales)
+        codes = codes.to(torch.uint8) & (2**self.bits - 1) if self.bits else codes.to(dtype)
+        return self.reference_decode(codes, scales)

@@ -6,9 +6,9 @@ from .algorithm import Algorithm
 from .checks import require_choice, require_group_size, require_positive_int
 from .codec import Codec
 
-CODEC_NAMES = ("fp8_e4m3", "int8", "none")
-ALGORITHM_NAMES = ("auto", "two_shot")
-TRANSPORT_NAMES = ("auto", "symmetric_memory")
+CODEC_NAMES = ("fp8_e4m3", "int8", "none", "fp8_e5m2", "mxfp8", "int8_hadamard", "int6", "int4")
+ALGORITHM_NAMES = ("auto", "two_shot", "one_shot", "hierarchical")
+TRANSPORT_NAMES = ("auto", "symmetric_memory", "process_group")
 _LONGEST_TIMEOUT_S = 1e9  # Still fits a 64-bit count of nanoseconds.
 
 
@@ -19,11 +19,11 @@ class CommConfig:
     Attributes:
         codec: A built-in codec's name, or a `Codec`.
         algorithm: A built-in algorithm's name, or an `Algorithm`.
-        transport: How bytes reach the peers.
+        transport: How bytes reach the peers. It is fixed when a communicator is made.
         group_size: Consecutive values that share a scale.
         chunk_bytes: Input bytes that one program handles per signal. It never changes the result.
         num_sm: Programs per rank. It never changes the result.
-        ranks_per_numa: Ranks in each island of fast links. Flat algorithms only check that it divides the world.
+        ranks_per_numa: Consecutive ranks in each island of fast links. With it, "auto" is hierarchical.
         timeout_s: The longest wait for a peer. Time that a peer spends compiling does not count.
     """
 

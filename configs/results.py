@@ -36,6 +36,9 @@ COLUMNS: dict[str, type] = {
     **{f"requested_{name}": kind for name, kind in CONFIG_COLUMNS.items()},
     **dict.fromkeys(("time_us", "time_p10_us", "time_p90_us", "algbw_gbps", "busbw_gbps", "relative_error"), float),
     **dict.fromkeys(("wire_bytes", "iterations"), int),
+    "model": str,
+    "layer": int,
+    **dict.fromkeys(("bits_per_value", "kl_divergence", "perplexity", "top1_agreement"), float),
     **dict.fromkeys(("note", "hardware", "versions", "date", "source"), str),
 }
 _REQUIRED = ("format_version", "size_bytes", "hardware", "source")
@@ -43,10 +46,10 @@ _REQUIRED = ("format_version", "size_bytes", "hardware", "source")
 _NOT_TEXT = re.compile(r"[=+\-@'\t\r]|[\d.,/: eE+-]+$")
 
 
-def bandwidths(size_bytes: int, time_us: float, ranks: int) -> tuple[float, float]:
-    """An all-reduce's algbw and busbw in decimal GB/s, as nccl-tests defines them."""
+def bandwidths(size_bytes: int, time_us: float, ranks: int, collective: str = "all_reduce") -> tuple[float, float]:
+    """algbw and busbw in decimal GB/s, as nccl-tests defines them. The size is that of the larger tensor."""
     algbw = size_bytes / time_us / 1e3
-    return algbw, algbw * 2 * (ranks - 1) / ranks
+    return algbw, algbw * (2 if collective.startswith("all_reduce") else 1) * (ranks - 1) / ranks
 
 
 def make_row(**values: Any) -> Row:

@@ -13,7 +13,7 @@ _GROUPING = r"[ '\u202f\u2019]"
 
 def read_table(path: Path, required: Collection[str]) -> list[tuple[int, dict[str, str]]]:
     """The rows, with their line numbers, under the first line that names all `required` columns."""
-    text = _decode(path.read_bytes()).replace("\u00a0", " ")
+    text = decode_text(path.read_bytes()).replace("\u00a0", " ")
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
         try:
@@ -56,7 +56,7 @@ def _digits(text: str, mark: str) -> str | None:
     return f"{match[1]}{re.sub(group, '', match[2])}.{match[3] or ''}{match[4] or ''}"
 
 
-def _decode(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     try:

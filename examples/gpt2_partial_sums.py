@@ -6,12 +6,14 @@ thinreduce sweep size --input gpt2.pt
 """
 
 import argparse
-import functools
 import pydoc_data.topics
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from transformers import AutoModel, AutoTokenizer
+
+from thinreduce.experiments.row_parallel import split_over_ranks
 
 
 def capture(model_name: str, text: str, ranks: int, tokens: int) -> torch.Tensor:
@@ -21,18 +23,15 @@ def capture(model_name: str, text: str, ranks: int, tokens: int) -> torch.Tensor
         raise SystemExit(f"{ranks} ranks cannot share {model.config.n_head} attention heads")
     ids = AutoTokenizer.from_pretrained(model_name)(text, return_tensors="pt", truncation=True, max_length=tokens)
     partial_sums: list[torch.Tensor] = []
-    for name, module in model.named_modules():
-        if name.endswith("c_proj"):
-            module.register_forward_pre_hook(functools.partial(_record, partial_sums, ranks))
-    with torch.no_grad():
+
+    def record(layer: int, partials: Sequence[torch.Tensor]) -> torch.Tensor:
+        stacked = torch.cat(list(partials))
+        partial_sums.append(stacked.bfloat16())
+        return stacked.sum(0, keepdim=True)
+
+    with torch.no_grad(), split_over_ranks(model, ranks, record):
         model(**ids)
     return torch.stack(partial_sums, dim=1)
-
-
-def _record(partial_sums: list[torch.Tensor], ranks: int, layer: torch.nn.Module, args: tuple[torch.Tensor]) -> None:
-    # GPT-2 stores weights as [in, out]. Each rank multiplies its slice of the input by its rows.
-    slices = zip(args[0][0].chunk(ranks, dim=1), layer.get_parameter("weight").chunk(ranks), strict=True)
-    partial_sums.append(torch.stack([x @ weight for x, weight in slices]).bfloat16())
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 import argparse
 from typing import Any
 
-from ..configs.comm import CODEC_NAMES
 from ..kernels.auditing import audit, audit_kernel
 from ..toolchain.audit.report import ARCHITECTURES, AuditReport
 from .flags import add_config_flags, comma_list, configs_from
@@ -13,7 +12,7 @@ from .user_files import as_config_fields, load_object
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    what = "a Codec, Algorithm or CommConfig, or a tuple of a kernel and its arguments (default: the built-in kernels)"
+    what = "a Codec, Algorithm or CommConfig, or a tuple of a kernel and its arguments (default: the default config)"
     add("target", nargs="?", metavar="FILE.py:NAME", help=what)
     architecture = comma_list(lambda text: int(text.removeprefix("sm_")))
     add("--arch", type=architecture, default=ARCHITECTURES, metavar="A,B", help=f"default: {ARCHITECTURES}")
@@ -30,7 +29,7 @@ def run(target: str | None, arch: list[int], dtype: list[str], ranks: int, **fla
     if target and not fields:
         raise ValueError(f"{target} must be a Codec, an Algorithm, a CommConfig, or a tuple (kernel, *arguments)")
     dtypes = [parse_dtype(name) for name in dtype]
-    configs = configs_from({"codec": list(CODEC_NAMES)} | fields | {name: v for name, v in flags.items() if v})
+    configs = configs_from(fields | {name: v for name, v in flags.items() if v})
     return max(
         _show(audit(config, dtype=each, world_size=ranks, architectures=arch)) for config in configs for each in dtypes
     )

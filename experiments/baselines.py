@@ -21,13 +21,25 @@ class Baseline:
     result: torch.Tensor
 
 
-def baselines(x: torch.Tensor, op: str) -> dict[str, Baseline | str]:
-    """Each baseline on the default group, or the reason why it cannot take this input."""
-    buffer = torch.empty_like(x)
+def baselines(x: torch.Tensor, op: str, collective: str) -> dict[str, Baseline | str]:
+    """Each baseline on the default group, or the reason why it cannot take this input.
+
+    For the variants of the all-reduce, it is the plain all-reduce, without their extra work.
+    """
+    name, buffer, ranks = "nccl" if x.is_cuda else "gloo", torch.empty_like(x), dist.get_world_size()
     reduce_op = dist.ReduceOp.AVG if op == "avg" else dist.ReduceOp.SUM
-    timed = Timed(lambda: dist.all_reduce(buffer, reduce_op), lambda: buffer.copy_(x))
-    found: dict[str, Baseline | str] = {"nccl" if x.is_cuda else "gloo": Baseline(timed, buffer)}
-    return found | _symmetric_memory_baselines(x, op) if x.is_cuda else found
+    if collective.startswith("all_reduce"):
+        timed = Timed(lambda: dist.all_reduce(buffer, reduce_op), lambda: buffer.copy_(x))
+        return {name: Baseline(timed, buffer), **(_symmetric_memory_baselines(x, op) if x.is_cuda else {})}
+    if len(x) % ranks:
+        return {name: f"{len(x)} elements cannot be split over {ranks} ranks"}
+    shard = x[: len(x) // ranks].clone()
+    # PyTorch 2.13 renamed both.
+    if collective == "reduce_scatter":
+        scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        return {name: Baseline(Timed(lambda: scatter(shard, x, reduce_op)), shard)}
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    return {name: Baseline(Timed(lambda: gather(buffer, shard)), buffer)}
 
 
 def _symmetric_memory_baselines(x: torch.Tensor, op: str) -> dict[str, Baseline | str]:

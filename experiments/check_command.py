@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..configs.comm import CODEC_NAMES
-from ..kernels.reference import reference_all_reduce
+from ..configs.comm import CommConfig
+from ..kernels.reference import reference_all_gather, reference_all_reduce, reference_reduce_scatter
 from ..parallel.checking import check
 from ..parallel.communicator import Communicator
 from ..toolchain.check.errors import CheckError
@@ -20,23 +20,54 @@ from .workload import WrongResultError
 _CALLS = [(8, 2, 1, False), (8, 2, 1, True), (1, 1, 1, False), (0, 1, 1, False), (4, 1, 2, True), (1, 3, 1, False)]
 
 
+_EVERY_ALGORITHM = [
+    CommConfig(),
+    CommConfig(algorithm="one_shot"),
+    CommConfig(algorithm="hierarchical", ranks_per_numa=2),
+]
+
+
 def mixed_calls(comm: Communicator) -> int:
     """Back-to-back all-reduces that wrap the rings, end in partial tiles and change the workspace's layout.
 
     Each is compared with the reference. Returns the number of calls.
     """
-    tile = comm.explain(torch.empty(0, dtype=torch.bfloat16), replace(comm.config, chunk_bytes=None))._wire.TILE
+    plan = comm.explain(torch.empty(0, dtype=torch.bfloat16), replace(comm.config, chunk_bytes=None))
+    tile, pieces = plan._wire.TILE, comm.world_size if plan._algorithm.sharded else 1
     generator = torch.Generator().manual_seed(0)
     for chunks, programs, piece_tiles, in_place in _CALLS:
-        chunk_bytes = comm.config.chunk_bytes or 2 * tile * piece_tiles * comm.world_size
+        chunk_bytes = comm.config.chunk_bytes or 2 * tile * piece_tiles * pieces
         config = replace(comm.config, chunk_bytes=chunk_bytes, num_sm=comm.config.num_sm or programs)
         length = max(0, chunks * (config.num_sm or 1) * chunk_bytes // 2 - 77)
         inputs = torch.randn(comm.world_size, length, generator=generator).bfloat16()
         x = inputs[comm.rank].clone()
         result = comm.all_reduce(x, out=x if in_place else None, config=config)
-        if not torch.equal(result, reference_all_reduce(inputs, config)):
+        if not torch.equal(result, reference_all_reduce(inputs, comm.explain(x, config).config)):
             raise WrongResultError(f"the result for {length} elements differs from the reference")
     return len(_CALLS)
+
+
+def other_collectives(comm: Communicator) -> int:
+    """The same for reduce-scatter, all-gather and the fused RMSNorm, with rings that wrap."""
+    ranks, hidden, generator = comm.world_size, 1000, torch.Generator().manual_seed(0)
+    inputs = torch.randn(ranks, 32 * ranks, hidden, generator=generator).bfloat16()
+    x, weight = inputs[comm.rank], torch.ones(hidden).bfloat16()
+    config = comm.explain(x, replace(comm.config, chunk_bytes=4096 * ranks, num_sm=2)).config
+    pairs = [
+        (comm.reduce_scatter(x, config=config), reference_reduce_scatter(inputs, config)[comm.rank]),
+        (
+            comm.all_gather(x[:32], config=replace(config, chunk_bytes=4096)),
+            reference_all_gather(inputs[:, :32], config),
+        ),
+        (comm.all_reduce_rmsnorm(x, x, weight, config=config)[1], reference_all_reduce(inputs, config) + x),
+    ]
+    if not all(torch.equal(*pair) for pair in pairs):
+        raise WrongResultError("a result differs from its reference")
+    return len(pairs)
+
+
+def all_collectives(comm: Communicator) -> int:
+    return mixed_calls(comm) + other_collectives(comm)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,14 +81,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(target: str | None, ranks: list[int], seed: list[int], resident_programs: int, **flags: Any) -> int:
-    given = load_object(target) if target else mixed_calls
+    given = load_object(target) if target else all_collectives
     fields = as_config_fields(given)
     if not fields and (not callable(given) or hasattr(type(given), "cache_key")):
         raise ValueError(f"{target} must be a Codec, an Algorithm, a CommConfig, or a function that launches kernels")
-    fn = mixed_calls if fields else given
-    defaults = {"codec": list(CODEC_NAMES)} if fn is mixed_calls else {}
-    configs = configs_from(defaults | fields | {name: values for name, values in flags.items() if values})
+    fn = all_collectives if fields else given
+    fields |= {name: values for name, values in flags.items() if values}
+    configs = configs_from(fields) if fields or target else _EVERY_ALGORITHM
     for config, world_size, each_seed in itertools.product(configs, ranks, seed):
+        if config in _EVERY_ALGORITHM and not fields and world_size % (config.ranks_per_numa or 1):
+            continue
         print(f"{describe_config(config)}, {world_size} ranks, seed {each_seed}: ", end="", flush=True)
         try:
             check(fn, world_size, config, each_seed, resident_programs)

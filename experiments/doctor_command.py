@@ -59,7 +59,7 @@ def self_test(comm: Communicator) -> Iterator[str]:
     for codec in codecs:
         result = comm.all_reduce(x, config=CommConfig(codec=codec))
         comm.synchronize()
-        if not torch.equal(result.cpu(), reference_all_reduce(inputs, CommConfig(codec=codec))):
+        if not torch.equal(result.cpu(), reference_all_reduce(inputs, comm.explain(x, CommConfig(codec)).config)):
             raise WrongResultError(f"{codec} differs from its reference on rank {comm.rank}: please report this")
     yield f"transport {comm.explain(x).config.transport}; {' and '.join(codecs)} equal the reference bit for bit"
 

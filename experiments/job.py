@@ -11,6 +11,7 @@ from ..configs.checks import require_choice, require_positive_int
 from ..configs.comm import CommConfig
 from ..configs.units import parse_bytes
 
+COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_reduce_rmsnorm", "all_reduce_feedback")
 KINDS = ("size", "chunk", "sm")
 _DTYPE_NAMES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -37,6 +38,7 @@ class Batch:
     dtype: torch.dtype
     configs: tuple[CommConfig, ...]
     with_baselines: bool
+    collective: str = "all_reduce"
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,14 @@ def message_sizes(
 
 
 def make_batches(
-    kind: str, device_type: str, sizes: Mapping[torch.dtype, list[int]], fields: Mapping[str, Any]
+    kind: str,
+    device_type: str,
+    sizes: Mapping[torch.dtype, list[int]],
+    fields: Mapping[str, Any],
+    collectives: list[str],
 ) -> tuple[Batch, ...]:
+    for collective in collectives:
+        require_choice("collective", collective, COLLECTIVES)
     axes = {name: as_list(name, value) for name, value in fields.items() if value is not None}
     if kind != "size":
         axes.setdefault(*_DEFAULT_AXES[kind, device_type])
@@ -104,7 +112,8 @@ def make_batches(
     lines = list(zip(*grid, strict=True)) if kind == "size" else grid
     groups = [line[at : at + _LARGEST_BATCH] for line in lines for at in range(0, len(line), _LARGEST_BATCH)]
     return tuple(
-        Batch(size, dtype, tuple(configs), with_baselines=index == 0)
+        Batch(size, dtype, tuple(configs), index == 0, collective)
+        for collective in collectives
         for dtype, dtype_sizes in sizes.items()
         for size in dtype_sizes
         for index, configs in enumerate(groups)

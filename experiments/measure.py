@@ -6,14 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from ..configs.comm import CommConfig, name_of
 from ..configs.results import CONFIG_COLUMNS, Row, bandwidths, make_row
 from ..parallel.communicator import Communicator
 from ..parallel.errors import CommSetupError
 from ..parallel.teams import ProcessTeam
 from .baselines import baselines
+from .cases import make_case
 from .job import Batch, Job
 from .provenance import describe_hardware, describe_versions
 from .timer import Timed, time_in_turn
@@ -35,7 +34,6 @@ def measure(comm: Communicator, job: Job) -> Iterator[list[Row]]:
     common = {
         "experiment": job.experiment,
         "status": "ok",
-        "collective": "all_reduce",
         "ranks": comm.world_size,
         "op": job.op,
         "device": comm.device.type,
@@ -51,6 +49,7 @@ def measure(comm: Communicator, job: Job) -> Iterator[list[Row]]:
             **common,
             size_bytes=count * batch.dtype.itemsize,
             count=count,
+            collective=batch.collective,
             dtype=str(batch.dtype).removeprefix("torch."),
             date=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         )
@@ -72,7 +71,7 @@ def _measure_batch(comm: Communicator, job: Job, batch: Batch, blank: Row) -> li
             comm, [timed for _, timed in runnable], batch.size_bytes, job.iterations, job.warmup, job.graph
         )
     for (row, _), timing in zip(runnable, timings, strict=True):
-        algbw, busbw = bandwidths(row["size_bytes"], timing.median_us, comm.world_size)
+        algbw, busbw = bandwidths(row["size_bytes"], timing.median_us, comm.world_size, batch.collective)
         figures = {"time_us": timing.median_us, "time_p10_us": timing.p10_us, "time_p90_us": timing.p90_us}
         figures |= {"algbw_gbps": algbw, "busbw_gbps": busbw, "relative_error": row["relative_error"]}
         row.update({name: float(f"{value:.6g}") for name, value in figures.items()}, iterations=job.iterations)
@@ -87,31 +86,28 @@ def _our_point(blank: Row, config: CommConfig) -> _Point:
 def _prepare_ours(
     comm: Communicator, job: Job, workload: Workload, blank: Row, config: CommConfig, communicators: ExitStack
 ) -> _Point:
-    point, x = _our_point(blank, config), workload.x
+    point = _our_point(blank, config)
     group: Any = comm._team.group if isinstance(comm._team, ProcessTeam) else comm._team
     try:
         # A communicator of its own gives each config the workspace that it needs.
         own = communicators.enter_context(Communicator(group, comm.device, config))
-        plan = own.explain(x)
+        case = make_case(own, workload, blank["collective"], job.op)
     except (ValueError, CommSetupError) as error:
         return point.skip(str(error))
-    out = own.all_reduce(x, job.op, out=torch.full_like(x, torch.nan))
-    own.synchronize()
-    error_l2 = workload.verify(name_of(config.codec), out, job.op, plan.config)
-    point.row.update(_config_cells(plan.config), wire_bytes=plan.wire_bytes, relative_error=error_l2)
-    point.timed = Timed(lambda: own.all_reduce(x, job.op, out))
+    point.row.update(_config_cells(case.plan.config), wire_bytes=case.plan.wire_bytes, relative_error=case.verify())
+    point.timed = Timed(case.run)
     return point
 
 
 def _prepare_baselines(job: Job, workload: Workload, blank: Row) -> Iterator[_Point]:
-    for name, baseline in baselines(workload.x, job.op).items():
+    for name, baseline in baselines(workload.x, job.op, blank["collective"]).items():
         point = _Point({**blank, "implementation": name})
         if isinstance(baseline, str):
             yield point.skip(baseline)
             continue
         baseline.timed.reset()
         baseline.timed.run()
-        point.row["relative_error"] = workload.verify(name, baseline.result, job.op, None)
+        point.row["relative_error"] = workload.verify_baseline(name, baseline.result, job.op, blank["collective"])
         point.timed = baseline.timed
         yield point
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
@@ -41,8 +41,12 @@ def joined(device_type: str, local_rank: int, **init: Any) -> Iterator[Communica
         yield cleanup.enter_context(Communicator(device=device_type))
 
 
-def on_processes(task: Task, ranks: int, device_type: str) -> Generator[Any, None, None]:
-    """`task` must be picklable. The first failure on any rank ends them all, and is raised here."""
+def on_processes(
+    task: Task, ranks: int, device_type: str, prefixes: Sequence[Sequence[str]] = ()
+) -> Generator[Any, None, None]:
+    """`task` must be picklable, and `prefixes` may hold a command for each rank that runs it, such as `env X=1`.
+
+    The first failure on any rank ends them all, and is raised here."""
     threads = max(1, len(os.sched_getaffinity(0)) // ranks)
     environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(threads), **os.environ}
     with tempfile.TemporaryDirectory(prefix="thinreduce-") as folder, ExitStack() as cleanup:
@@ -53,7 +57,7 @@ def on_processes(task: Task, ranks: int, device_type: str) -> Generator[Any, Non
             with theirs:
                 # In a session of their own they miss the terminal's Ctrl-C, and this process ends them in order.
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _WORKER, str(theirs.fileno())],
+                    [*(prefixes[rank] if prefixes else []), sys.executable, "-P", "-c", _WORKER, str(theirs.fileno())],
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],

@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,9 +26,14 @@ import torch
 import torch.distributed as dist
 
 import thinreduce as tr
-from thinreduce.configs.comm import CODEC_NAMES
 
 RANKS = 4
+# Each pair is a kernel to compile, so these cover every algorithm and every kind of packet, and not every pairing.
+_PATHS = [
+    *(tr.CommConfig(codec) for codec in ("fp8_e4m3", "int8", "none", "int6")),
+    tr.CommConfig("int8", "one_shot"),
+    tr.CommConfig("int8", "hierarchical", ranks_per_numa=2),
+]
 _LONGEST = 1 << 18
 _KILL_TIMEOUT_S = 1.0
 _SILENCE_S = 300  # A rank that reports nothing for this long hangs.
@@ -46,20 +52,20 @@ class Answers:
 
     def __init__(self, seed: int) -> None:
         self.inputs = torch.randn(RANKS, _LONGEST, generator=torch.Generator().manual_seed(seed)).bfloat16()
-        self._sums = {codec: tr.reference_all_reduce(self.inputs, tr.CommConfig(codec=codec)) for codec in CODEC_NAMES}
+        self._sums = {(path.codec, path.algorithm): tr.reference_all_reduce(self.inputs, path) for path in _PATHS}
 
     def expected(self, case: Case) -> torch.Tensor:
         start, stop = case.part.start, case.part.stop
         whole = stop - (stop - start) % 128
         tail = tr.reference_all_reduce(self.inputs[:, whole:stop], case.config)
-        return torch.cat([self._sums[str(case.config.codec)][start:whole], tail])
+        return torch.cat([self._sums[case.config.codec, case.config.algorithm][start:whole], tail])
 
 
 def random_case(choose: random.Random, timeout_s: float | None = None) -> Case:
     length = int(2 ** choose.uniform(0, 18)) - 1
     start = 128 * choose.randrange((_LONGEST - length) // 128 + 1)
-    config = tr.CommConfig(
-        codec=choose.choice(CODEC_NAMES),
+    config = replace(
+        choose.choice(_PATHS),
         chunk_bytes=choose.choice([None, choose.randrange(16 << 10, 128 << 10), 16 << 10]),
         num_sm=choose.choice([None, choose.randint(1, 8)]),
         timeout_s=timeout_s,
@@ -79,8 +85,8 @@ def run_case(comm: tr.Communicator, answers: Answers, case: Case) -> None:
 
 
 def warm_up(comm: tr.Communicator) -> None:
-    for codec in CODEC_NAMES:
-        comm.all_reduce(torch.zeros(8).bfloat16(), config=tr.CommConfig(codec=codec), async_op=True).wait()
+    for path in _PATHS:
+        comm.all_reduce(torch.zeros(8).bfloat16(), config=path, async_op=True).wait()
 
 
 def usage() -> dict[str, int]:

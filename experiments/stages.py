@@ -15,24 +15,22 @@ import thinreduce as tr
 from thinreduce.configs.units import format_bytes, parse_bytes
 from thinreduce.experiments.provenance import describe_versions
 from thinreduce.experiments.timer import Timed, time_in_turn
-from thinreduce.kernels import packed
+from thinreduce.kernels.stage_kernels import dequantize_into, quantize_rows, reduce_into
 from thinreduce.toolchain.host.build import cpu_info
 
 _SUMMANDS = 4
 
 
 def stages(x: torch.Tensor, config: tr.CommConfig) -> Iterator[tuple[str, Timed, int]]:
-    """Each stage with the bytes that it moves, once its result has been checked. None of them allocates."""
-    part = tr.quantize(x, config)
-    wire, packets, stacked = part._wire, part._packets, torch.stack([part._packets] * _SUMMANDS)
-    sums, out = torch.empty_like(packets), torch.empty_like(x)
-    launches = [
-        ("quantize", (packed.quantize_kernel, x, x.numel(), packets), x.nbytes + packets.nbytes),
-        ("reduce", (packed.reduce_kernel, stacked, _SUMMANDS, sums, False), stacked.nbytes + sums.nbytes),
-        ("dequantize", (packed.dequantize_kernel, sums, out, x.numel()), sums.nbytes + out.nbytes),
-    ]
-    for name, (kernel, *args), nbytes in launches:
-        run = functools.partial(packed.launch_per_tile, kernel, packets, wire, *args)
+    """Each stage with the bytes that it moves, once its result has been checked."""
+    part, out = tr.quantize(x, config), torch.empty_like(x)
+    wire, stacked = part._wire, torch.stack([part._packets] * _SUMMANDS)
+    sums = torch.empty_like(part._packets)
+    for name, run, nbytes in [
+        ("quantize", lambda: quantize_rows(x[None], len(sums), wire), x.nbytes + sums.nbytes),
+        ("reduce", lambda: reduce_into(stacked, None, sums, wire), stacked.nbytes + sums.nbytes),
+        ("dequantize", lambda: dequantize_into(sums[None], out[None], wire), sums.nbytes + out.nbytes),
+    ]:
         run()
         yield name, Timed(run), nbytes
     head = slice(1 << 20)

@@ -8,7 +8,7 @@ from typing import Any
 from ..configs.results import read_results
 from ..plots.figures import plot
 from .flags import add_config_flags, comma_list
-from .job import KINDS
+from .job import COLLECTIVES, KINDS
 from .sweeps import is_first_rank, sweep
 
 
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-w", "--warmup", type=int, default=3, help="samples discarded first (default: 3)")
     add("-d", "--dtype", type=comma_list(str), metavar="A,B", help="bf16 (default), fp16, fp32")
     add("--op", default="sum", help="sum (default) or avg")
+    add("--collective", type=comma_list(str), default="all_reduce", metavar="A,B", help=", ".join(COLLECTIVES))
     add("--ranks", type=int, help="default: one per GPU, and at least 2")
     add("--device", help="cpu or cuda (default: cuda if there is a GPU)")
     add("--graph", action="store_true", help="time CUDA graph replays")

@@ -38,6 +38,7 @@ def sweep(
     graph: bool = False,
     dtype: Any = None,
     op: str = "sum",
+    collective: Any = "all_reduce",
     input: Any = None,
     out: PathLike | None = None,
     append: bool = False,
@@ -54,8 +55,9 @@ def sweep(
 ) -> list[Row]:
     """Measures the all-reduce beside its baselines against message "size", "chunk" size or "sm" count.
 
-    `dtype` and each `CommConfig` field take one value or a list, and lists multiply. docs/sweeps.md explains the rest.
-    Rows reach `out` as they finish. After Ctrl-C, the exception's `rows` holds the finished ones.
+    `dtype`, `collective` and each `CommConfig` field take one value or a list, and lists multiply.
+    docs/sweeps.md explains the rest. Rows reach `out` as they finish.
+    After Ctrl-C, the exception's `rows` holds the finished ones.
     """
     require_choice("kind", kind, KINDS)
     require_op(op)
@@ -83,7 +85,16 @@ def sweep(
         "ranks_per_numa": ranks_per_numa,
         "timeout_s": timeout_s,
     }
-    job = Job(kind, make_batches(kind, place.type, sizes, fields), op, iterations, warmup, graph, inputs, input_name)
+    job = Job(
+        kind,
+        make_batches(kind, place.type, sizes, fields, as_list("collective", collective)),
+        op,
+        iterations,
+        warmup,
+        graph,
+        inputs,
+        input_name,
+    )
     return run_job(job, _count_ranks(ranks, inputs, place), place, out, append, overwrite, progress)
 
 

@@ -1,8 +1,9 @@
 """The values that a point reduces, and the check that precedes its timing."""
 
+import functools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,6 +14,8 @@ from ..parallel.communicator import Communicator
 
 # Values are made and checked a block at a time, so that no rank holds every rank's message. Groups divide a block.
 _BLOCK = 1 << 18
+# What was found, what it should be, the exact result, and how far the first two may differ.
+Comparison = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | float]
 
 
 class WrongResultError(RuntimeError):
@@ -23,42 +26,55 @@ class Workload:
     def __init__(self, comm: Communicator, count: int, dtype: torch.dtype, saved: list[torch.Tensor] | None) -> None:
         self._comm, self._count, self._dtype, self._saved = comm, count, dtype, saved
         self._verified: dict[tuple[int, str, CommConfig], float] = {}
-        self.x = torch.cat([self._block(comm.rank, start) for start in range(0, count, _BLOCK)])
+        self.x = self._whole(comm.rank)
 
-    def verify(self, name: str, result: torch.Tensor, op: str, config: CommConfig | None) -> float:
-        """Returns the relative L2 error against the exact result, over its finite elements.
+    def verify_all_reduce(self, name: str, result: torch.Tensor, op: str, config: CommConfig) -> float:
+        """Requires the reference's bits on every rank, and returns the relative L2 error against the exact result.
 
-        Ours must equal the reference bit for bit on every rank. A baseline, which has no config, must be within
-        rounding. The ranks share out the blocks, and compare checksums to cover the rest.
+        The ranks share out the blocks, and compare checksums to cover the rest.
         """
-        if config is None:
-            return self._compare(name, result, op, None)
         checksums = self._comm._gather(_checksum(result))
         if others := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
             raise WrongResultError(f"{name} is wrong at {self.x.nbytes} bytes: ranks 0 and {others[0]} differ")
         # Chunk size and SM count change no bits, so a repeat of a verified result needs no second reference.
         key = (checksums[0], op, replace(config, chunk_bytes=None, num_sm=None))
         if key not in self._verified:
-            self._verified[key] = self._compare(name, result, op, config)
+            parts = (
+                (result[part], reference_all_reduce(inputs, config, op), exact_sum(inputs, op), 0.0)
+                for part, inputs in self._own_blocks()
+            )
+            self._verified[key] = self.compare(name, parts)
         return self._verified[key]
 
-    def _compare(self, name: str, result: torch.Tensor, op: str, config: CommConfig | None) -> float:
+    def verify_baseline(self, name: str, result: torch.Tensor, op: str, collective: str) -> float:
+        """A baseline may round after every addition."""
+
+        def part(found: torch.Tensor, inputs: list[torch.Tensor]) -> Comparison:
+            exact, limits = exact_sum(inputs, op), torch.finfo(self._dtype)
+            magnitude = exact_sum([x.abs() for x in inputs], "sum") + limits.tiny
+            return (
+                found,
+                exact,
+                exact,
+                torch.where(magnitude < limits.max, len(inputs) * limits.eps * magnitude, math.inf),
+            )
+
+        ranks = self._comm.world_size
+        if collective == "reduce_scatter":
+            return self.compare(name, [part(result, [x.chunk(ranks)[self._comm.rank] for x in self.all_inputs])])
+        if collective == "all_gather":
+            return self.compare(name, [part(result, [torch.cat([x.chunk(ranks)[0] for x in self.all_inputs])])])
+        return self.compare(name, (part(result[block], inputs) for block, inputs in self._own_blocks()))
+
+    def compare(self, name: str, parts: Iterable[Comparison]) -> float:
+        """Collective. Returns the relative L2 error of all ranks' parts, over their finite elements."""
         squared_error = squared_norm = 0.0
         problem = None
-        for start, inputs in self._own_blocks():
-            found = result[start : start + _BLOCK]
-            stacked = torch.stack(inputs).double()
-            exact = stacked.mean(0) if op == "avg" else stacked.sum(0)
-            if config is None:
-                expected, limits = exact, torch.finfo(self._dtype)
-                wrong = (found - exact).abs() > len(inputs) * limits.eps * (stacked.abs().sum(0) + limits.tiny)
-                wrong = torch.where(found.isfinite(), wrong, stacked.abs().sum(0) < limits.max)
-            else:
-                expected = reference_all_reduce(inputs, config, op)
-                wrong = (found != expected) & ~(found.isnan() & expected.isnan())
+        for found, expected, exact, tolerance in parts:
+            same = (found == expected) | (found.isnan() & expected.isnan())
+            wrong = ~same & ~((found.double() - expected).abs().nan_to_num(math.inf, math.inf) <= tolerance)
             if problem is None and wrong.any():
-                at = int(wrong.nonzero()[0])
-                problem = f"element {start + at} is {found[at].item()}, not {expected[at].item()}"
+                problem = f"an element is {found[wrong][0].item()}, not {expected[wrong][0].item()}"
             finite = exact.isfinite() & found.isfinite()
             squared_error += torch.where(finite, found - exact, 0).square().sum().item()
             squared_norm += torch.where(finite, exact, 0).square().sum().item()
@@ -69,10 +85,18 @@ class Workload:
         error, norm = (sum(report[index] for report in reports) for index in (1, 2))
         return math.sqrt(error / norm) if norm else 0.0
 
-    def _own_blocks(self) -> Iterator[tuple[int, list[torch.Tensor]]]:
+    @functools.cached_property
+    def all_inputs(self) -> list[torch.Tensor]:
+        """For the collectives whose groups or rows do not line up with blocks."""
+        return [self._whole(rank) for rank in range(self._comm.world_size)]
+
+    def _whole(self, rank: int) -> torch.Tensor:
+        return torch.cat([self._block(rank, start) for start in range(0, self._count, _BLOCK)])
+
+    def _own_blocks(self) -> Iterator[tuple[slice, list[torch.Tensor]]]:
         ranks = self._comm.world_size
         for start in range(self._comm.rank * _BLOCK, self._count, ranks * _BLOCK):
-            yield start, [self._block(rank, start) for rank in range(ranks)]
+            yield slice(start, start + _BLOCK), [self._block(rank, start) for rank in range(ranks)]
 
     def _block(self, rank: int, start: int) -> torch.Tensor:
         device, length = self._comm.device, min(_BLOCK, self._count - start)
@@ -84,3 +108,8 @@ class Workload:
 
 def _checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor.view(torch.uint8).cpu().numpy().data)
+
+
+def exact_sum(inputs: Sequence[torch.Tensor], op: str) -> torch.Tensor:
+    total = functools.reduce(torch.add, (x.double() for x in inputs))
+    return total / len(inputs) if op == "avg" else total

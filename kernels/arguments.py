@@ -28,3 +28,13 @@ def require_alike(name: str, x: torch.Tensor, model_name: str, model: torch.Tens
     for attribute in ("shape", "dtype", "device"):
         if (found := getattr(x, attribute)) != (wanted := getattr(model, attribute)):
             raise ValueError(f"{name} has {attribute} {found}, but {model_name} has {wanted}")
+
+
+def shard_shape(x: torch.Tensor, world_size: int) -> torch.Size:
+    if not x.dim() or x.shape[0] % world_size:
+        raise ValueError(f"a tensor of shape {tuple(x.shape)} cannot be scattered along dim 0 over {world_size} ranks")
+    return torch.Size((x.shape[0] // world_size, *x.shape[1:]))
+
+
+def gathered_shape(x: torch.Tensor, world_size: int) -> torch.Size:
+    return torch.Size(((x.shape[0] if x.dim() else 1) * world_size, *x.shape[1:]))

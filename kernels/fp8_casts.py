@@ -1,15 +1,12 @@
-"""Casts between fp32 and E4M3 bytes that round once, to nearest even, and saturate, on every GPU.
+"""Casts between fp32 and FP8 bytes that round once, to nearest even, and saturate, on every GPU.
 
-sm_80 has no E4M3 cast, and on sm_89 Triton's truncates through fp16. Below sm_90 the bits are therefore worked out.
+Below sm_90, Triton's casts to FP8 are missing or truncate through fp16, so there the bits are worked out.
 """
 
 import triton
 import triton.language as tl
 
 from ..toolchain.intrinsics import compute_capability
-
-_LARGEST_BITS = tl.constexpr(0x43E00000)  # 448
-_SMALLEST_NORMAL_BITS = tl.constexpr(0x3C800000)  # 2^-6
 
 
 @triton.jit
@@ -29,15 +26,26 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_e5m2(values: tl.tensor) -> tl.tensor:
+    if compute_capability() >= 90:
+        return values.to(tl.float8e5).to(tl.uint8, bitcast=True)
+    else:
+        return to_e5m2_portable(values)
+
+
+@triton.jit
+def from_e5m2(codes: tl.tensor) -> tl.tensor:
+    return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
 def to_e4m3_portable(values: tl.tensor) -> tl.tensor:
-    bits = values.to(tl.int32, bitcast=True)
-    magnitude = tl.minimum(bits & 0x7FFFFFFF, _LARGEST_BITS)
-    binade = tl.maximum(magnitude & 0x7F800000, _SMALLEST_NORMAL_BITS)
-    # The anchor's last bit weighs one E4M3 step, so adding it rounds, and leaves the count of steps in the low bits.
-    anchor = binade + (20 << 23)
-    rounded = magnitude.to(tl.float32, bitcast=True) + anchor.to(tl.float32, bitcast=True)
-    code = rounded.to(tl.int32, bitcast=True) - anchor + ((binade - _SMALLEST_NORMAL_BITS) >> 20)
-    return (tl.where(values != values, 0x7F, code) | ((bits >> 24) & 0x80)).to(tl.uint8)
+    return _narrow(values, MANTISSA=3, BIAS=7, LARGEST_BITS=0x43E00000)
+
+
+@triton.jit
+def to_e5m2_portable(values: tl.tensor) -> tl.tensor:
+    return _narrow(values, MANTISSA=2, BIAS=15, LARGEST_BITS=0x47600000)
 
 
 @triton.jit
@@ -47,3 +55,16 @@ def from_e4m3_portable(codes: tl.tensor) -> tl.tensor:
     half = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
     values = half.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     return tl.where((bits & 0x7F) == 0x7F, float("nan"), values)
+
+
+@triton.jit
+def _narrow(values: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, LARGEST_BITS: tl.constexpr) -> tl.tensor:
+    smallest_normal: tl.constexpr = (128 - BIAS) << 23
+    bits = values.to(tl.int32, bitcast=True)
+    magnitude = tl.minimum(bits & 0x7FFFFFFF, LARGEST_BITS)
+    binade = tl.maximum(magnitude & 0x7F800000, smallest_normal)
+    # The anchor's last bit weighs one FP8 step, so adding it rounds, and leaves the count of steps in the low bits.
+    anchor = binade + ((23 - MANTISSA) << 23)
+    rounded = magnitude.to(tl.float32, bitcast=True) + anchor.to(tl.float32, bitcast=True)
+    code = rounded.to(tl.int32, bitcast=True) - anchor + ((binade - smallest_normal) >> (23 - MANTISSA))
+    return (tl.where(values != values, 0x7F, code) | ((bits >> 24) & 0x80)).to(tl.uint8)

@@ -2,22 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from ..configs.comm import CommConfig, config_or_default
-from ..toolchain.launcher import launch
 from .arguments import require_op, require_tensor
 from .catalog import codec_of, group_size_of
+from .packets import reference_unpack
 from .plan import default_tile
-from .stages import dequantize_stage, encode_tile, packet_at, quantize_stage, reduce_stage, store_packet
+from .stage_kernels import dequantize_into, quantize_rows, reduce_to_packets
 from .wire import Wire
-
-# Two programs fit on an SM. Without a limit of ours, ptxas may spill to fit more.
-STAGE_REGISTERS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,39 +34,20 @@ class Packed:
     @property
     def codes(self) -> torch.Tensor:
         """[groups, group size]. In a group that is not finite, they mean nothing."""
-        return self._section(0, self._wire.CODE_BYTES, self._wire.code_dtype, self._wire.GROUP)
+        wire = self._wire
+        codes = reference_unpack(self._packets[:, : wire.CODE_BYTES], wire.BITS)
+        return self._per_group(codes, wire.code_dtype, wire.GROUP)
 
     @property
     def scales(self) -> torch.Tensor | None:
         """[groups], or None if the codec has no scales."""
         wire, dtype = self._wire, self._wire.codec.scale_dtype
-        return self._section(wire.CODE_BYTES, wire.scale_bytes, dtype, 1)[:, 0] if dtype else None
+        section = self._packets[:, wire.CODE_BYTES : wire.CODE_BYTES + wire.scale_bytes]
+        return self._per_group(section, dtype, 1)[:, 0] if dtype else None
 
-    def _section(self, start: int, size: int, dtype: torch.dtype, per_group: int) -> torch.Tensor:
+    def _per_group(self, section: torch.Tensor, dtype: torch.dtype, count: int) -> torch.Tensor:
         groups = -(-self.shape.numel() // self._wire.GROUP)
-        return self._packets[:, start : start + size].flatten().view(dtype).view(-1, per_group)[:groups]
-
-
-@triton.jit
-def quantize_kernel(x_ptr: tl.tensor, numel: tl.int64, packets_ptr: tl.tensor, WIRE: tl.constexpr) -> None:
-    tile = tl.program_id(0)
-    quantize_stage(x_ptr, numel, tile, 1, packet_at(packets_ptr, tile, WIRE), WIRE)
-
-
-@triton.jit
-def reduce_kernel(
-    stacked_ptr: tl.tensor, count: tl.int64, packets_ptr: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr
-) -> None:
-    tile = tl.program_id(0)
-    total = reduce_stage(packet_at(stacked_ptr, tile, WIRE), tl.num_programs(0), count, AVERAGE, WIRE)
-    codes, scales = encode_tile(total, WIRE)
-    store_packet(packet_at(packets_ptr, tile, WIRE), codes, scales, WIRE)
-
-
-@triton.jit
-def dequantize_kernel(packets_ptr: tl.tensor, out_ptr: tl.tensor, numel: tl.int64, WIRE: tl.constexpr) -> None:
-    tile = tl.program_id(0)
-    dequantize_stage(packet_at(packets_ptr, tile, WIRE), out_ptr, numel, tile, 1, WIRE)
+        return section.flatten().view(dtype).view(-1, count)[:groups]
 
 
 def quantize(x: torch.Tensor, config: CommConfig | None = None) -> Packed:
@@ -81,8 +56,7 @@ def quantize(x: torch.Tensor, config: CommConfig | None = None) -> Packed:
     if x.device.type not in ("cpu", "cuda"):
         raise ValueError(f"x must be on the cpu or a cuda device, not on {x.device}")
     wire = stage_wire(config_or_default(config), x.dtype, x.device.type)
-    packets = _empty_packets(wire, -(-x.numel() // wire.TILE), x.device)
-    launch_per_tile(quantize_kernel, packets, wire, x.contiguous(), x.numel(), packets)
+    packets = quantize_rows(x.detach().contiguous().view(1, x.numel()), -(-x.numel() // wire.TILE), wire)[0]
     return Packed(x.shape, packets, wire)
 
 
@@ -94,11 +68,8 @@ def reduce_packed(inputs: Iterable[Packed], op: str = "sum") -> Packed:
         raise TypeError("inputs must be one or more results of `quantize`")
     if len({(part.shape, part.dtype, part._wire, part._packets.device) for part in parts}) > 1:
         raise ValueError("inputs must agree in shape, dtype, device, codec and group size")
-    first = parts[0]
-    packets = _empty_packets(first._wire, len(first._packets), first._packets.device)
     stacked = torch.stack([part._packets for part in parts])
-    launch_per_tile(reduce_kernel, packets, first._wire, stacked, len(parts), packets, op == "avg")
-    return replace(first, _packets=packets)
+    return replace(parts[0], _packets=reduce_to_packets(stacked, len(parts) if op == "avg" else None, parts[0]._wire))
 
 
 def dequantize(packed: Packed) -> torch.Tensor:
@@ -106,18 +77,10 @@ def dequantize(packed: Packed) -> torch.Tensor:
     if not isinstance(packed, Packed):
         raise TypeError(f"packed must be a result of `quantize`, not {type(packed).__name__}")
     out = torch.empty(packed.shape, dtype=packed.dtype, device=packed._packets.device)
-    launch_per_tile(dequantize_kernel, packed._packets, packed._wire, packed._packets, out, out.numel())
+    dequantize_into(packed._packets[None], out.view(1, out.numel()), packed._wire)
     return out
 
 
 def stage_wire(config: CommConfig, dtype: torch.dtype, device_type: str) -> Wire:
     group_size = group_size_of(config)
     return Wire(codec_of(config), dtype, group_size, default_tile(device_type, group_size))
-
-
-def _empty_packets(wire: Wire, tiles: int, device: torch.device) -> torch.Tensor:
-    return torch.empty(tiles, wire.PACKET_BYTES, dtype=torch.uint8, device=device)
-
-
-def launch_per_tile(kernel: Any, packets: torch.Tensor, wire: Wire, *args: Any) -> None:
-    launch(kernel, len(packets), *args, wire, num_warps=wire.num_warps, maxnreg=STAGE_REGISTERS)

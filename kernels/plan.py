@@ -1,16 +1,16 @@
 """Resolves a config into the launch that one call makes. Ranks that make the same call get the same plan."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from ..configs.algorithm import Algorithm
 from ..configs.comm import CommConfig, name_of
-from ..toolchain.specialization import Int32, Int64
 from . import layout
-from .catalog import algorithm_of, codec_of, group_size_of
+from .catalog import ALGORITHMS, algorithm_of, codec_of, group_size_of
+from .hierarchical import HIERARCHICAL
+from .one_shot import ONE_SHOT
 from .wire import DTYPES, Wire
 
 
@@ -19,13 +19,15 @@ class _Defaults(NamedTuple):
     chunk_bytes: int
     workspace_bytes: int
     spreads_small_messages: bool
+    one_shot_bytes: int  # The most that a rank may receive in a one-shot, unquantized, for "auto" to choose it.
+    network_chunk_bytes: int
 
 
 _DEFAULTS = {
     # A tile's temporaries stay in L1 and a ring in L2. More programs cost a thread each, so they wait for more chunks.
-    "cpu": _Defaults(2048, 256 << 10, 32 << 20, spreads_small_messages=False),
-    # 8 warps with 32 values per thread. These have not been tuned on a GPU.
-    "cuda": _Defaults(8192, 256 << 10, 128 << 20, spreads_small_messages=True),
+    "cpu": _Defaults(2048, 256 << 10, 32 << 20, False, one_shot_bytes=0, network_chunk_bytes=1 << 20),
+    # 8 warps with 32 values per thread. Kraken's crossover is 150 KB on 8 GPUs. None of this is tuned on a GPU.
+    "cuda": _Defaults(8192, 256 << 10, 128 << 20, True, one_shot_bytes=8 * 150_000, network_chunk_bytes=16 << 20),
 }
 _SMALLEST_TILE = 512
 _HALF_ALIGNMENT = 256
@@ -42,6 +44,10 @@ class Resources:
     default_sm: int
     max_sm: int
     workspace_bytes: int | None = None  # None: as much as it takes.
+    transport: str = "symmetric_memory"
+    transport_reason: str = ""
+    island_size: int | None = None  # What "auto" uses: the communicator's own setting, or the ranks of a machine.
+    numa_size: int | None = None  # What "hierarchical" uses without that.
 
     @property
     def half_bytes(self) -> int:
@@ -65,6 +71,8 @@ class Plan:
     reasons: tuple[str, ...]
     workspace_bytes: int
     wire_bytes: int
+    _collective: str = field(repr=False)
+    _numel: int = field(repr=False)  # Of a shard, where the collective has shards.
     _algorithm: Algorithm = field(repr=False)
     _wire: Wire = field(repr=False)
     _piece_tiles: int = field(repr=False)
@@ -72,9 +80,9 @@ class Plan:
     def __str__(self) -> str:
         config = self.config
         summary = (
-            f"{name_of(config.algorithm)} over {config.transport}, {name_of(config.codec)} in groups of "
-            f"{config.group_size}: {config.num_sm} program(s), chunks of {config.chunk_bytes} bytes, "
-            f"{self.wire_bytes} bytes sent per rank"
+            f"{self._collective} by {name_of(config.algorithm)} over {config.transport}, {name_of(config.codec)} in "
+            f"groups of {config.group_size}: {config.num_sm or 'any number of'} program(s), chunks of "
+            f"{config.chunk_bytes} bytes, {self.wire_bytes} bytes sent per rank"
         )
         return "\n- ".join([summary, *self.reasons])
 
@@ -83,27 +91,90 @@ def default_tile(device_type: str, group_size: int) -> int:
     return max(_DEFAULTS[device_type].tile, group_size)
 
 
-def plan_all_reduce(config: CommConfig, numel: int, dtype: torch.dtype, resources: Resources) -> Plan:
-    world_size, defaults = resources.world_size, _DEFAULTS[resources.device_type]
-    algorithm, group_size = algorithm_of(config), group_size_of(config)
-    if config.ranks_per_numa and world_size % config.ranks_per_numa:
-        raise ValueError(f"ranks_per_numa={config.ranks_per_numa} does not divide the {world_size} ranks")
+def plan_call(
+    config: CommConfig, numel: int, dtype: torch.dtype, resources: Resources, collective: str = "all_reduce"
+) -> Plan:
+    """`numel` is the input's length."""
+    world_size = resources.world_size
     reasons = ["one rank returns its input unquantized"] if world_size == 1 else []
-    if config.algorithm == "auto":
-        reasons.append(f"algorithm: {algorithm.name} sends the fewest bytes")
+    config, algorithm = _choose_path(config, numel * dtype.itemsize, resources, collective, reasons)
+    numel = numel // world_size if collective == "reduce_scatter" else numel
+    shards = world_size if algorithm.sharded else 1
+    # A chunk is counted in input, and a reduce-scatter reads a piece for every rank.
+    pieces = world_size if collective == "reduce_scatter" else shards
 
-    piece_values = (config.chunk_bytes or defaults.chunk_bytes) // (world_size * dtype.itemsize)
+    fused, defaults = resources.transport == "symmetric_memory", _DEFAULTS[resources.device_type]
+    wanted_bytes = config.chunk_bytes or (defaults.chunk_bytes if fused else defaults.network_chunk_bytes)
+    piece_values, group_size = wanted_bytes // (pieces * dtype.itemsize), group_size_of(config)
     tile = default_tile(resources.device_type, group_size)
-    while config.chunk_bytes and tile > max(piece_values, group_size, _SMALLEST_TILE):
+    while fused and config.chunk_bytes and tile > max(piece_values, group_size, _SMALLEST_TILE):
         tile //= 2
     wire = Wire(codec_of(config), dtype, group_size, tile)
-    piece_tiles = max(1, piece_values // tile)
+    tiles, piece_tiles = -(-numel // tile), max(1, piece_values // tile)
+    shard_tiles = -(-tiles // shards)
+    if tiles > _MOST_TILES:
+        raise ValueError(f"{numel} elements are more than the kernels can index")
+
+    programs, needed = None, 0
+    if fused:
+        unit_bytes = algorithm.slots * world_size * wire.PACKET_BYTES
+        programs, piece_tiles = _fit(config, resources, unit_bytes, piece_tiles, shard_tiles, reasons)
+        needed = _workspace_bytes(programs * piece_tiles * unit_bytes)
+    elif config.num_sm:
+        reasons.append("num_sm: not used, because the stage kernels take one program per tile")
+    chunk_bytes = piece_tiles * tile * pieces * dtype.itemsize
+    if config.chunk_bytes not in (None, chunk_bytes):
+        reasons.append(f"chunk_bytes: rounded to {pieces} piece(s) of whole tiles of {tile} values")
+    resolved = replace(config, group_size=group_size, chunk_bytes=chunk_bytes, num_sm=programs)
+
+    # A process group sends whole packets, and equal parts to every rank.
+    sent = tiles * (wire.CODE_BYTES + wire.scale_bytes) if fused else shard_tiles * shards * wire.PACKET_BYTES
+    wire_bytes = (2 if algorithm.sharded else 1) * (world_size - 1) * sent // shards
+    return Plan(resolved, tuple(reasons), needed, wire_bytes, collective, numel, algorithm, wire, piece_tiles)
+
+
+def _choose_path(
+    config: CommConfig, nbytes: int, resources: Resources, collective: str, reasons: list[str]
+) -> tuple[CommConfig, Algorithm]:
+    """Settles the transport, the islands and the algorithm."""
+    world_size, fused = resources.world_size, resources.transport == "symmetric_memory"
+    if config.transport not in ("auto", resources.transport):
+        raise ValueError(f"transport={config.transport!r} is not the communicator's, which is {resources.transport}")
+    if resources.transport_reason:
+        reasons.append(f"transport: {resources.transport_reason}")
+    island_size = config.ranks_per_numa or resources.island_size
+    if name_of(config.algorithm) == "hierarchical":
+        island_size = island_size or resources.numa_size
+    algorithm = algorithm_of(replace(config, ranks_per_numa=island_size), world_size)
+
+    if collective in ("reduce_scatter", "all_gather"):
+        algorithm = ONE_SHOT
+        reasons.append(f"algorithm: {collective} always makes one hop, whatever the islands")
+    elif algorithm is HIERARCHICAL:
+        reasons.append(f"algorithm: {world_size // (island_size or 1)} islands of {island_size} ranks")
+        if not fused and island_size != resources.island_size:
+            raise ValueError(f"over a process group, give ranks_per_numa={island_size} when making the communicator")
+    elif name_of(config.algorithm) == "hierarchical":
+        reasons.append("algorithm: flat, because the ranks form no islands of several ranks")
+    elif config.algorithm == "auto":
+        limit = _DEFAULTS[resources.device_type].one_shot_bytes // world_size
+        algorithm = ONE_SHOT if fused and nbytes < limit else algorithm
+        reasons.append(f"algorithm: one_shot waits once, and is chosen below {limit if fused else 0} bytes")
+    if not fused and algorithm not in ALGORITHMS.values():
+        raise ValueError(f"{algorithm} is a kernel that signals its peers, so it needs transport='symmetric_memory'")
+    choice = algorithm.name if algorithm in ALGORITHMS.values() else algorithm
+    return replace(config, algorithm=choice, transport=resources.transport, ranks_per_numa=island_size), algorithm
+
+
+def _fit(
+    config: CommConfig, resources: Resources, unit_bytes: int, piece_tiles: int, shard_tiles: int, reasons: list[str]
+) -> tuple[int, int]:
+    """The programs and the tiles per piece. `unit_bytes` is the workspace that one program needs per tile."""
     programs = min(config.num_sm or resources.default_sm, resources.max_sm)
     if config.num_sm and programs < config.num_sm:
         reasons.append(f"num_sm: capped at {programs}, because programs that spin must all be resident")
 
     # What the caller left open gives way to the workspace. What the caller asked for must fit.
-    unit_bytes = algorithm.slots * world_size * wire.PACKET_BYTES
     room = resources.half_bytes // unit_bytes
     if config.chunk_bytes is None:
         piece_tiles = max(1, min(piece_tiles, room // programs))
@@ -116,45 +187,26 @@ def plan_all_reduce(config: CommConfig, numel: int, dtype: torch.dtype, resource
             f"{resources.workspace_bytes}"
         )
 
-    tiles = -(-numel // tile)
-    shard_tiles = -(-tiles // world_size)
-    if config.chunk_bytes is None and defaults.spreads_small_messages:
+    if config.chunk_bytes is None and _DEFAULTS[resources.device_type].spreads_small_messages:
         piece_tiles = max(1, min(piece_tiles, -(-shard_tiles // programs)))
     chunks = max(1, -(-shard_tiles // piece_tiles))
     if chunks < programs:
         programs = chunks
         reasons.append(f"num_sm: the message has only {chunks} chunk(s)")
-    if chunks > programs * _MOST_CHUNKS or tiles > _MOST_TILES:
-        raise ValueError(f"{numel} elements make too many chunks to count: raise chunk_bytes or num_sm")
-
-    chunk_bytes = piece_tiles * tile * world_size * dtype.itemsize
-    if config.chunk_bytes not in (None, chunk_bytes):
-        reasons.append(f"chunk_bytes: rounded to whole tiles of {tile} values for each of {world_size} ranks")
-    resolved = replace(
-        config,
-        algorithm=algorithm.name if config.algorithm == "auto" else config.algorithm,
-        transport="symmetric_memory",
-        group_size=group_size,
-        chunk_bytes=chunk_bytes,
-        num_sm=programs,
-    )
-    needed = _workspace_bytes(programs * piece_tiles * unit_bytes)
-    wire_bytes = 2 * (world_size - 1) * tiles * (wire.CODE_BYTES + wire.scale_bytes) // world_size
-    return Plan(resolved, tuple(reasons), needed, wire_bytes, algorithm, wire, piece_tiles)
-
-
-def kernel_arguments(plan: Plan, numel: int, op: str) -> tuple[Any, ...]:
-    """An algorithm's arguments after its two tensors."""
-    return Int64(numel), Int32(plan._piece_tiles), tl.constexpr(op == "avg"), tl.constexpr(plan._wire)
+    if chunks > programs * _MOST_CHUNKS:
+        raise ValueError("the message has too many chunks to count: raise chunk_bytes or num_sm")
+    return programs, piece_tiles
 
 
 def workspace_for(config: CommConfig, resources: Resources) -> int:
     """A workspace that suits `config` at every length and dtype, and is no smaller than the device's default."""
-    needs = [_DEFAULTS[resources.device_type].workspace_bytes]
+    defaults, world_size = _DEFAULTS[resources.device_type], resources.world_size
+    needs = [defaults.workspace_bytes]
     if config.chunk_bytes or config.num_sm:
-        long_message = resources.max_sm * (config.chunk_bytes or _DEFAULTS[resources.device_type].chunk_bytes)
-        long_message = max(long_message, resources.max_sm * resources.world_size * default_tile("cuda", 1))
-        needs += [plan_all_reduce(config, long_message, dtype, resources).workspace_bytes for dtype in DTYPES]
+        # Enough elements to give every program a chunk, and few enough to be a one-shot.
+        long_message = resources.max_sm * max(config.chunk_bytes or defaults.chunk_bytes, world_size * defaults.tile)
+        lengths = (long_message, defaults.one_shot_bytes // world_size // 4)
+        needs += [plan_call(config, n, dtype, resources).workspace_bytes for n in lengths for dtype in DTYPES]
     return max(needs)
 
 

@@ -90,10 +90,11 @@ def workspace(comm: Comm, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def signal(comm: Comm, count: tl.tensor, channel: tl.tensor = 0, peers: tl.tensor = -1) -> None:
+def signal(comm: Comm, count: tl.tensor, channel: tl.constexpr = 0, peers: tl.tensor = -1) -> None:
     """Tells the same program on other ranks that this one has reached `count`, with all that it did so far.
 
-    Counts start at 1 in each call and must grow. `peers` has a bit per rank, and includes this rank by default.
+    Counts start at 1 in each call and must grow. `channel` is a constant below 8, and each has its own counts.
+    `peers` has a bit per rank, and includes this rank by default.
     """
     lane = thread_ids(MAX_RANKS)
     chosen = (lane < comm.world_size) & _has_bit(peers, lane)
@@ -104,7 +105,7 @@ def signal(comm: Comm, count: tl.tensor, channel: tl.tensor = 0, peers: tl.tenso
 
 
 @triton.jit
-def wait(comm: Comm, count: tl.tensor, channel: tl.tensor = 0, peers: tl.tensor = -1) -> tl.tensor:
+def wait(comm: Comm, count: tl.tensor, channel: tl.constexpr = 0, peers: tl.tensor = -1) -> tl.tensor:
     """Waits until the same program on `peers` has signalled `count`, and all ranks are known to make this call.
 
     Returns False if the call failed instead. The host will raise the reason; the kernel must stop signalling.
@@ -223,7 +224,7 @@ def _report(call: Call, notice: tl.tensor) -> None:
 
 
 @triton.jit
-def _watched_words(comm: Comm, channel: tl.tensor, peer: tl.tensor, role: tl.tensor) -> tl.tensor:
+def _watched_words(comm: Comm, channel: tl.constexpr, peer: tl.tensor, role: tl.tensor) -> tl.tensor:
     offset = _signature(peer, comm.number) + role
     offset = tl.where(role == _FLAG_LANE, _flag(channel, peer), offset)
     offset = tl.where(role == _NOTICE_LANE, _mailbox(peer) + NOTICE, offset)
@@ -255,7 +256,8 @@ def _signature(writer: tl.tensor, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _flag(channel: tl.tensor, writer: tl.tensor) -> tl.tensor:
+def _flag(channel: tl.constexpr, writer: tl.tensor) -> tl.tensor:
+    tl.static_assert((channel >= 0) & (channel < CHANNELS), "channel must be a constant from 0 to 7")
     return FLAGS + (tl.program_id(0) * CHANNELS + channel) * MAX_RANKS + writer
 
 

@@ -1,10 +1,14 @@
 """The pieces that every algorithm is made of.
 
 A tensor is cut into tiles of `WIRE.TILE` values, held as fp32 [groups, group size]. A tile travels as one packet.
+Between `load_tile` and `store_tile`, the values of a rotated codec are rotated.
 """
 
 import triton
 import triton.language as tl
+
+from .packets import load_packet, packet_at, store_packet, tile_offsets
+from .rotation import rotate, unrotate
 
 
 @triton.jit
@@ -19,16 +23,22 @@ def quantize_stage(
 
 @triton.jit
 def reduce_stage(
-    packet_ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr
+    packet_ptr: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    divisor: tl.tensor,
+    AVERAGE: tl.constexpr,
+    WIRE: tl.constexpr,
 ) -> tl.tensor:
-    """Adds up `count` packets that lie `stride` packets apart, in that order, into one tile."""
+    """Adds up `count` packets that lie `stride` packets apart, in that order. With `AVERAGE` it divides the sum."""
     # Negative zero is the only start that changes no sum.
     total = tl.full((WIRE.ROWS, WIRE.GROUP), -(2**31), tl.int32).to(tl.float32, bitcast=True)
     # Unrolling lets a GPU have two loads in flight.
     for index in tl.range(count, loop_unroll_factor=2):
-        total += load_packet(packet_at(packet_ptr, tl.cast(index, tl.int64) * stride, WIRE), WIRE)
+        codes, scales = load_packet(packet_at(packet_ptr, tl.cast(index, tl.int64) * stride, WIRE), WIRE)
+        total += WIRE.DECODE(codes, scales)
     if AVERAGE:
-        total = tl.div_rn(total, tl.cast(count, tl.float32))
+        total = tl.div_rn(total, tl.cast(divisor, tl.float32))
     return total
 
 
@@ -38,78 +48,64 @@ def dequantize_stage(
 ) -> None:
     """Decodes consecutive packets into `tiles` tiles of a tensor, from tile `first` on."""
     for tile in range(tiles):
-        store_tile(out_ptr, numel, first + tile, load_packet(packet_at(packets_ptr, tile, WIRE), WIRE), WIRE)
+        codes, scales = load_packet(packet_at(packets_ptr, tile, WIRE), WIRE)
+        store_tile(out_ptr, numel, first + tile, WIRE.DECODE(codes, scales), WIRE)
+
+
+@triton.jit
+def copy_stage(source_ptr: tl.tensor, target_ptr: tl.tensor, tiles: tl.tensor, WIRE: tl.constexpr) -> None:
+    """Passes consecutive packets on unchanged."""
+    for tile in range(tiles):
+        codes, scales = load_packet(packet_at(source_ptr, tile, WIRE), WIRE)
+        store_packet(packet_at(target_ptr, tile, WIRE), codes, scales, WIRE)
 
 
 @triton.jit
 def poison(out_ptr: tl.tensor, numel: tl.tensor, first: tl.tensor, tiles: tl.tensor, WIRE: tl.constexpr) -> None:
     """Fills tiles with NaN, so that the output of a failed call cannot pass for a result."""
     for tile in range(tiles):
-        store_tile(out_ptr, numel, first + tile, tl.full((WIRE.ROWS, WIRE.GROUP), float("nan"), tl.float32), WIRE)
+        _write(out_ptr, numel, first + tile, tl.full((WIRE.ROWS, WIRE.GROUP), float("nan"), tl.float32), WIRE)
+
+
+@triton.jit
+def encode_tile(values: tl.tensor, WIRE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's codes and scales, as a peer would find them in its packet."""
+    codes, scales = WIRE.ENCODE(values)
+    if WIRE.SCALE_DTYPE is not None:
+        scales = scales.to(WIRE.SCALE_DTYPE)
+    else:
+        scales = tl.full((WIRE.ROWS,), 1.0, tl.float32)
+    codes = codes.to(WIRE.CODE_DTYPE)
+    if WIRE.BITS < 8:
+        codes &= (1 << WIRE.BITS) - 1
+    return codes, scales
 
 
 @triton.jit
 def load_tile(x_ptr: tl.tensor, numel: tl.tensor, tile: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
     """Reads one tile, with zeros past the tensor's end."""
     start = tl.cast(tile, tl.int64) * WIRE.TILE
-    offsets = _tile_offsets(WIRE)
+    offsets = tile_offsets(WIRE)
     # A mask on a run-time length would make every access one element wide, so only the last tile has one.
     if start + WIRE.TILE <= numel:
         values = tl.load(x_ptr + start + offsets)
     else:
         values = tl.load(x_ptr + start + offsets, mask=offsets < (numel - start).to(tl.int32), other=0.0)
-    return values.to(tl.float32)
+    return rotate(values.to(tl.float32), WIRE)
 
 
 @triton.jit
 def store_tile(out_ptr: tl.tensor, numel: tl.tensor, tile: tl.tensor, values: tl.tensor, WIRE: tl.constexpr) -> None:
     """Rounds one tile to the tensor's dtype and writes it, up to the tensor's end."""
+    _write(out_ptr, numel, tile, unrotate(values, WIRE), WIRE)
+
+
+@triton.jit
+def _write(out_ptr: tl.tensor, numel: tl.tensor, tile: tl.tensor, values: tl.tensor, WIRE: tl.constexpr) -> None:
     start = tl.cast(tile, tl.int64) * WIRE.TILE
-    offsets = _tile_offsets(WIRE)
+    offsets = tile_offsets(WIRE)
     rounded = values.to(out_ptr.dtype.element_ty)
     if start + WIRE.TILE <= numel:
         tl.store(out_ptr + start + offsets, rounded)
     else:
         tl.store(out_ptr + start + offsets, rounded, mask=offsets < (numel - start).to(tl.int32))
-
-
-@triton.jit
-def encode_tile(values: tl.tensor, WIRE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's codes and scales, in the types that they travel in."""
-    codes, scales = WIRE.ENCODE(values)
-    if WIRE.SCALE_DTYPE is not None:
-        scales = scales.to(WIRE.SCALE_DTYPE)
-    return codes.to(WIRE.CODE_DTYPE), scales
-
-
-@triton.jit
-def packet_at(packets_ptr: tl.tensor, index: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
-    return packets_ptr + tl.cast(index, tl.int64) * WIRE.PACKET_BYTES
-
-
-@triton.jit
-def store_packet(packet_ptr: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIRE: tl.constexpr) -> None:
-    tl.store(packet_ptr.to(tl.pointer_type(WIRE.CODE_DTYPE)) + _tile_offsets(WIRE), codes)
-    if WIRE.SCALE_DTYPE is not None:
-        tl.store(_scale_pointers(packet_ptr, WIRE), scales)
-
-
-@triton.jit
-def load_packet(packet_ptr: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
-    """Reads and decodes one packet."""
-    codes = tl.load(packet_ptr.to(tl.pointer_type(WIRE.CODE_DTYPE)) + _tile_offsets(WIRE))
-    if WIRE.SCALE_DTYPE is not None:
-        scales = tl.load(_scale_pointers(packet_ptr, WIRE))
-    else:
-        scales = tl.full((WIRE.ROWS,), 1.0, tl.float32)
-    return WIRE.DECODE(codes, scales)
-
-
-@triton.jit
-def _scale_pointers(packet_ptr: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
-    return (packet_ptr + WIRE.CODE_BYTES).to(tl.pointer_type(WIRE.SCALE_DTYPE)) + tl.arange(0, WIRE.ROWS)
-
-
-@triton.jit
-def _tile_offsets(WIRE: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, WIRE.ROWS)[:, None] * WIRE.GROUP + tl.arange(0, WIRE.GROUP)[None, :]

@@ -14,30 +14,27 @@ import triton
 import triton.language as tl
 
 from ..configs.algorithm import Algorithm
-from .chunks import Cut, cut_message, peer_in_turn, piece, slot
-from .flat_reference import flat_error_bound, flat_reference
+from .chunks import RING_SLOTS, Cut, Message, cut_message, in_turn, piece, slot
+from .moves import broadcast_tile, gather
+from .packets import packet_at
+from .reference_sums import flat_error_bound, flat_reference
 from .signalling import Comm, signal, wait
-from .stages import dequantize_stage, encode_tile, packet_at, poison, quantize_stage, reduce_stage, store_packet
+from .stages import quantize_stage, reduce_stage
 
-RING_SLOTS = tl.constexpr(3)
+PIECES = tl.constexpr(0)
+SUMS = tl.constexpr(1)
 
 
 @triton.jit
 def two_shot_kernel(
-    comm: Comm,
-    x_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    numel: tl.tensor,
-    piece_tiles: tl.tensor,
-    AVERAGE: tl.constexpr,
-    WIRE: tl.constexpr,
+    comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, AVERAGE: tl.constexpr, WIRE: tl.constexpr
 ) -> None:
-    cut = cut_message(comm, numel, piece_tiles, WIRE)
+    cut = cut_message(message, comm.world_size, WIRE)
     ok = comm.ok
     # Hoisting every stage's constants out of this loop would spill registers.
     for step in tl.range(cut.chunks + 2, disable_licm=True):
         if ok & (step < cut.chunks):
-            scatter(comm, cut, step, x_ptr, numel, WIRE)
+            scatter(comm, cut, step, x_ptr, WIRE)
         if ok & (step >= 1):
             ok = wait(comm, step)
         if ok & (step <= cut.chunks):
@@ -45,43 +42,26 @@ def two_shot_kernel(
                 reduce(comm, cut, step - 1, AVERAGE, WIRE)
             signal(comm, step + 1)
         if step >= 2:
-            gather(comm, cut, step - 2, out_ptr, numel, ok, WIRE)
+            gather(comm, cut, SUMS, step - 2, out_ptr, ok, WIRE)
 
 
 @triton.jit
-def scatter(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, numel: tl.tensor, WIRE: tl.constexpr) -> None:
-    """Quantizes each piece of a chunk into its owner's first ring."""
+def scatter(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, WIRE: tl.constexpr) -> None:
+    """Quantizes each piece of a chunk into its owner's ring."""
     for turn in range(comm.world_size):
-        owner = peer_in_turn(comm, turn)
+        owner = in_turn(comm.rank, turn, comm.world_size)
         first, tiles = piece(cut, chunk, owner)
-        quantize_stage(x_ptr, numel, first, tiles, slot(comm, cut, owner, chunk % RING_SLOTS, comm.rank, WIRE), WIRE)
+        quantize_stage(x_ptr, cut.numel, first, tiles, slot(comm, cut, owner, PIECES, chunk, comm.rank, WIRE), WIRE)
 
 
 @triton.jit
 def reduce(comm: Comm, cut: Cut, chunk: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr) -> None:
-    """Adds up what arrived for this rank's piece, and quantizes the sum into every rank's second ring."""
+    """Adds up what arrived for this rank's piece, and sends the sum to every rank."""
     _, tiles = piece(cut, chunk, comm.rank)
-    arrived_ptr = slot(comm, cut, comm.rank, chunk % RING_SLOTS, 0, WIRE)
+    arrived_ptr, ranks = slot(comm, cut, comm.rank, PIECES, chunk, 0, WIRE), comm.world_size
     for tile in range(tiles):
-        total = reduce_stage(packet_at(arrived_ptr, tile, WIRE), cut.piece_tiles, comm.world_size, AVERAGE, WIRE)
-        codes, scales = encode_tile(total, WIRE)
-        for turn in range(comm.world_size):
-            sums_ptr = slot(comm, cut, peer_in_turn(comm, turn), RING_SLOTS + chunk % RING_SLOTS, comm.rank, WIRE)
-            store_packet(packet_at(sums_ptr, tile, WIRE), codes, scales, WIRE)
-
-
-@triton.jit
-def gather(
-    comm: Comm, cut: Cut, chunk: tl.tensor, out_ptr: tl.tensor, numel: tl.tensor, ok: tl.tensor, WIRE: tl.constexpr
-) -> None:
-    """Dequantizes every owner's sum into the output. The owner reads the same bytes as its peers."""
-    for owner in range(comm.world_size):
-        first, tiles = piece(cut, chunk, owner)
-        if ok:
-            sums_ptr = slot(comm, cut, comm.rank, RING_SLOTS + chunk % RING_SLOTS, owner, WIRE)
-            dequantize_stage(sums_ptr, out_ptr, numel, first, tiles, WIRE)
-        else:
-            poison(out_ptr, numel, first, tiles, WIRE)
+        total = reduce_stage(packet_at(arrived_ptr, tile, WIRE), cut.piece_tiles, ranks, ranks, AVERAGE, WIRE)
+        broadcast_tile(comm, cut, SUMS, chunk, tile, total, WIRE)
 
 
 TWO_SHOT = Algorithm(

@@ -22,23 +22,24 @@ class Wire:
         self.codec = codec
         self.dtype = dtype
         self.code_dtype = torch.uint8 if codec.bits else dtype
-        self.bits = codec.bits or 8 * dtype.itemsize
+        self.BITS = codec.bits or 8 * dtype.itemsize
         self.ENCODE, self.DECODE = codec.encode, codec.decode
         self.TILE, self.GROUP, self.ROWS = tile, group_size, tile // group_size
+        self.ROTATED, self.GROUP_LOG2 = codec.rotated, group_size.bit_length() - 1
         self.CODE_DTYPE = _WIRE_DTYPES[self.code_dtype]
         self.SCALE_DTYPE = _WIRE_DTYPES[codec.scale_dtype] if codec.scale_dtype else None
-        self.CODE_BYTES = tile * self.bits // 8
+        self.CODE_BYTES = tile * self.BITS // 8
         self.scale_bytes = self.ROWS * codec.scale_dtype.itemsize if codec.scale_dtype else 0
         self.PACKET_BYTES = self.CODE_BYTES + -(-self.scale_bytes // 16) * 16
         # What decides the bits of a result. The tile does not.
         sources = [source_digest(function) for function in (codec.encode, codec.decode)]
-        self.numerics = f"{sources} {self.bits} {self.SCALE_DTYPE} {group_size}"
+        self.numerics = f"{sources} {self.BITS} {self.ROTATED} {self.SCALE_DTYPE} {group_size}"
         self.cache_key = hashlib.sha256(f"{self.numerics} {self.CODE_DTYPE} {tile}".encode()).hexdigest()
 
     @property
     def num_warps(self) -> int:
         """Enough values per thread for a 16-byte store of codes, and enough registers per thread not to spill."""
-        return max(1, min(8, self.TILE * min(self.bits, 8) // 8 // (16 * 32)))
+        return max(1, min(8, self.TILE * (4 if self.BITS < 8 else 8) // 8 // (16 * 32)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Wire) and self.cache_key == other.cache_key

@@ -9,11 +9,13 @@ from ..configs.checks import require_callable, require_positive_int
 from ..configs.comm import CommConfig, config_or_default
 from ..kernels import layout
 from ..kernels.signalling import Call, entry_kernel
+from ..toolchain.check.detector import Detector
 from ..toolchain.check.scheduler import Scheduler
 from ..toolchain.check.shadow import Region
 from ..toolchain.launcher import replacement_loader
 from ..toolchain.specialization import Specialization, leaves
 from .communicator import Communicator
+from .link import Link
 from .ranks import run_ranks
 from .teams import ThreadTeam
 
@@ -34,6 +36,29 @@ def check(
     `seed` picks the schedule; even and odd seeds stress different things, so try one of each.
     At most `resident_programs` programs of a launch run at once, as on a GPU of that size.
     """
+    return _run_watched(fn, world_size, config, seed, resident_programs, workspace_bytes)[0]
+
+
+def traffic(fn: Callable[[Communicator], Any], world_size: int = 4, config: CommConfig | None = None) -> torch.Tensor:
+    """The payload bytes that each rank really stores into each rank's workspace, as [sender, receiver].
+
+    It counts the stores of a run under `check`. Signals are left out.
+    """
+    matrix = torch.zeros(world_size, world_size, dtype=torch.int64)
+    for (rank, region), count in _run_watched(fn, world_size, config, 0, 256, None)[1].bytes_written.items():
+        if region.owner is not None:
+            matrix[rank, region.owner] += count
+    return matrix
+
+
+def _run_watched(
+    fn: Callable[[Communicator], Result],
+    world_size: int,
+    config: CommConfig | None,
+    seed: int,
+    resident_programs: int,
+    workspace_bytes: int | None,
+) -> tuple[list[Result], Detector]:
     require_callable("fn", fn)
     require_positive_int("world_size", world_size)
     if not isinstance(seed, int):
@@ -43,7 +68,9 @@ def check(
     scheduler = Scheduler(world_size, seed, resident_programs, timeout_s, _describe_launch)
 
     def watched(comm: Communicator) -> Result:
-        replacement_loader.set(scheduler.loader(comm.rank))
+        replacement_loader.set(loader := scheduler.loader(comm.rank))
+        if isinstance(comm._transport, Link):
+            comm._transport.loader = loader  # Threads that the rank starts do not inherit its context.
         try:
             result = fn(comm)
             comm.close()
@@ -60,7 +87,7 @@ def check(
         raise
     if fault := scheduler.close():
         raise fault
-    return results
+    return results, scheduler.detector
 
 
 def _describe_launch(specialization: Specialization, args: Sequence[Any]) -> tuple[str, list[Region]]:
@@ -77,12 +104,12 @@ def _describe_launch(specialization: Specialization, args: Sequence[Any]) -> tup
 
 
 def _communicator_regions(call: Call) -> Iterator[Region]:
-    def label(offset: int, word: int | None) -> str | None:
-        return _label_workspace(offset, word, call.workspace_bytes)
-
+    """Of each workspace, a call may touch the control words and its own half of the data."""
+    number = int(call.local_ptr[layout.COUNTERS.value])
     for rank, start in enumerate(call.addresses_ptr.tolist()):
-        end, data = start + call.local_ptr.nbytes, start + layout.CONTROL_BYTES
-        yield Region(f"rank {rank}'s workspace", start, end, start, data, label)
+        data = start + layout.CONTROL_BYTES + number % 2 * call.workspace_bytes
+        yield Region(f"rank {rank}'s workspace", data, data + call.workspace_bytes, start, number, rank)
+        yield Region(f"rank {rank}'s control words", start, start + layout.CONTROL_BYTES, start, label=_label_control)
     yield _tensor_region("the table of workspaces", call.addresses_ptr)
     yield _tensor_region("the status words", call.status_ptr)
 
@@ -93,12 +120,9 @@ def _tensor_region(name: str, tensor: torch.Tensor) -> Region:
     return Region(name, tensor.data_ptr(), tensor.data_ptr() + nbytes, tensor.untyped_storage().data_ptr())
 
 
-def _label_workspace(offset: int, word: int | None, half_bytes: int) -> str | None:
+def _label_control(offset: int, word: int | None) -> str | None:
     """With a word, it describes what a waiting program sees, and is empty for words that no wait is held up by."""
     index = offset // 8
-    if index >= layout.DATA.value:
-        half, byte = divmod(offset - layout.CONTROL_BYTES, half_bytes)
-        return f"byte {byte} of the data of {'odd' if half else 'even'} calls" if word is None else None
     if index >= layout.FLAGS.value:
         line, writer = divmod(index - layout.FLAGS.value, layout.MAX_RANKS.value)
         flag = f"the flag from rank {writer} on channel {line % layout.CHANNELS.value}"

@@ -1,26 +1,26 @@
 """One rank's connection to its peers: it launches signalling kernels, and turns their failures into errors."""
 
 import copy
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from ..kernels import layout
-from ..kernels.plan import Resources
+from ..kernels.plan import Plan, Resources
 from ..kernels.signalling import Call
-from ..kernels.specializations import specialize_leave
-from ..toolchain.launcher import load
+from ..kernels.specializations import collective_kernel, specialize_collective, specialize_idle, specialize_leave
+from ..toolchain.launcher import Executable, load
 from ..toolchain.specialization import Int32, Int64, Specialization
 from .errors import CallMismatchError, CommAbortedError, CommError, CommTimeoutError, name_ranks
+from .heartbeat import heartbeat
 from .memory import SymmetricMemory
+from .queues import on_stream
 from .signature import describe_mismatch
 from .teams import Team, ThreadTeam
 
-_HEARTBEAT_S = 0.02
 _GRACE_S = 0.3
 _STATUS_NOTICE, _STATUS_ABORT = layout.STATUS_NOTICE.value, layout.STATUS_ABORT.value
 
@@ -31,6 +31,7 @@ class Link:
     ) -> None:
         self._team, self._device, self._resources, self._threads = team, device, resources, threads
         self.memory = memory
+        self._rank = team.rank % resources.world_size  # A link may span just one island of the team.
         self.addresses = torch.tensor([workspace.data_ptr() for workspace in memory.workspaces], device=device)
         self.status = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         self._status = self.status.numpy()
@@ -38,6 +39,8 @@ class Link:
         self._beats = 0
         self._failed_at = 0.0
         self._shares_gpu = device.type == "cuda" and isinstance(team, ThreadTeam)
+        self._neighbours: list[Link] = team.gather(self, team.default_timeout_s) if self._shares_gpu else []
+        self.loader: Callable[[Specialization], Executable] | None = None  # The race checker's.
         # Host messages to the peers must not queue behind this rank's own spinning kernel.
         self._mail_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         if self._mail_stream:
@@ -49,18 +52,17 @@ class Link:
         self, specialization: Specialization, signature: tuple[int, ...], programs: int, timeout_s: float
     ) -> Callable[[tuple[Any, ...]], None]:
         """Compiles and loads what `specialize_call` described. Returns a function that launches it with arguments."""
-        call, executable = self._call(signature, timeout_s), load(specialization, self._device, self._compiling)
+        call, executable = self._call(signature, timeout_s), self._load(specialization)
         grid, threads, watch = (programs, 1, 1), min(programs, self._threads), self._watch_for_failure
 
         def launch(args: tuple[Any, ...]) -> None:
             try:
-                # On a shared GPU, a rank that still loads or allocates could block behind a peer that already spins.
                 meets = self._shares_gpu and not torch.cuda.is_current_stream_capturing()
                 if meets:
-                    self._team.gather(None, timeout_s)
+                    self._meet_on_the_host(timeout_s)
                 executable(grid, (call, args, None), threads, watch)
                 if meets:
-                    self._team.gather(None, timeout_s)
+                    self._meet_on_the_host(timeout_s)
             except BaseException as error:
                 # The peers would otherwise wait out their timeout for the rest of this call.
                 self.abort(error if isinstance(error, CommError) else None)
@@ -68,10 +70,28 @@ class Link:
 
         return launch
 
-    def leave(self, signature: tuple[int, ...]) -> None:
-        """Tells the peers that no further call will come, without waiting for them."""
-        args = (self._call(signature, 0),)
-        load(specialize_leave(), self._device, self._compiling)((1, 1, 1), args)
+    def bind_collective(
+        self, plan: Plan, op: str, aligned: Sequence[bool], signature: tuple[int, ...]
+    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        programs, timeout_s, (_, rest) = plan.config.num_sm, plan.config.timeout_s, collective_kernel(plan, op)
+        assert programs and timeout_s
+        launch = self.bind(specialize_collective(plan, op, aligned), signature, programs, timeout_s)
+        return lambda source, target: launch((source, target, *rest))
+
+    def bind_meeting(self, signature: tuple[int, ...], timeout_s: float) -> Callable[[], None]:
+        launch = self.bind(specialize_idle(), signature, 1, timeout_s)
+        return lambda: launch(())
+
+    def say_goodbye(self, signature: tuple[int, ...], timeout_s: float) -> None:
+        """Tells the peers that no further call will come. Ranks that share a GPU learn it at their next meeting."""
+        if self._device.type == "cpu":
+            self._load(specialize_leave())((1, 1, 1), (self._call(signature, 0),))
+        elif not self._shares_gpu:
+            # Freed GPU memory may be handed out again, so the peers must be past their last write to it.
+            self.bind_meeting(signature, timeout_s)()
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return heartbeat(self._beat)
 
     @property
     def failed(self) -> bool:
@@ -95,18 +115,21 @@ class Link:
     def abort(self, cause: CommError | None = None) -> None:
         self.flag_abort()
         if not self.failed:
-            notice = layout.ABORTED.value << layout.CAUSE_SHIFT.value | self._team.rank << layout.AUTHOR_SHIFT.value
+            notice = layout.ABORTED.value << layout.CAUSE_SHIFT.value | self._rank << layout.AUTHOR_SHIFT.value
             self._error = cause
             self._status[_STATUS_NOTICE] = notice
             self._post(layout.NOTICE.value, notice)
 
+    def _load(self, specialization: Specialization) -> Executable:
+        return self.loader(specialization) if self.loader else load(specialization, self._device, self.compiling)
+
     def _call(self, signature: tuple[int, ...], timeout_s: float) -> Call:
         return Call(
             addresses_ptr=self.addresses,
-            local_ptr=self.memory.workspaces[self._team.rank],
+            local_ptr=self.memory.workspaces[self._rank],
             status_ptr=self.status,
-            rank=Int32(self._team.rank),
-            world_size=Int32(self._team.size),
+            rank=Int32(self._rank),
+            world_size=Int32(self._resources.world_size),
             workspace_bytes=Int64(self._resources.half_bytes),
             timeout_ns=Int64(timeout_s * 1e9),
             signature=signature,
@@ -121,39 +144,40 @@ class Link:
                 self.raise_if_failed()
 
     def _post(self, word: int, value: int) -> None:
-        with torch.inference_mode(), torch.cuda.stream(self._mail_stream) if self._mail_stream else nullcontext():
+        with torch.inference_mode(), on_stream(self._mail_stream):
             for workspace in self.memory.workspaces:
-                _mailbox(workspace, self._team.rank)[word].fill_(value)
+                _mailbox(workspace, self._rank)[word].fill_(value)
 
-    @contextmanager
-    def _compiling(self) -> Iterator[None]:
-        """Holds the peers' deadlines off with a heartbeat, which, unlike a flag, stops if this process dies."""
-        done = threading.Event()
+    def _beat(self) -> None:
+        self._beats += 1
+        self._post(layout.HEARTBEAT.value, self._beats)
 
-        def beat() -> None:
-            while not done.wait(_HEARTBEAT_S):
-                self._beats += 1
-                self._post(layout.HEARTBEAT.value, self._beats)
+    def _meet_on_the_host(self, timeout_s: float) -> None:
+        """On a shared GPU, a rank that still loads or allocates could block behind a peer that already spins."""
+        assert isinstance(self._team, ThreadTeam)
+        self._team.gather(None, timeout_s, self._raise_if_any_rank_failed)
 
-        heart = threading.Thread(target=beat, name="thinreduce-heartbeat", daemon=True)
-        heart.start()
-        try:
-            yield
-        finally:
-            done.set()
-            heart.join()
+    def _raise_if_any_rank_failed(self) -> None:
+        for link in self._neighbours:
+            link.raise_if_failed()
 
     def _explain(self, notice: int) -> CommError:
         cause, author = notice >> layout.CAUSE_SHIFT.value, notice >> layout.AUTHOR_SHIFT.value & 0xFF
         if cause == layout.ABORTED.value:
             return CommAbortedError(f"rank {author} aborted the communicator")
         if cause == layout.TIMED_OUT.value:
-            missing = [rank for rank in range(self._team.size) if notice >> rank & 1]
+            missing = [rank for rank in range(self._resources.world_size) if notice >> rank & 1]
             return CommTimeoutError(f"rank {author} timed out waiting for {name_ranks(missing)}", missing)
         words = layout.SIGNATURE_WORDS.value
         start = (notice >> layout.PARITY_SHIFT.value & 1) * words
-        mailboxes = [_mailbox(self.memory.workspaces[author], writer) for writer in range(self._team.size)]
-        published = [mailbox[start : start + words].tolist() for mailbox in mailboxes]
+        mailboxes = [_mailbox(self.memory.workspaces[author], writer) for writer in range(self._resources.world_size)]
+        tagged = [mailbox[start : start + words].tolist() for mailbox in mailboxes]
+        tag = 2**layout.TAG_BITS.value
+        # A rank whose tag differs had not reached this call.
+        arrived = [
+            rank for rank, row in enumerate(tagged) if all((word - tagged[author][0]) % tag == 0 for word in row)
+        ]
+        published = {rank: [word // tag for word in tagged[rank]] for rank in (author, *arrived)}
         return CallMismatchError(describe_mismatch(published, author))
 
 

@@ -5,12 +5,16 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 
 from ..kernels.layout import DATA
 from .errors import CommSetupError
 from .teams import ProcessTeam, Team
+
+_island_groups: WeakKeyDictionary[dist.ProcessGroup, dict[range, Any]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -19,8 +23,10 @@ class SymmetricMemory:
     keep_alive: Any = None
 
 
-def allocate(team: Team, device: torch.device, nbytes: int, timeout_s: float) -> SymmetricMemory:
-    """Succeeds on all ranks, or raises on all of them with the reason of the rank that failed."""
+def allocate(team: Team, device: torch.device, nbytes: int, timeout_s: float, island_size: int) -> SymmetricMemory:
+    """Connects each run of `island_size` ranks. It succeeds on all ranks, or raises on all with a rank's reason."""
+    first = team.rank // island_size * island_size
+    island = range(first, first + island_size)
 
     def together(action: str, attempt: Callable[[], Any]) -> list[Any]:
         try:
@@ -30,14 +36,14 @@ def allocate(team: Team, device: torch.device, nbytes: int, timeout_s: float) ->
         outcomes = team.gather(outcome, timeout_s)
         if failures := [f"rank {rank} could not {action}: {why}" for rank, (_, why) in enumerate(outcomes) if why]:
             raise CommSetupError("; ".join(failures))
-        return [value for value, _ in outcomes]
+        return [outcomes[rank][0] for rank in island]
 
     words = -(-nbytes // 8)
     if not isinstance(team, ProcessTeam) or team.size == 1:
         return _between_threads(together, team, device, words)
     if device.type == "cuda":
-        return _between_gpus(together, team, device, words)
-    return _between_processes(together, team, words)
+        return _between_gpus(together, team, island, device, words)
+    return _between_processes(together, island_size, words)
 
 
 _Together = Callable[[str, Callable[[], Any]], list[Any]]
@@ -57,15 +63,15 @@ def _between_threads(together: _Together, team: Team, device: torch.device, word
     return SymmetricMemory(together("allocate its workspace", create) if team.size > 1 else [create()])
 
 
-def _between_processes(together: _Together, team: Team, words: int) -> SymmetricMemory:
+def _between_processes(together: _Together, ranks: int, words: int) -> SymmetricMemory:
     """Uses files without a name, which peers open through /proc. Not even SIGKILL can leave one behind."""
     descriptors: list[int] = []
     workspaces: list[torch.Tensor] = []
 
     def create() -> tuple[str, str]:
         # The kernel would kill a process before it refused such a file.
-        if 8 * words * team.size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
-            raise MemoryError(f"{team.size} workspaces of {8 * words} bytes would take over half the machine's memory")
+        if 8 * words * ranks > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
+            raise MemoryError(f"{ranks} workspaces of {8 * words} bytes would take over half the machine's memory")
         name = f"thinreduce-{os.urandom(16).hex()}"
         descriptors.append(os.memfd_create(name))
         # Reserving the pages now turns a shortage into an error, where touching them later would be a SIGBUS.
@@ -89,7 +95,9 @@ def _between_processes(together: _Together, team: Team, words: int) -> Symmetric
     return SymmetricMemory(workspaces)
 
 
-def _between_gpus(together: _Together, team: ProcessTeam, device: torch.device, words: int) -> SymmetricMemory:
+def _between_gpus(
+    together: _Together, team: ProcessTeam, island: range, device: torch.device, words: int
+) -> SymmetricMemory:
     import torch.distributed._symmetric_memory as symmetric_memory
 
     owners: list[Any] = []
@@ -100,16 +108,26 @@ def _between_gpus(together: _Together, team: ProcessTeam, device: torch.device, 
         _cleared(owners[0])
 
     def map_all() -> None:
-        handle = symmetric_memory.rendezvous(owners[0], team.group)
+        group = team.group if len(island) == team.size else _island_group(team, island)
+        handle = symmetric_memory.rendezvous(owners[0], group)
         if handle is None:
             raise RuntimeError("the rendezvous returned no handle")
         owners.append(handle)
         # A pooled tensor need not start its allocation, and `get_buffer` does not add that offset.
-        offset = (owners[0].data_ptr() - handle.buffer_ptrs[team.rank]) // 8
-        workspaces.extend(handle.get_buffer(rank, (words,), torch.int64, offset) for rank in range(team.size))
+        offset = (owners[0].data_ptr() - handle.buffer_ptrs[island.index(team.rank)]) // 8
+        workspaces.extend(handle.get_buffer(rank, (words,), torch.int64, offset) for rank in range(len(island)))
 
     with torch.cuda.device(device):
         # The rendezvous can hang if any rank stays away, so it starts only when all of them have their memory.
         together("allocate symmetric memory", create)
         together("map its peers' memory", map_all)
     return SymmetricMemory(workspaces, owners)
+
+
+def _island_group(team: ProcessTeam, island: range) -> Any:
+    """The rendezvous needs a registered group, and uses only its store. One serves all communicators of these ranks."""
+    groups = _island_groups.setdefault(team.group, {})
+    if island not in groups:
+        ranks = [dist.get_global_rank(team.group, rank) for rank in island]
+        groups[island] = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+    return groups[island]

@@ -4,8 +4,9 @@ The communicator's lock is held around `run` and `submit`.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -92,7 +93,7 @@ class CudaQueue:
 
     def submit(self, action: Callable[[], None], result: Any, tensors: Sequence[torch.Tensor]) -> Work:
         self._side.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._side):
+        with on_stream(self._side):
             self.run(action)
         for tensor in tensors:
             tensor.record_stream(self._side)
@@ -114,7 +115,7 @@ class CudaQueue:
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
+    with on_stream(stream):
         return torch.cuda.is_current_stream_capturing()
 
 
@@ -128,3 +129,13 @@ class _CudaWork:
 
     def is_completed(self) -> bool:
         return self._done.query()
+
+
+@contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Like `torch.cuda.stream`, which in a new thread would return to GPU 0 afterwards, and make a context there."""
+    if stream is None:
+        yield
+        return
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield

@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +14,7 @@ from ..configs.comm import CommConfig, config_or_default
 from ..kernels.layout import MAX_RANKS
 from .communicator import Communicator
 from .errors import CommAbortedError
+from .queues import on_stream
 from .teams import Room, ThreadTeam
 from .topology import resolve_device
 
@@ -90,7 +90,7 @@ class _Run:
         team: Any = ThreadTeam(self._room, rank)
         try:
             with (
-                torch.cuda.stream(self._streams[rank]) if self._streams else nullcontext(),
+                on_stream(self._streams[rank] if self._streams else None),
                 torch.set_grad_enabled(self._grad_enabled),
                 Communicator(team, self._device, self._config, self._workspace_bytes) as comm,
             ):
@@ -106,9 +106,9 @@ class _Run:
 
     def _stop(self) -> None:
         self._room.stop()
-        links = [comm._link for comm in self._comms]
+        transports = [comm._transport for comm in self._comms]
         # On a GPU, telling the peers could queue behind a kernel that has not been told yet.
-        for link in links:
-            link.flag_abort()
-        for link in links:
-            link.abort()
+        for transport in transports:
+            transport.flag_abort()
+        for transport in transports:
+            transport.abort()

@@ -1,7 +1,7 @@
 """The summary of a call that ranks compare on the device, and what a difference in it means."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -10,7 +10,16 @@ from ..kernels.arguments import OPS
 from ..kernels.wire import DTYPES
 from ..toolchain.specialization import Int64
 
-_COLLECTIVES = ("close", "launch", "barrier", "all_reduce")
+_COLLECTIVES = (
+    "close",
+    "launch",
+    "barrier",
+    "all_reduce",
+    "reduce_scatter",
+    "all_gather",
+    "all_reduce_rmsnorm",
+    "all_reduce with feedback",
+)
 _DTYPES = (None, *DTYPES)
 _CONTENT_BITS = 63 - layout.TAG_BITS.value
 
@@ -29,14 +38,11 @@ def make_signature(
     return tuple(Int64(word % 2**_CONTENT_BITS) for word in words)
 
 
-def describe_mismatch(published: Sequence[Sequence[int]], author: int) -> str:
-    """Names what differs, from each rank's published words and the rank that noticed."""
-    tag = 2**layout.TAG_BITS.value
-    own = _fields([word // tag for word in published[author]])
-    for rank, words in enumerate(published):
-        if any((word - mine) % tag for word, mine in zip(words, published[author], strict=True)):
-            continue  # That rank had not reached this call.
-        other = _fields([word // tag for word in words])
+def describe_mismatch(published: Mapping[int, Sequence[int]], author: int) -> str:
+    """Names what differs, from the signatures of the ranks that have reached the call, and the rank that noticed."""
+    own = _fields(published[author])
+    for rank, words in published.items():
+        other = _fields(words)
         for name in own:
             if own[name] != other[name]:
                 values = "" if name in _DIGESTED else f": {own[name]} on rank {author}, {other[name]} on rank {rank}"
@@ -44,7 +50,7 @@ def describe_mismatch(published: Sequence[Sequence[int]], author: int) -> str:
     return f"rank {author} found that a peer made a different call"
 
 
-_DIGESTED = ("codec or group_size", "kernel, algorithm, chunk_bytes or num_sm")
+_DIGESTED = ("codec or group_size", "kernel, algorithm, islands, row length, chunk_bytes or num_sm")
 
 
 def _fields(words: Sequence[int]) -> dict[str, object]:

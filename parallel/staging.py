@@ -32,3 +32,10 @@ def run_staged(kernel: Callable[[torch.Tensor, torch.Tensor], None], x: torch.Te
     if -out.nbytes < distance < source.nbytes and (distance or out.nbytes != source.nbytes):
         source = source.detach().clone()
     kernel(source, out)
+
+
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """`x`, or a copy if it is not contiguous and aligned."""
+    if x.is_contiguous() and not x.data_ptr() % 16:
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)

@@ -1,13 +1,16 @@
 """The ranks of a communicator, as the host sees them: processes of a group, or threads of this process."""
 
 import json
+import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from ..toolchain.launcher import compile_lock
 from .errors import CallMismatchError, CommAbortedError, CommTimeoutError, name_ranks
 
 
@@ -18,6 +21,10 @@ class Team(Protocol):
 
     def gather(self, value: Any, timeout_s: float) -> list[Any]:
         """Every rank's value, in rank order. Between processes it must be JSON."""
+        ...
+
+    def new_store(self, timeout_s: float) -> dist.Store:
+        """Collective. An empty store that all ranks share."""
         ...
 
 
@@ -55,6 +62,9 @@ class ProcessTeam:
             for key in offers + receipts:
                 self._store.delete_key(key)
         return values
+
+    def new_store(self, timeout_s: float) -> dist.Store:
+        return dist.PrefixStore(self.gather(os.urandom(8).hex(), timeout_s)[0], self._store)
 
     def _await(self, keys: list[str], deadline: float) -> None:
         # Polling, unlike the store's own wait, lets Ctrl-C through.
@@ -95,8 +105,11 @@ class ThreadTeam:
         self.room, self.rank, self.size = room, rank, room.size
         self._meetings = 0
 
-    def gather(self, value: Any, timeout_s: float) -> list[Any]:
-        room = self.room
+    def new_store(self, timeout_s: float) -> dist.Store:
+        return self.gather(dist.HashStore(), timeout_s)[0]
+
+    def gather(self, value: Any, timeout_s: float, while_waiting: Callable[[], None] = lambda: None) -> list[Any]:
+        room, deadline = self.room, time.monotonic() + timeout_s
         self._meetings += 1
         with room.changed:
             offers = room.offers.setdefault(self._meetings, {})
@@ -104,14 +117,15 @@ class ThreadTeam:
             if len(offers) == self.size:
                 del room.offers[self._meetings]
                 room.changed.notify_all()
-            room.changed.wait_for(
-                lambda: len(offers) == self.size or room.stopped or room.left - set(offers), timeout_s
-            )
-            missing = [rank for rank in range(self.size) if rank not in offers]
-            if not missing:
-                return [offers[rank] for rank in range(self.size)]
-            if room.stopped:
-                raise CommAbortedError("the ranks were stopped")
-            if gone := room.left.intersection(missing):
-                raise CallMismatchError(f"{name_ranks(sorted(gone))} finished while rank {self.rank} made another call")
-            raise CommTimeoutError(f"rank {self.rank} timed out waiting for {name_ranks(missing)}", missing)
+            while missing := [rank for rank in range(self.size) if rank not in offers]:
+                while_waiting()
+                if room.stopped:
+                    raise CommAbortedError("the ranks were stopped")
+                if gone := room.left.intersection(missing):
+                    raise CallMismatchError(f"{name_ranks(sorted(gone))} finished while rank {self.rank} made a call")
+                if compile_lock.locked():
+                    deadline = time.monotonic() + timeout_s
+                if time.monotonic() > deadline:
+                    raise CommTimeoutError(f"rank {self.rank} timed out waiting for {name_ranks(missing)}", missing)
+                room.changed.wait(0.02)
+            return [offers[rank] for rank in range(self.size)]

@@ -1,5 +1,6 @@
 """Where each rank runs, and what that leaves the ranks able to do together."""
 
+import itertools
 import os
 import socket
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ class Place(NamedTuple):
     processors: list[int] | int  # The cores that it may use, or its GPU's number of SMs.
     gpu: str = ""  # A UUID, because ranks may number the GPUs differently.
     reachable_gpus: Sequence[str] = ()
+    numa_node: int = 0
 
 
 def resolve_device(device: Any, default: str) -> torch.device:
@@ -41,9 +43,12 @@ def resolve_device(device: Any, default: str) -> torch.device:
 
 def locate(device: torch.device) -> Place:
     boot = Path("/proc/sys/kernel/random/boot_id")
-    machine = f"{socket.gethostname()} {boot.read_text().strip() if boot.exists() else ''}"
+    # Containers that cannot see each other's processes cannot pass memory either, so each counts as a machine.
+    machine = f"{socket.gethostname()} {boot.exists() and boot.read_text()} {os.readlink('/proc/self/ns/pid')}"
     if device.type == "cpu":
-        return Place(machine, os.getpid(), "cpu", sorted(os.sched_getaffinity(0)))
+        cores = sorted(os.sched_getaffinity(0))
+        nodes = {node.name for core in cores for node in Path(f"/sys/devices/system/cpu/cpu{core}").glob("node[0-9]*")}
+        return Place(machine, os.getpid(), "cpu", cores, numa_node=int(nodes.pop()[4:]) if len(nodes) == 1 else 0)
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     reachable = [
         str(gpu.uuid)
@@ -51,7 +56,25 @@ def locate(device: torch.device) -> Place:
         if index == device.index or torch.cuda.can_device_access_peer(device.index, index)
     ]
     own = gpus[device.index]
-    return Place(machine, os.getpid(), "cuda", own.multi_processor_count, str(own.uuid), reachable)
+    node = next(node for node, members in gpu_islands().items() if device.index in members)
+    return Place(machine, os.getpid(), "cuda", own.multi_processor_count, str(own.uuid), reachable, node)
+
+
+def equal_runs(labels: Sequence[Any]) -> int | None:
+    """The length of the runs of equal labels, if there are several runs, all of one length above 1."""
+    lengths = [len(list(run)) for _, run in itertools.groupby(labels)]
+    return lengths[0] if len(set(lengths)) == 1 and 1 < lengths[0] < len(labels) else None
+
+
+def ranks_on_one_gpu(places: Sequence[Place]) -> str | None:
+    """Neither transport works for processes that share a GPU."""
+    first_user: dict[str, int] = {}
+    for rank, place in enumerate(places):
+        first = first_user.setdefault(place.gpu, rank)
+        if place.gpu and (places[first].machine, places[first].process) != (place.machine, place.process):
+            if os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") != "1":
+                return f"ranks {first} and {rank} use the same GPU: call torch.cuda.set_device(LOCAL_RANK) first"
+    return None
 
 
 def obstacle_to_sharing(places: Sequence[Place]) -> str | None:
@@ -64,24 +87,22 @@ def obstacle_to_sharing(places: Sequence[Place]) -> str | None:
                 return f"ranks {rank} and {peer} are on different machines"
             if place.gpu and other.gpu not in place.reachable_gpus:
                 return f"rank {rank}'s GPU has no peer access to rank {peer}'s, or CUDA_VISIBLE_DEVICES hides it"
-            overlap_allowed = os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1"
-            if place.gpu and place.gpu == other.gpu and place.process != other.process and not overlap_allowed:
-                return f"ranks {rank} and {peer} use the same GPU: call torch.cuda.set_device(LOCAL_RANK) first"
     return None
 
 
 def processors_per_rank(places: Sequence[Place]) -> int:
     """The cores or SMs that every rank can count on, given those that it shares with others."""
 
-    def share(place: Place) -> int:
-        neighbours = [other for other in places if (other.machine, other.gpu) == (place.machine, place.gpu)]
-        if isinstance(place.processors, int):
-            return place.processors // len(neighbours)
-        cores = set(place.processors)
-        rivals = [other for other in neighbours if isinstance(other.processors, list) and cores & set(other.processors)]
-        return len(cores) // len(rivals)
+    neighbourhoods: dict[tuple[str, str], list[Any]] = {}
+    for place in places:
+        neighbourhoods.setdefault((place.machine, place.gpu), []).append(place.processors)
 
-    return max(1, min(map(share, places)))
+    def share(processors: list[int] | int, neighbours: list[Any]) -> int:
+        if isinstance(processors, int):
+            return processors // len(neighbours)
+        return len(processors) // sum(not set(processors).isdisjoint(other) for other in neighbours)
+
+    return max(1, min(share(each, neighbours) for neighbours in neighbourhoods.values() for each in neighbours))
 
 
 def resources_of(places: Sequence[Place]) -> Resources:

@@ -79,6 +79,13 @@ def _apart(rows: list[Row]) -> list[list[Row]]:
 
 
 def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet: str | None) -> list[_Panel]:
+    if rows[0]["experiment"] == "accuracy" and not (x or y):
+        return [
+            _Panel(part, describe(group[0], ["model", "ranks", "dtype"]), y, x, varying(part, SETTINGS))
+            for group in split(rows, [facet or "model", "model", "ranks", "dtype", "hardware"])
+            for x, y in (("bits_per_value", "kl_divergence"), ("layer", "relative_error"))
+            if (part := [row for row in group if row[x] is not None and row[y] and row["codec"] != "none"])
+        ]
     is_heat_map = not x and not by and all(len(distinct(rows, column)) > 1 for column in _HEAT_AXES)
     x = x or _X_OF_EXPERIMENT.get(rows[0]["experiment"], "size_bytes")
     on_axes = _HEAT_AXES if is_heat_map else [x, f"requested_{x}"]
@@ -118,7 +125,10 @@ def _draw(panels: Sequence[_Panel], rows: Sequence[Row]) -> "Figure":
             draw_heat_map(axes, panel.rows, panel.y, (min(heat), max(heat)))
         else:
             draw_curves(axes, panel.rows, panel.x, panel.y, panel.by, styles)
-            axes.legend(ncols=2 if len(axes.lines) < 7 else 1)
+            if len(axes.lines) > 6:
+                axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+            else:
+                axes.legend(ncols=2)
     origins = list(dict.fromkeys(f"{str(row['source']).capitalize()} on {row['hardware']}." for row in rows))
     if any(panel.x for panel in panels) and distinct(rows, "time_p10_us"):
         origins.append("Bands: 10th to 90th percentile.")

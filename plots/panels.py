@@ -13,6 +13,7 @@ from .selection import describe, distinct, name_of_row, split
 from .style import AXIS_LABELS, Styles
 
 _MOST_TICKS = 6
+_MOST_MARKERS = 12
 
 
 def draw_curves(axes: Axes, rows: Sequence[Row], x: str, y: str, by: Sequence[str], styles: Styles) -> None:
@@ -25,7 +26,7 @@ def draw_curves(axes: Axes, rows: Sequence[Row], x: str, y: str, by: Sequence[st
         points = sorted(split([row for row in series if row[x] is not None], [x]), key=lambda point: point[0][x])
         if points:
             xs, (middle, low, high) = [point[0][x] for point in points], np.transpose([_summary(p, y) for p in points])
-            axes.plot(xs, middle, label=label, **style)
+            axes.plot(xs, middle, label=label, markevery=-(-len(xs) // _MOST_MARKERS), **style)
             axes.fill_between(xs, low, high, color=style["color"], alpha=0.15, linewidth=0)
         else:
             level, bottom, top = _summary(series, y)
@@ -33,12 +34,12 @@ def draw_curves(axes: Axes, rows: Sequence[Row], x: str, y: str, by: Sequence[st
             axes.axhspan(bottom, top, color=style["color"], alpha=0.1, linewidth=0)
 
     ticks = sorted(distinct(rows, x))
-    if ticks and ticks[0] > 0:
+    if ticks and ticks[0] > 0 and x not in ("bits_per_value", "layer"):
         axes.set_xscale("log", base=2)
         ticks = _spaced(ticks)
         axes.set_xticks(ticks, [_tick(x, value) for value in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
-    if y.startswith(("time", "relative_error", "wire")) and any(row[y] > 0 for row in rows):
+    if y.startswith(("time", "relative_error", "wire", "kl")) and any(row[y] > 0 for row in rows):
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.yaxis.set_minor_formatter(FuncFormatter(lambda value, _: _minor_label(axes, value)))
@@ -68,6 +69,8 @@ def draw_heat_map(axes: Axes, rows: Sequence[Row], y: str, limits: tuple[float, 
 def _summary(rows: Sequence[Row], y: str) -> tuple[float, float, float]:
     """The median over repeated rows, and the widest of their ranges from the 10th to the 90th percentile."""
     spread = [row[y] for row in rows]
+    if rows[0]["experiment"] == "accuracy":
+        return (statistics.fmean(spread),) * 3  # Over the texts.
     for row in rows:
         for time_us in filter(None, (row["time_p10_us"], row["time_p90_us"])):
             if y == "time_us":

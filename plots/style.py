@@ -30,6 +30,9 @@ AXIS_LABELS = {
     "algbw_gbps": "Algorithm bandwidth (GB/s)",
     "time_us": "Time (µs)",
     "relative_error": "Relative L2 error",
+    "bits_per_value": "Bits per value on the wire",
+    "kl_divergence": "KL divergence from the unquantized model",
+    "layer": "Row-parallel layer",
     "wire_bytes": "Bytes sent per rank",
 }
 

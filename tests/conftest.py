@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -7,6 +9,8 @@ settings.load_profile("seeded")
 
 # Tests fork their ranks, which is safe only while PyTorch has started no thread pool.
 torch.set_num_threads(1)
+# A shell ignores Ctrl-C in its background jobs, and the tests that send one would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

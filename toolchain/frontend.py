@@ -1,19 +1,22 @@
 """Runs Triton's own front end without a GPU, so that its type rules and error messages hold on the CPU too."""
 
+import functools
+
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.compiler.compiler import filter_traceback
 
-from .ir import Module, parse
+from .accesses import plain_polls
+from .ir import Module, SourceLine, parse
 from .specialization import Specialization
 
 # The CPU stands in for Hopper, the first generation whose FP8 casts are all native.
 HOST_CAPABILITY = 90
 
 
-def lower(specialization: Specialization, capability: int = HOST_CAPABILITY) -> Module:
-    """The kernel as inlined Triton IR. Loops stay rolled, since unroll hints are meant for GPUs."""
+def lower(specialization: Specialization, capability: int = HOST_CAPABILITY, simplified: bool = True) -> Module:
+    """The kernel as Triton IR, inlined if `simplified`. Loops stay rolled, since unroll hints are meant for GPUs."""
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     options = backend.parse_options(specialization.options())
@@ -25,13 +28,20 @@ def lower(specialization: Specialization, capability: int = HOST_CAPABILITY) -> 
     except Exception as error:
         filter_traceback(error)
         raise
-    manager = ir.pass_manager(context)
-    passes.common.add_inliner(manager)
-    passes.common.add_canonicalizer(manager)
-    passes.common.add_cse(manager)
-    passes.common.add_symbol_dce(manager)
-    manager.run(module, "thinreduce")
+    if simplified:
+        manager = ir.pass_manager(context)
+        passes.common.add_inliner(manager)
+        passes.common.add_canonicalizer(manager)
+        passes.common.add_cse(manager)
+        passes.common.add_symbol_dce(manager)
+        manager.run(module, "thinreduce")
     # The bindings have no switch for generic syntax, but MLIR falls back to it for a module that does not verify,
     # and an attribute without a dialect prefix is enough for that.
     module.set_attr("generic", ir.builder(context).get_unit_attr())
     return parse(str(module))
+
+
+@functools.lru_cache(maxsize=16)
+def plain_waits(specialization: Specialization) -> list[tuple[SourceLine, ...]]:
+    """Where the kernel spins on a plain load. Simplifying would delete such a loop, as it does for a GPU."""
+    return [load.stack for load in plain_polls(lower(specialization, simplified=False))]

@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 
 from .gpu import GpuExecutable
 from .host.executable import HostExecutable, host_variant
-from .specialization import Specialization, bind, leaves, specialize
+from .specialization import Specialization, bind, leaves, require_kernel, specialize
 
 Grid = tuple[int, int, int]
 
@@ -26,6 +26,7 @@ class Executable(Protocol):
 replacement_loader: ContextVar[Callable[[Specialization], Executable] | None] = ContextVar("loader", default=None)
 
 _loaded: dict[tuple[Specialization, torch.device, str], Executable] = {}
+_recent: dict[Any, tuple[JITFunction, Executable]] = {}
 # Ranks that are threads all want the same kernel at once, and one compile serves them all.
 compile_lock = threading.Lock()
 
@@ -76,8 +77,23 @@ def launch(
     **kwargs: Any,
 ) -> None:
     """Like `kernel[grid](*args, **kwargs)`, except that CPU tensors run natively on the CPU."""
-    bound, sizes = bind(kernel, args, kwargs), full_grid(grid)
-    executable = load(specialize(kernel, bound, num_warps, maxnreg), device_of(bound))
-    programs = sizes[0] * sizes[1] * sizes[2]
-    if programs:
-        executable(sizes, bound, min(programs, torch.get_num_threads()))
+    require_kernel(kernel)
+    sizes, loader = full_grid(grid), replacement_loader.get()
+    # Binding and specializing cost more than a small kernel, so a launch like an earlier one skips them.
+    key = None if kwargs or loader else (id(kernel), num_warps, maxnreg, *map(_likeness, args, kernel.params))
+    if len(args) != len(kernel.params) or (executable := _recent.get(key, (None, None))[1]) is None:
+        args = bind(kernel, args, kwargs)
+        executable = load(specialize(kernel, args, num_warps, maxnreg), device_of(args))
+        if key and None not in key[3:] and len(key) == 3 + len(args):
+            _recent[key] = kernel, executable  # Holding the kernel keeps its id from being reused.
+    if programs := sizes[0] * sizes[1] * sizes[2]:
+        executable(sizes, args, min(programs, torch.get_num_threads()))
+
+
+def _likeness(arg: Any, param: Any) -> Any:
+    """Equal for arguments that specialize alike, or None if that is not quick to tell."""
+    if param.is_constexpr:
+        return (type(arg), arg) if isinstance(arg, int | str) else getattr(arg, "__dict__", {}).get("cache_key")
+    if isinstance(arg, torch.Tensor):
+        return arg.dtype, arg.device, arg.data_ptr() % 16 == 0
+    return (arg % 16 == 0, arg.bit_length() < 32) if type(arg) is int and 0 <= arg < 2**63 else None

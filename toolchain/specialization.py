@@ -1,5 +1,7 @@
 """Turns a kernel and its arguments into what Triton's compiler needs, the same way for every destination."""
 
+import functools
+import hashlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,12 @@ _parser_lock = threading.RLock()
 
 
 class _Source(ASTSource):
+    def hash(self) -> str:
+        # Triton's hash leaves out file names, which our reports quote and the audit matches.
+        functions = [self.fn, *(value for value in self.constants.values() if isinstance(value, JITFunction))]
+        files = [function.fn.__code__.co_filename for function in functions]
+        return hashlib.sha256(f"{super().hash()} {files}".encode()).hexdigest()
+
     def make_ir(self, *args: Any) -> Any:
         with _parser_lock:
             return super().make_ir(*args)
@@ -30,9 +38,13 @@ def source_digest(function: JITFunction) -> str:
 class Int32(int):
     """An argument that is always 32 bits wide, and whose value never causes a recompile."""
 
+    triton_type = "i32"
+
 
 class Int64(int):
     """An argument that is always 64 bits wide, and whose value never causes a recompile."""
+
+    triton_type = "i64"
 
 
 @dataclass(frozen=True)
@@ -87,9 +99,18 @@ def bind(kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any], sk
 def _annotated(value: Any, param: Any) -> Any:
     if param.is_constexpr:
         return tl.constexpr(value)
-    if type(value) is int and param.annotation_type == "i64":
-        return Int64(value)
+    kind = param.annotation_type
+    if isinstance(value, int | float) and kind and not kind.startswith("*"):
+        return _typed(kind)(value)
     return value
+
+
+@functools.cache
+def _typed(kind: str) -> type:
+    """A number that keeps the type it was annotated with, such as "u32"."""
+    if kind in ("fp16", "bf16") or kind.startswith("fp8"):
+        raise TypeError(f"a scalar parameter cannot be annotated {kind}: pass an fp32, and cast it in the kernel")
+    return type(kind, (float if kind.startswith("fp") else int,), {"triton_type": kind})
 
 
 def specialize(
@@ -108,8 +129,8 @@ def specialize(
         if value is None or isinstance(value, tl.constexpr | JITFunction):
             constants.append((path, value.value if isinstance(value, tl.constexpr) else value))
             return "constexpr"
-        if isinstance(value, Int32 | Int64):
-            return "i32" if isinstance(value, Int32) else "i64"
+        if hasattr(value, "triton_type"):
+            return value.triton_type
         if not isinstance(value, torch.Tensor | int | float):
             raise TypeError(f"a kernel cannot take a {type(value).__name__} unless its parameter is a tl.constexpr")
         number = value.data_ptr() if isinstance(value, torch.Tensor) else value

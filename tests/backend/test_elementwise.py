@@ -202,10 +202,13 @@ def test_casts_from_integers(tmp_path, source):
     assert_all(tmp_path, {f"a.to(tl.{name})": a.to(getattr(torch, name)) for name in names}, a, dtype=torch.float64)
 
 
-@pytest.mark.parametrize(("source", "target"), list(itertools.product(FLOATS, [torch.int32, torch.uint8])), ids=str)
+@pytest.mark.parametrize(
+    ("source", "target"), list(itertools.product(FLOATS, [torch.int32, torch.uint8, torch.int8])), ids=str
+)
 def test_casts_to_integers_truncate_and_saturate(tmp_path, source, target):
     a, _ = float_pairs(source)
-    expected = a.double().nan_to_num(nan=0).clamp(torch.iinfo(target).min, torch.iinfo(target).max).trunc()
+    limits = torch.iinfo({torch.uint8: torch.uint16, torch.int8: torch.int16}.get(target, target))  # A byte wraps.
+    expected = a.double().nan_to_num(nan=0).clamp(limits.min, limits.max).long()
     assert_all(tmp_path, {"a.to(out.dtype.element_ty)": expected}, a, dtype=target)
 
 

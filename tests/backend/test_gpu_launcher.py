@@ -53,10 +53,10 @@ def launch_through_the_stand_in():
             (ctypes.c_int * 64).in_dll(library, "parameter_bytes")[: len(declared)] = [int(n) // 8 for n in declared]
             comm.all_reduce(x, out=out)
             seen = (ctypes.c_uint64 * 64).in_dll(library, "parameters")[: len(declared)]
-            tables = [comm._link.addresses, comm._link.memory.workspaces[1], comm._link.status]
+            tables = [comm._transport.addresses, comm._transport.memory.workspaces[1], comm._transport.status]
             assert seen[:8] == [*(t.data_ptr() for t in tables), 1, 2, comm._resources.half_bytes, 7 * 10**9, 1_000_000]
             # After the rest of the signature. Triton appends two null scratch pointers.
-            assert seen[11:] == [x.data_ptr(), out.data_ptr(), 1_000_000, 2, 0, 0]
+            assert seen[11:] == [x.data_ptr(), out.data_ptr(), 1_000_000, 2, 1, 0, 0, 0]
             assert list((ctypes.c_uint * 6).in_dll(library, "launched")) == [3, 1, 1, 256, 1, 1]
         comm._team.gather(None, 200)
         comm.abort()

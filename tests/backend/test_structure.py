@@ -213,3 +213,16 @@ def test_argument_kinds():
     out = torch.zeros(5, dtype=torch.float64)
     tr.launch(arguments_kernel, (1, 1, 2), out, -7, 2**40, 0.5, False, (1, torch.tensor([9])), None, FACTOR=2)
     assert out.tolist() == [-14, 2**40, 0.5, 9, 2]
+
+
+@triton.jit
+def annotated_kernel(out, real: tl.float64, unsigned: tl.uint32, wide: tl.int64):
+    tl.store(out, real)
+    tl.store(out + 1, (unsigned - 6) >> 1)
+    tl.store(out + 2, wide << 40)
+
+
+def test_annotations_set_the_types_of_scalars():
+    out = torch.zeros(3, dtype=torch.float64)
+    tr.launch(annotated_kernel, 1, out, 0.1, 5, 1)
+    assert out.tolist() == [0.1, 2**31 - 1, 2**40]

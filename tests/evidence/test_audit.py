@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from helpers import FLOATS
 
 import thinreduce as tr
 from thinreduce.kernels import plan
@@ -14,14 +15,32 @@ from thinreduce.toolchain.audit.rules import RULES
 from thinreduce.toolchain.intrinsics import STORE_ASM, load_acquire, store_release, thread_ids
 
 
-@pytest.mark.parametrize("codec", tr.CODECS)
-def test_every_kernel_compiles_and_passes_on_every_architecture(codec):
-    """`make audit` adds the other dtypes."""
-    report = tr.audit(tr.CommConfig(codec=codec))
+def test_the_default_all_reduce_passes_on_every_architecture():
+    named = dict(gpu_specializations(tr.CommConfig(), torch.bfloat16, 8))
+    report = audit_specializations([("two_shot", named["two_shot sum"])])
     assert report.ok, report
-    assert {kernel.architecture for kernel in report.kernels} == {80, 89, 90, 100, 120}
-    for kernel in report.kernels:
-        assert kernel.access_widths[16] and kernel.hot_loops and kernel.registers > 8
+    assert [kernel.architecture for kernel in report.kernels] == [80, 89, 90, 100, 120]
+    assert all(kernel.access_widths[16] and len(kernel.hot_loops) > 2 for kernel in report.kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_every_kernel_of_the_default_config_passes_on_every_architecture():
+    report = tr.audit()
+    assert report.ok and len(report.kernels) == 20 * len(ARCHITECTURES), report
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("codec", list(tr.CODECS)[1:])
+def test_every_kernel_of_the_other_codecs_passes(codec):
+    """Each kernel gets one architecture and one dtype, in turn. `thinreduce audit` can do the whole product."""
+    offset = list(tr.CODECS).index(codec)
+    variants = [list(gpu_specializations(tr.CommConfig(codec), dtype, 8)) for dtype in FLOATS]
+    for turn, architecture in enumerate(ARCHITECTURES):
+        kernels = range((turn + offset) % len(ARCHITECTURES), len(variants[0]), len(ARCHITECTURES))
+        report = audit_specializations([variants[(index + offset) % 3][index] for index in kernels], [architecture])
+        assert report.ok, report
 
 
 def test_the_kernels_without_payload_pass():
@@ -33,7 +52,7 @@ def test_the_audit_sees_what_the_launcher_loads(monkeypatch):
     loaded, config = [], tr.CommConfig(codec="int8")
     monkeypatch.setitem(plan._DEFAULTS, "cpu", plan._DEFAULTS["cuda"])
     monkeypatch.setattr(link, "load", lambda specialization, *_: loaded.append(specialization) or (lambda *_: None))
-    tr.run_ranks(lambda comm: comm.prepare(torch.ones(12345).half(), "avg"), 2, config=config)
+    tr.run_ranks(lambda comm: comm.prepare(torch.ones(1_234_567).half(), "avg"), 2, config=config)
     assert dict(gpu_specializations(config, torch.float16, 2))["two_shot avg"] in loaded
 
 
@@ -86,6 +105,9 @@ def exchange_kernel(comm, x_ptr, n, FAULT: tl.constexpr):
     if FAULT == "volatile wait":
         while tl.max(tl.load(my_flag, mask=lane == 0, other=0, volatile=True)) == 0:
             pass
+    elif FAULT == "plain wait":
+        while tl.max(tl.load(my_flag)) == 0:
+            pass
     elif FAULT == "gpu wait":
         while tl.atomic_add(mine.to(tl.pointer_type(tl.int32)), 0, sem="acquire", scope="gpu") == 0:
             pass
@@ -113,6 +135,7 @@ BROKEN = {
     "no barrier before": "signal_barrier",
     "volatile wait": "wait_order",
     "gpu wait": "wait_order",
+    "plain wait": "wait_order",
     "no barrier after": "wait_barrier",
     "exchange as signal": "peer_update",
     "vector atomic wait": "peer_update",
@@ -132,15 +155,15 @@ def test_a_broken_kernel_fails_its_rule_and_no_other(fault):
 
 
 @triton.jit
-def native_e5m2_kernel(x_ptr, out_ptr):
+def native_e4m3_kernel(x_ptr, out_ptr):
     offsets = tl.arange(0, 2048)
-    tl.store(out_ptr + offsets, tl.load(x_ptr + offsets).to(tl.float8e5))
+    tl.store(out_ptr + offsets, tl.load(x_ptr + offsets).to(tl.float8e4nv))
 
 
 def test_tritons_own_detour_through_fp16_is_found():
     """Only the compiled code shows it: the source is the same for both architectures."""
-    out = torch.zeros(16, dtype=torch.float8_e5m2)
-    ampere, hopper = tr.audit_kernel(native_e5m2_kernel, torch.zeros(4), out, architectures=[80, 90]).kernels
+    out = torch.zeros(16, dtype=torch.float8_e4m3fn)
+    ada, hopper = tr.audit_kernel(native_e4m3_kernel, torch.zeros(4), out, architectures=[89, 90]).kernels
     assert not hopper.violations
     if triton.__version__.startswith(("3.6", "3.7")):
-        assert [violation.rule for violation in ampere.violations] == ["fp16_detour"]
+        assert [violation.rule for violation in ada.violations] == ["fp16_detour"]

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,18 +16,51 @@ import triton.language as tl
 from helpers import assert_same_bits, random_inputs
 
 import thinreduce as tr
-from thinreduce.experiments.check_command import mixed_calls
+from thinreduce.experiments.check_command import all_collectives, mixed_calls
 from thinreduce.kernels import specializations
 from thinreduce.parallel import checking
+from thinreduce.parallel.levels import IslandLevel
 
 ROOT = Path(tr.__file__).parent
 
 
 @pytest.mark.parametrize("world_size", range(2, 9))
 def test_the_shipped_kernels_are_clean(world_size):
-    codec = list(tr.CODECS)[world_size % len(tr.CODECS)]
+    codec = ["fp8_e4m3", "int8", "int6"][world_size % 3]
     calls = tr.check(mixed_calls, world_size, tr.CommConfig(codec=codec), seed=world_size)
     assert len(calls) == world_size and calls[0] > 3
+
+
+@pytest.mark.parametrize(
+    ("world_size", "fields"),
+    [(3, {"algorithm": "one_shot"}), (4, {"ranks_per_numa": 2}), (6, {"ranks_per_numa": 2})],
+    ids=str,
+)
+def test_the_other_algorithms_and_collectives_are_clean(world_size, fields):
+    assert tr.check(all_collectives, world_size, tr.CommConfig("int8", **fields), seed=world_size % 4)[0] > 6
+
+
+def test_the_exchange_of_packets_is_clean():
+    def rank(comm):
+        level, wire = IslandLevel(comm._transport, comm._resources, None), comm.explain(torch.ones(1).half())._wire
+        packets = torch.full((3, 200, wire.PACKET_BYTES), comm.rank, dtype=torch.uint8)
+        return [
+            arrived()[:, -1, -1].tolist()
+            for arrived in (level.all_to_all(packets, wire, 20), level.all_gather(packets[0], wire, 20))
+        ]
+
+    assert tr.check(rank, 3, tr.CommConfig("int8")) == [[[0, 1, 2]] * 2] * 3
+
+
+@pytest.mark.parametrize(("world_size", "island_size", "share"), [(8, 4, 1 / 4), (8, 2, 1 / 2), (6, 3, 1 / 3)])
+def test_the_bytes_that_cross_between_islands(world_size, island_size, share):
+    x, island = torch.ones(world_size * 4096).bfloat16(), torch.arange(world_size) // island_size
+    configs = [tr.CommConfig("int8", name, ranks_per_numa=island_size) for name in ("two_shot", "hierarchical")]
+    flat, hierarchical = (tr.traffic(lambda comm: comm.all_reduce(x), world_size, config) for config in configs)
+    crossing = island[:, None] != island
+    assert hierarchical[crossing].sum() == share * flat[crossing].sum() > 0
+    promised = tr.run_ranks(lambda comm: comm.explain(x).wire_bytes, world_size, config=configs[1])[0]
+    assert flat.sum() - flat.trace() == hierarchical.sum() - hierarchical.trace() == world_size * promised
 
 
 def test_the_stage_kernels_are_clean_and_results_come_back():
@@ -70,23 +104,19 @@ BROKEN = {
     "a wait for too little": ("two_shot", "wait(comm, step)", "wait(comm, max(step - 1, 1))", "race", ["load_packet"]),
     "a store after the release": ("two_shot", REDUCE_THEN_SIGNAL, SIGNAL_THEN_REDUCE, "race", ["reduce(", "gather("]),
     "a slot reused without its acknowledgement": (
-        *("two_shot", "RING_SLOTS = tl.constexpr(3)", "RING_SLOTS = tl.constexpr(2)"),
+        *("chunks", "RING_SLOTS = tl.constexpr(3)", "RING_SLOTS = tl.constexpr(2)"),
         *("race", ["tl.store(packet_ptr", "tl.load(packet_ptr"]),
     ),
     "programs that share slots": (
-        *(
-            "chunks",
-            "tl.num_programs(0) + tl.program_id(0)) * comm.world_size",
-            "tl.num_programs(0)) * comm.world_size",
-        ),
+        *("chunks", "% RING_SLOTS) * tl.num_programs(0) + tl.program_id(0)", "% RING_SLOTS) * tl.num_programs(0)"),
         *("race", ["program 0", "program 1"]),
     ),
-    "regions that overlap when the config changes": (
-        *("signalling", "half = (comm.number & 1) * comm.workspace_bytes", "half = 0"),
+    "regions that overlap when the config changes, as calls never switch halves": (
+        *("signalling", "counter, number + 1,", "counter, number + 2,"),
         *("race", ["scatter(", "gather("]),
     ),
-    "a counter passed from the host, and frozen": (
-        *("signalling", "number = tl.load(call.local_ptr + COUNTERS + program)", "number = call.timeout_ns * 0"),
+    "a counter frozen as if it came from the host": (
+        *("signalling", "counter, number + 1,", "counter, number,"),
         *("race", ["launch 2"]),
     ),
     "a relaxed signal": ("signalling", SIGNAL, SIGNAL_AS.format("relaxed", "sys"), "relaxed", ["store_packet"]),
@@ -111,12 +141,15 @@ BROKEN = {
         *("out_of_bounds", ["out_ptr has", "store_tile"]),
     ),
     "slots past the end of the workspace": (
-        *("chunks", "place.to(tl.int64) * cut.piece_tiles", "place.to(tl.int64) * cut.piece_tiles + 2**40"),
+        *("chunks", ".to(tl.int64) * cut.piece_tiles", ".to(tl.int64) * cut.piece_tiles + 2**40"),
         *("out_of_bounds", ["store_packet"]),
     ),
     "a read of the wrong ring": (
-        *("two_shot", "comm.rank, RING_SLOTS + chunk % RING_SLOTS, owner", "comm.rank, 100, owner"),
-        *("unwritten", ["nobody wrote", "gather("]),
+        "two_shot",
+        "cut, SUMS, step - 2",
+        "cut, 30, step - 2",
+        "unwritten",
+        ["nobody wrote", "gather("],
     ),
 }
 
@@ -176,7 +209,7 @@ def test_a_race_names_both_accesses_and_replays_from_its_seed(edited):
     assert reports[:4] == reports[4:] and len(set(reports)) > 1
     assert re.search(r"rank \d's workspace, bytes \d+ to \d+", reports[0])
     assert (
-        len(re.findall(r"rank \d, program \d of launch \d+ \(two_shot_kernel\) \w+\n.*stages.py:\d+", reports[0])) == 2
+        len(re.findall(r"rank \d, program \d of launch \d+ \(two_shot_kernel\) \w+\n.*packets.py:\d+", reports[0])) == 2
     )
 
 
@@ -258,3 +291,33 @@ def test_a_users_exception_comes_through():
 
     with pytest.raises(KeyError, match="mine"):
         tr.check(rank, 3)
+
+
+@triton.jit
+def careless_kernel(comm, x_ptr, FAULT: tl.constexpr):
+    mine, offsets = tr.workspace(comm, comm.rank).to(x_ptr.dtype), tl.arange(0, 512)
+    if FAULT == "plain_wait":
+        while tl.load(mine) == 0:
+            pass
+    elif FAULT == "out_of_bounds":
+        tl.store(mine + comm.workspace_bytes // 4, 1.0)
+    elif FAULT == "unwritten":
+        tl.store(x_ptr + offsets, tl.load(mine + offsets))
+    else:
+        x = tl.load(x_ptr + offsets)
+        tl.store(x_ptr + offsets, 0.0, mask=x < 0)
+        tl.store(mine + offsets, x)
+
+
+@pytest.mark.parametrize("fault", ["plain_wait", "out_of_bounds", "unwritten"])
+def test_faults_in_a_users_kernel_are_found_from_any_thread(fault):
+    """The clean launches before it write both halves, which must not excuse a read of what they left."""
+
+    def rank(comm):
+        for each in ("none", "none", fault):
+            with ThreadPoolExecutor(1) as other_thread:
+                other_thread.submit(comm.launch, careless_kernel, 1, torch.randn(512), each).result()
+
+    with pytest.raises(tr.RaceError) as caught:
+        tr.check(rank, 2)
+    assert caught.value.kind == fault

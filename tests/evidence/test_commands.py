@@ -29,14 +29,14 @@ def mine(tmp_path):
 
 
 def test_check(mine, capsys):
-    assert main(["check", f"{mine}:MINE", "--ranks", "2", "--seed", "5"]) == 0
-    assert capsys.readouterr().out == "mine, 2 ranks, seed 5: clean\n"
+    assert main(["check", f"{mine}:MINE", "--ranks", "2", "--seed", "5", "--algorithm", "one_shot"]) == 0
+    assert capsys.readouterr().out == "mine one_shot, 2 ranks, seed 5: clean\n"
     assert main(["check", f"{mine}:overrun"]) == 1
     assert "x_ptr has 40 bytes, and this is bytes 0 to 44" in capsys.readouterr().out
 
 
 def test_audit(mine, capsys):
-    assert main(["audit", f"{mine}:MINE", "--arch", "sm_90"]) == 0
+    assert main(["audit", f"{mine}:MINE", "--arch", "sm_90", "--algorithm", "two_shot"]) == 0
     assert "mine bfloat16 two_shot sum" in capsys.readouterr().out
     assert main(["audit", f"{mine}:NARROW", "--arch", "90"]) == 1
     assert "moves 4 byte(s) at a time" in capsys.readouterr().out

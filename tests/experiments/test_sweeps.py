@@ -13,6 +13,7 @@ from helpers import torchrun
 
 import thinreduce as tr
 from thinreduce.__main__ import main
+from thinreduce.experiments.job import COLLECTIVES
 from thinreduce.experiments.saved_tensors import load_inputs
 
 QUICK = {"iterations": 2, "warmup": 0, "device": "cpu", "progress": False}
@@ -48,9 +49,20 @@ def test_lists_multiply_and_impossible_points_are_skipped():
     assert "does not divide" in rows[1]["note"] and rows[1]["time_us"] is None
 
 
+def test_every_collective_algorithm_and_transport_is_swept_beside_its_baseline():
+    options = {"min_bytes": "64K", "max_bytes": "64K", "codec": "int8", **QUICK}
+    rows = tr.sweep(collective=COLLECTIVES, transport="process_group", **options)
+    timed = [(row["collective"], row["codec"] or row["implementation"]) for row in rows if row["status"] == "ok"]
+    assert {*timed} >= {(collective, name) for collective in COLLECTIVES for name in ("int8", "gloo")}
+    scatter = next(row for row in rows if row["collective"] == "reduce_scatter")
+    assert scatter["busbw_gbps"] == pytest.approx(scatter["algbw_gbps"] / 2, rel=1e-4)
+    rows = tr.sweep(algorithm=["one_shot", "hierarchical"], ranks_per_numa=2, ranks=4, **options | {"codec": OWN_INT8})
+    assert [row["algorithm"] for row in rows] == ["one_shot"] * 2 + ["hierarchical"] * 2
+
+
 def test_a_wrong_result_is_never_timed():
     wrong = dataclasses.replace(OWN_INT8, reference_decode=lambda codes, scales: codes.float())
-    with pytest.raises(tr.WrongResultError, match="mine is wrong at 16384 bytes on rank 0: element"):
+    with pytest.raises(tr.WrongResultError, match="mine is wrong at 16384 bytes on rank 0: an element"):
         tr.sweep("size", max_bytes="16K", codec=wrong, **QUICK)
 
 

@@ -22,8 +22,12 @@ def with_outliers(world_size, shape, dtype, seed):
     return [(x * 4.0 ** (seed % 7 - 3)).to(dtype) for x in inputs]
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("codec", tr.CODECS)
+# The dtype meets a codec only where tiles are loaded and stored, so the later codecs take turns with the dtypes.
+PAIRS = [(codec, dtype) for codec in ("fp8_e4m3", "int8", "none") for dtype in FLOATS]
+PAIRS += [(codec, FLOATS[index % 3]) for index, codec in enumerate(list(tr.CODECS)[3:], start=1)]
+
+
+@pytest.mark.parametrize(("codec", "dtype"), PAIRS, ids=str)
 @settings(max_examples=25)
 @given(
     world_size=st.integers(1, 16),
@@ -82,7 +86,7 @@ def test_an_outlier_stays_finite_and_in_its_group(device, codec):
     assert result[0] == 524288 and result.isfinite().all() and (result[128:] == 4).all()
 
 
-@pytest.mark.parametrize("codec", tr.CODECS)
+@pytest.mark.parametrize("codec", ["fp8_e4m3", "int8", "none", "mxfp8", "int4"])
 def test_zeros_are_exact_even_after_huge_values(device, codec):
     x = torch.randn(4, 256, device=device).bfloat16()
     x[1] = 0
@@ -108,7 +112,7 @@ def test_a_non_finite_value_spoils_only_its_group(device, codec, poison):
         assert spoiled[2].isnan().all() and (spoiled[[0, 1, 3]] == 3).all() and (clean == 3).all()
 
 
-@pytest.mark.parametrize("codec", tr.CODECS)
+@pytest.mark.parametrize("codec", ["fp8_e4m3", "int8", "none", "fp8_e5m2", "int6"])
 def test_overflow_is_not_clamped(device, codec):
     inputs = [torch.full((8,), 40_000, dtype=torch.float16)] * 2
     assert all_reduce(inputs, tr.CommConfig(codec=codec), device=device).isposinf().all()

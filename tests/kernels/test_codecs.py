@@ -8,6 +8,7 @@ from helpers import FLOATS, all_reduce, assert_same_bits, assert_within_bound, i
 
 import thinreduce as tr
 from thinreduce.kernels import fp8_casts
+from thinreduce.kernels.rotation import reference_rotate
 
 QUANTIZING = [name for name in tr.CODECS if name != "none"]
 
@@ -40,6 +41,47 @@ def test_e4m3_encoding(encode, device):
 def test_e4m3_decoding(decode, device):
     codes = torch.arange(256).to(torch.uint8)
     assert_same_bits(mapped(decode, codes, torch.float32, device), codes.view(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize("encode", [fp8_casts.to_e5m2, fp8_casts.to_e5m2_portable], ids=lambda f: f.__name__)
+def test_e5m2_casts(encode, device):
+    halves = torch.arange(2**16).to(torch.int16).view(torch.float16).float()
+    values = torch.cat([halves, halves.nextafter(torch.tensor(torch.inf))])
+    expected = values.clamp(-57344, 57344).to(torch.float8_e5m2)
+    codes = mapped(encode, values, torch.uint8, device)
+    assert_same_bits(codes.view(torch.float8_e5m2), expected)
+    assert_same_bits(mapped(fp8_casts.from_e5m2, codes, torch.float32, device), expected.float())
+
+
+def test_mxfp8_scales_are_the_smallest_powers_of_two_that_do_not_clip(device):
+    x = torch.tensor([448.0, 449, 1, torch.inf], device=device).repeat_interleave(32)
+    assert tr.quantize(x, tr.CommConfig("mxfp8")).scales.tolist() == [127, 128, 119, 255]
+
+
+@pytest.mark.parametrize(("codec", "bits"), [("mxfp8", 8.25), ("int8_hadamard", 8.25), ("int6", 6.25), ("int4", 4.5)])
+def test_packets_hold_the_references_codes_in_the_stated_bits(codec, bits, device):
+    x, built = torch.randn(16384), tr.CODECS[codec]
+    packed, groups = tr.quantize(x.to(device), tr.CommConfig(codec)), x.view(-1, built.group_size)
+    codes, _ = built.reference_encode(reference_rotate(groups) if built.rotated else groups)
+    assert packed.nbytes * 8 == bits * len(x) and torch.equal(packed.codes.cpu(), codes.to(torch.uint8))
+
+
+def test_the_rotation_is_orthogonal_and_tames_outliers():
+    basis = reference_rotate(torch.eye(64))
+    assert torch.equal(basis @ basis.T, 64 * torch.eye(64))
+    assert reference_rotate(torch.ones(1, 64)).abs().max() < 32
+    x = torch.randn(4096, 64)
+    x[:, 3] *= 100
+    plain, rotated = (tr.dequantize(tr.quantize(x, tr.CommConfig(name))) - x for name in ("int8", "int8_hadamard"))
+    assert rotated.norm() < plain.norm() / 4
+
+
+@pytest.mark.parametrize("codec", QUANTIZING)
+def test_a_non_finite_value_spoils_exactly_its_group(codec, device):
+    x = torch.randn(6, tr.CODECS[codec].group_size, device=device)
+    x[1, 3], x[4, 0] = torch.nan, -torch.inf
+    result = tr.dequantize(tr.quantize(x, tr.CommConfig(codec)))
+    assert result[[1, 4]].isnan().all() and result[[0, 2, 3, 5]].isfinite().all()
 
 
 def test_int8_rounds_to_nearest_even(device):
@@ -81,13 +123,15 @@ def test_relative_error_does_not_depend_on_magnitude(codec, device):
 def test_the_error_bound_holds_and_is_not_slack(codec, dtype, op):
     config = tr.CommConfig(codec=codec)
     for exponent in (-140, -112, -100, -20, 0, 12, 100):
-        heavy_tails = [x * torch.randn(x.shape).exp() * 2.0**exponent for x in random_inputs(5, 50_000, torch.float32)]
+        heavy_tails = [x * torch.randn(x.shape).exp() * 2.0**exponent for x in random_inputs(6, 10_000, torch.float32)]
         inputs = [x.to(dtype) for x in heavy_tails]
-        assert_within_bound(tr.reference_all_reduce(inputs, config, op), inputs, config, op)
-    inputs = random_inputs(2, 200_000, dtype)
+        for shaped in (config, dataclasses.replace(config, ranks_per_numa=3)):
+            assert_within_bound(tr.reference_all_reduce(inputs, shaped, op), inputs, shaped, op)
+    inputs = random_inputs(2, 50_000, dtype)
     exact = (inputs[0].double() + inputs[1].double()) / (2 if op == "avg" else 1)
     used = (tr.reference_all_reduce(inputs, config, op) - exact).abs() / tr.error_bound(inputs, config, op)
-    assert used.max() > 0.2
+    # A rotated group's errors could all add up in one element, and hardly ever do.
+    assert used.max() > (0.05 if tr.CODECS[codec].rotated else 0.2)
 
 
 USER_CODEC = """

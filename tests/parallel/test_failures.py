@@ -234,7 +234,7 @@ def test_ctrl_c_stops_every_kernel_and_the_next_cell_works(kernel):
         comm.launch(kernel, 2, torch.zeros(1))
 
     def interrupt_once_spinning(comm):
-        while not all(workspace[0] for workspace in comm._link.memory.workspaces):
+        while not all(workspace[0] for workspace in comm._transport.memory.workspaces):
             time.sleep(0.01)
         _thread.interrupt_main()
 

@@ -18,6 +18,7 @@ from thinreduce.parallel import setup
 from thinreduce.toolchain import launcher
 
 INT8 = tr.CommConfig(codec="int8")
+TRANSPORTS = ["symmetric_memory", "process_group"]
 
 
 def connect(group=None, **fields):
@@ -56,12 +57,13 @@ def test_subgroups_with_no_allocation_or_meeting_per_call():
     assert in_processes(rank, 4) == [[3, 3], [3, 3], [7, 7], [7, 7]]
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("when", ["before", "during"])
-def test_a_killed_rank_is_named_and_later_calls_refuse(when):
+def test_a_killed_rank_is_named_and_later_calls_refuse(when, transport):
     shared_files = set(os.listdir("/dev/shm"))
 
     def rank(index):
-        with connect() as comm:
+        with connect(transport=transport) as comm:
             x, config = ones(2_000_000), tr.CommConfig(codec="int8", timeout_s=2)
             comm.all_reduce(x)
             if index == 2:
@@ -78,12 +80,12 @@ def test_a_killed_rank_is_named_and_later_calls_refuse(when):
     assert set(os.listdir("/dev/shm")) <= shared_files
 
 
-def test_ctrl_c_reaches_a_spinning_rank_and_its_peer_is_told():
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_ctrl_c_reaches_a_spinning_rank_and_its_peer_is_told(transport):
     def rank(index):
-        comm = connect()
+        comm = connect(transport=transport)
         comm.all_reduce(ones())
         if index == 0:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
                 comm.all_reduce(ones())
@@ -124,14 +126,19 @@ def test_a_rank_that_never_joins_is_named():
 
 
 @pytest.mark.parametrize("broken", ["posix_fallocate", "readlink"])
-def test_a_set_up_failure_on_one_rank_raises_on_all(broken):
+def test_after_a_set_up_failure_on_one_rank_all_raise_or_all_fall_back(broken):
     def rank(index):
-        def refuse(*args):
+        def refuse(first, *args, real=getattr(os, broken)):  # noqa: B008
+            if "/ns/" in str(first):
+                return real(first, *args)
             raise OSError("out of luck")
 
         if index == 1:
             setattr(os, broken, refuse)
-        return described(outcome_of(connect))
+        refused = described(outcome_of(lambda: connect(transport="symmetric_memory")))
+        with pytest.warns(UserWarning, match="rank 1 could not"), connect() as comm:
+            assert comm.explain(ones()).config.transport == "process_group" and (comm.all_reduce(ones()) == 3).all()
+        return refused
 
     for kind, message in in_processes(rank, 3):
         assert kind == "CommSetupError" and message.startswith("rank 1 could not") and "out of luck" in message
@@ -153,7 +160,8 @@ def test_constructor_arguments_that_differ_or_are_bad_raise_on_all():
     assert in_processes(rank, 2) == [["CallMismatchError"] * 3, ["CallMismatchError", "ValueError", "ValueError"]]
 
 
-def test_30_communicators_leave_nothing_behind():
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_30_communicators_leave_nothing_behind(transport):
     def usage():
         mapped = Path("/proc/self/maps").read_text().count("memfd:thinreduce")
         return len(os.listdir("/proc/self/fd")), mapped, threading.active_count()
@@ -162,7 +170,7 @@ def test_30_communicators_leave_nothing_behind():
         gc.disable()
         closed, readings = [], []
         for _ in range(30):
-            with connect() as comm:
+            with connect(transport=transport) as comm:
                 assert (comm.all_reduce(ones(), async_op=True).wait() == 2).all()
             closed.append(comm)
             readings.append(usage())

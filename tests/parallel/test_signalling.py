@@ -27,13 +27,13 @@ def dawdle(nanoseconds):
 
 
 @triton.jit
-def slow_reader_kernel(comm, x_ptr, out_ptr, numel, piece_tiles, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
+def slow_reader_kernel(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
     """Two-shot, in which rank 1 pauses between each wait and its reads."""
-    cut = cut_message(comm, numel, piece_tiles, WIRE)
+    cut = cut_message(message, comm.world_size, WIRE)
     ok = comm.ok
     for step in range(cut.chunks + 2):
         if ok & (step < cut.chunks):
-            two_shot.scatter(comm, cut, step, x_ptr, numel, WIRE)
+            two_shot.scatter(comm, cut, step, x_ptr, WIRE)
         if ok & (step >= 1):
             ok = tr.wait(comm, step)
         if ok & (step <= cut.chunks):
@@ -42,7 +42,7 @@ def slow_reader_kernel(comm, x_ptr, out_ptr, numel, piece_tiles, AVERAGE: tl.con
             tr.signal(comm, step + 1)
         if step >= 2:
             dawdle(tl.where(comm.rank == 1, 300_000, 0))
-            two_shot.gather(comm, cut, step - 2, out_ptr, numel, ok, WIRE)
+            two_shot.gather(comm, cut, two_shot.SUMS, step - 2, out_ptr, ok, WIRE)
 
 
 SLOW_READER = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="slow_reader", kernel=slow_reader_kernel)
@@ -52,7 +52,8 @@ def test_200_calls_that_keep_changing(device):
     choose, world_size, calls = random.Random(0), 3, []
     inputs = random_inputs(world_size, 120_000)
     for _ in range(200):
-        algorithm, codec = choose.choice([*(("auto", name) for name in tr.CODECS), (SLOW_READER, "int8")])
+        paths = [("auto", "fp8_e4m3"), ("auto", "none"), ("auto", "int4"), ("one_shot", "int8"), (SLOW_READER, "int8")]
+        algorithm, codec = choose.choice(paths)
         chunk_bytes, num_sm = choose.choice([None, 12288, 24576, 100_000]), choose.choice([None, 1, 2, 5])
         start = 8 * choose.randrange(1000)
         part = slice(start, start + choose.choice([0, 5, 3000, choose.randrange(110_000)]))
@@ -90,7 +91,7 @@ def test_counters_cross_their_limits(device, limit):
     inputs = random_inputs(2, 60_000)
 
     def rank(comm):
-        comm._link.memory.workspaces[comm.rank][: layout.MAX_PROGRAMS.value] = limit - 3
+        comm._transport.memory.workspaces[comm.rank][: layout.MAX_PROGRAMS.value] = limit - 3
         x, results = inputs[comm.rank].to(device), []
         for call in range(6):
             time.sleep(0.005 * (comm.rank == call % 2))

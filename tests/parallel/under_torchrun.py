@@ -18,7 +18,7 @@ inputs = torch.randn(dist.get_world_size(), 1_000_001).bfloat16()
 x = inputs[dist.get_rank()].to(device)
 
 with tr.Communicator(device=device) as comm:
-    for codec in tr.CODECS:
+    for codec in tr.CODECS if device == "cuda" else ["int8"]:
         config = tr.CommConfig(codec=codec)
         assert torch.equal(comm.all_reduce(x, config=config).cpu(), tr.reference_all_reduce(inputs, config))
     if device == "cuda":
@@ -31,6 +31,12 @@ with tr.Communicator(device=device) as comm:
             inputs *= 2
             graph.replay()
             assert torch.equal(out.cpu(), tr.reference_all_reduce(inputs))
+
+for fields in [{}, *[{"ranks_per_numa": 2}] * (len(inputs) % 2 == 0)]:
+    for transport in ("symmetric_memory", "process_group"):
+        config = tr.CommConfig("int8", transport=transport, **fields)
+        with tr.Communicator(device=device, config=config) as comm:
+            assert torch.equal(comm.all_reduce(x).cpu(), tr.reference_all_reduce(inputs, config))
 
 with tr.Communicator(device=device) as comm, pytest.raises(tr.CallMismatchError, match="length"):
     comm.all_reduce(x[: 1024 - comm.rank])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import triton
 
-from ..frontend import lower
+from ..frontend import lower, plain_waits
 from ..gpu import compile_for_gpu
 from ..specialization import Specialization
 from .loops import HotLoop, hot_loops
@@ -82,7 +82,9 @@ def audit_specializations(
 def _audit(name: str, specialization: Specialization, architecture: int) -> KernelAudit:
     compiled = compile_for_gpu(specialization, architecture)
     code, ptx = disassemble(compiled.asm["cubin"]), parse_ptx(compiled.asm["ptx"])
-    evidence = Evidence(lower(specialization, architecture), ptx, code, 32 * specialization.num_warps)
+    evidence = Evidence(
+        lower(specialization, architecture), ptx, code, 32 * specialization.num_warps, plain_waits(specialization)
+    )
     return KernelAudit(
         name=name,
         architecture=architecture,

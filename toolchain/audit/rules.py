@@ -31,6 +31,7 @@ class Evidence:
     ptx: list[Instruction]
     code: MachineCode
     threads: int
+    plain_waits: list[tuple[SourceLine, ...]]
 
     def accesses(self, within: Op | None = None) -> Iterator[tuple[Op, Access]]:
         ops = self.module.walk(within or self.module.entry)
@@ -97,6 +98,8 @@ def _signal_order(evidence: Evidence) -> Iterator[str]:
 
 
 def _wait_order(evidence: Evidence) -> Iterator[str]:
+    for stack in evidence.plain_waits:
+        yield f"a wait is a plain load, not acquire at sys\n{format_stack(stack)}"
     for loop in (op for op in evidence.module.walk(evidence.module.entry) if op.name == "scf.while"):
         for op, access in evidence.accesses(loop):
             if access.is_atomic and access.kind in ("load", "compare_exchange"):

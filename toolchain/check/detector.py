@@ -1,5 +1,6 @@
 """Judges each access against happens-before and the buffers of its launch."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -35,19 +36,22 @@ class Detector:
         self._seed = seed
         self._events: list[Event] = []
         self._shadows: dict[int, Shadow] = {}
+        self.bytes_written: Counter[tuple[int, Region]] = Counter()  # By rank, not counting atomics.
         self._published: dict[int, Clock] = {}  # By the address of an atomic word.
         # Kept back, because the write that it missed may still come, and a race says more.
         self.undefined_read: RaceError | None = None
 
     def access(self, actor: Actor, site: Site, addresses: Addresses) -> None:
         """Raises RaceError if the access, which has not happened yet, is faulty."""
-        active = addresses[addresses != -1]
+        active = addresses[addresses >= 0]
         if not active.size:
             return
-        timeline, pattern, replicated = actor.timeline, hash(addresses.tobytes()), site.elements < actor.threads
+        timeline, pattern, replicated = actor.timeline, hash((addresses << 1).tobytes()), site.elements < actor.threads
         event = Event(site, actor.rank, actor.who, timeline.column, timeline.time, pattern, replicated)
         self._events.append(event)
         for region, runs in self._by_region(actor, event, to_runs(active, site.element_bytes)):
+            if site.writes and site.order is None:
+                self.bytes_written[actor.rank, region] += int((runs[1] - runs[0]).sum())
             if region.allocation not in self._shadows:
                 self._shadows[region.allocation] = Shadow(self._events)
             shadow = self._shadows[region.allocation]
@@ -56,7 +60,7 @@ class Detector:
                     message = f"{_EXPLANATIONS[kind]}.\n{region.describe(start, end)}:\n{earlier}\n{event}"
                     raise RaceError(message, kind, self._seed)
             if (undefined := shadow.first_undefined(region, runs, site)) and not self.undefined_read:
-                message = f"Read of memory that nobody wrote.\n{region.describe(*undefined)}:\n{event}"
+                message = f"Read of memory that nobody wrote in this call.\n{region.describe(*undefined)}:\n{event}"
                 self.undefined_read = RaceError(message, "unwritten", self._seed)
         if site.order is not None:
             self._synchronize(timeline, site, active.tolist())

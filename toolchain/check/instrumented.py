@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..accesses import Access
-from ..frontend import lower
+from ..errors import format_stack
+from ..frontend import lower, plain_waits
 from ..host.build import load_library
 from ..host.emitter import Emitter
 from ..host.executable import argument_packer, cache_key, host_variant
@@ -16,14 +17,15 @@ from ..host.writer import Tile
 from ..ir import Module, Op, SourceLine, Type, Value
 from ..specialization import Specialization
 
-# Gets a site's number and the addresses of its elements, -1 where masked off. A nonzero answer ends the program.
+# Gets a site's number and its elements' addresses, with the top bit set where masked off.
+# A nonzero answer ends the program.
 Hook = Callable[[int, int], int]
 _HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
 
 _PREAMBLE = """
 typedef struct { program program; int (*hook)(int, const u64 *); u64 clock; } watched;
 #define HOOK(site, addresses) if (((watched *)self)->hook(site, addresses)) return -1
-#define MASKED_OFF UINT64_MAX
+#define MASKED_OFF (1ull << 63)
 """
 _ENTRY = """
 i32 run(const i32 *place, int (*hook)(int, const u64 *), const u64 *arguments) {
@@ -62,7 +64,8 @@ class _WatchingEmitter(Emitter):
             addresses = out.declare(Type("i64", address.type.shape))
             with out.loops(address.type.shape) as index:
                 active = out.element(self.tiles[access.mask], index) if access.mask else "1"
-                out.line(f"{addresses.at(index)} = {active} ? (u64){out.element(address, index)} : MASKED_OFF;")
+                bits = f"((u64){out.element(address, index)} & ~MASKED_OFF)"
+                out.line(f"{addresses.at(index)} = {bits} | ({active} ? 0 : MASKED_OFF);")
             self._call_hook(site, f"(const u64 *)&{addresses.storage}")
         super().access(op, access, result)
 
@@ -90,12 +93,17 @@ class InstrumentedKernel:
         def generate() -> tuple[str, dict[str, Any]]:
             emitter = _WatchingEmitter(lower(specialization))
             code = _PREAMBLE + emitter.emit() + _ENTRY
-            return code, {"sites": [asdict(site) for site in emitter.sites], "assertions": emitter.assertions}
+            return code, {
+                "sites": [asdict(site) for site in emitter.sites],
+                "assertions": emitter.assertions,
+                "plain_waits": list(map(format_stack, plain_waits(specialization))),
+            }
 
         self._library, notes = load_library(f"instrumented {cache_key(specialization)}", generate)
         self.sites = [
             Site(**{**site, "stack": tuple(SourceLine(*frame) for frame in site["stack"])}) for site in notes["sites"]
         ]
+        self.plain_waits: list[str] = notes["plain_waits"]
         self.pack = argument_packer(specialization)
         self._assertions = notes["assertions"]
 

@@ -92,7 +92,7 @@ class Program:
         addresses = np.frombuffer(ctypes.string_at(pointer, 8 * site.elements), np.int64)
         self._detector.access(self.actor, site, addresses)
         if site.order is not None and site.reads:
-            self._polled |= {(address, site.element_bytes): site for address in addresses[addresses != -1].tolist()}
+            self._polled |= {(address, site.element_bytes): site for address in addresses[addresses >= 0].tolist()}
         elif site.writes:
             self._polled = {}
             self.progress += 1

@@ -22,7 +22,7 @@ from ..launcher import Executable, Grid, compile_lock
 from ..specialization import Specialization
 from .clocks import Clock, Timeline, empty_clock, joined
 from .detector import Actor, Detector
-from .errors import DeadlockError
+from .errors import DeadlockError, RaceError
 from .instrumented import InstrumentedKernel, instrument
 from .program import Program
 from .shadow import Region
@@ -57,7 +57,7 @@ class Scheduler:
     def __init__(self, ranks: int, seed: int, resident: int, host_timeout_s: float, describe: Describe) -> None:
         self._seed, self._resident, self._host_timeout_s, self._describe = seed, resident, host_timeout_s, describe
         self._random = random.Random(seed)
-        self._detector = Detector(seed)
+        self.detector = Detector(seed)
         self._changed = threading.Condition()
         self._live, self._away = set(range(ranks)), set[int]()
         self._launches: list[_Launch] = []
@@ -102,7 +102,7 @@ class Scheduler:
             self._closed = True
             self._changed.notify_all()
         self._thread.join()
-        return self._error or self._detector.undefined_read
+        return self._error or self.detector.undefined_read
 
     def _run(self, launch: _Launch) -> None:
         with self._changed:
@@ -168,6 +168,9 @@ class Scheduler:
     def _start_programs(self, launch: _Launch) -> None:
         rank = launch.rank
         if launch.unstarted is None:
+            for source in launch.kernel.plain_waits:
+                advice = "it orders nothing, and a compiler may load once or drop the loop; use an acquire"
+                raise RaceError(f"Wait on a plain load: {advice}.\n{source}", "plain_wait", self._seed)
             self._launch_counts[rank] += 1
             launch.name = f"launch {self._launch_counts[rank]} ({launch.name})"
             launch.start = self._rank_clocks[rank]
@@ -181,7 +184,7 @@ class Scheduler:
             who = f"rank {rank}, program {place[0] if launch.grid[1:] == (1, 1) else place} of {launch.name}"
             actor = Actor(rank, who, launch.threads, launch.regions, Timeline(column, launch.start))
             run = functools.partial(launch.kernel.run, place, launch.grid, launch.arguments)
-            launch.running.append(Program(actor, launch.kernel, run, self._detector))
+            launch.running.append(Program(actor, launch.kernel, run, self.detector))
             self._priorities[launch.running[-1]] = self._random.random()
 
     def _step(self, launch: _Launch, program: Program) -> bool:

@@ -24,7 +24,9 @@ class Region:
     start: int
     end: int
     allocation: int  # Regions that can overlap have the same.
-    undefined_from: int | None = None  # From this address on, reading before anyone has written is a fault.
+    # If set, the contents are undefined until they are written through a region with the same generation.
+    generation: int | None = None
+    owner: int | None = None  # The rank whose memory it is, if that is known.
     # Says what the byte at an offset is for and, given the word there, what that means. It may decline.
     label: Callable[[int, int | None], str | None] = field(default=lambda offset, word: None, compare=False)
 
@@ -64,7 +66,7 @@ class Shadow:
     def __init__(self, events: list[Event]) -> None:
         self._events = events
         self._ranges = np.zeros((8, 0), np.int64)
-        self._written: NDArray[np.bool_] | None = None
+        self._written: dict[int, tuple[int, NDArray[np.bool_]]] = {}  # By a region's start, with its generation.
 
     def record(self, number: int, runs: Runs, visible: Clock) -> list[tuple[Event, int, int]]:
         """Adds event `number`, and returns the earlier events that may conflict with it, with the bytes they share."""
@@ -93,13 +95,12 @@ class Shadow:
 
     def first_undefined(self, region: Region, runs: Runs, site: Site) -> tuple[int, int] | None:
         """Notes a write, and returns a range that is read although nobody wrote it."""
-        if region.undefined_from is None or runs[1][-1] <= region.undefined_from:
+        if region.generation is None:
             return None
-        if self._written is None:
-            self._written = np.zeros(region.end - region.start, np.bool_)
-            self._written[: region.undefined_from - region.start] = True
+        if self._written.get(region.start, (-1,))[0] < region.generation:
+            self._written[region.start] = region.generation, np.zeros(region.end - region.start, np.bool_)
         for start, end in zip(*runs, strict=True):
-            written = self._written[start - region.start : end - region.start]
+            written = self._written[region.start][1][start - region.start : end - region.start]
             if site.reads and not written.all():
                 return start + int(written.argmin()), end - int(written[::-1].argmin())
             if site.writes:

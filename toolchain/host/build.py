@@ -28,6 +28,8 @@ _FLAGS = [
         "-O2",
         "-ftree-vectorize",
         "-fvect-cost-model=dynamic",
+        "-funswitch-loops",
+        "-fpeel-loops",
         "-march=native",
         "-shared",
         "-fPIC",

@@ -72,8 +72,8 @@ def _integer_to_float(op: Op, args: Sequence[str]) -> str:
 
 
 def _float_to_integer(op: Op, args: Sequence[str]) -> str:
-    """Saturates, and turns NaN into zero, as PTX does. C leaves both undefined."""
-    bits = bit_width(op.result.type.element)
+    """Saturates, and turns NaN into zero, as PTX does. GPUs convert to 16 bits at least, so a byte wraps."""
+    bits = max(16, bit_width(op.result.type.element))
     is_signed = op.name == "arith.fptosi"
     low, high = (-(2 ** (bits - 1)), 2 ** (bits - 1)) if is_signed else (0, 2**bits)
     cast = f"(u64)({'i' if is_signed else 'u'}64)" if bits == 64 else f"(u32)({'i' if is_signed else 'u'}32)"

@@ -7,9 +7,9 @@ from ..errors import UnsupportedOpError, format_stack
 from ..intrinsics import CLOCK_ASM
 from ..ir import Block, Module, Op, Value
 from .formulas import FORMULAS
-from .fusion import values_to_store
+from .fusion import is_short_reduction, values_to_store
 from .memory import emit_access
-from .reductions import emit_reduce, emit_scan
+from .reductions import emit_reduce, emit_scan, short_reduce
 from .scalars import c_type, from_bits, is_supported, signed, widened
 from .writer import Tile, Writer
 
@@ -86,6 +86,9 @@ class Emitter:
             self.access(op, access, results[0] if results else None)
         elif op.name in FORMULAS:
             results = list(map(self.settle, op.results, FORMULAS[op.name](self.out, op, operands)))
+        elif is_short_reduction(op):
+            formula = short_reduce(self.out, op, operands[0], lambda args: self._combine(op, args))
+            results = [self.settle(op.result, formula)]
         elif op.name in self._handlers:
             results = self._handlers[op.name](op, operands) or []
         else:

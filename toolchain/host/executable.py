@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ..frontend import lower
-from ..specialization import Specialization, leaves
+from ..specialization import Specialization
 from .build import load_library
 from .emitter import Emitter
 
 _PENDING, _OUT_OF_MEMORY = -1, -2
-_WORD_FORMATS = {"fp32": "f4x", "u64": "Q"}
+_WORD_FORMATS = {"fp32": "f4x", "fp64": "d", "u64": "Q"}
 
 
 @functools.cache
@@ -47,10 +47,7 @@ def host_variant(specialization: Specialization) -> Specialization:
 
 
 def cache_key(specialization: Specialization) -> str:
-    # Triton's hash covers source text but not file names, which our messages quote.
-    functions = [specialization.kernel, *leaves([value for _, value in specialization.constants])]
-    files = [function.fn.__code__.co_filename for function in functions if hasattr(function, "fn")]
-    return f"{specialization.source().hash()} {specialization.options()} {files}"
+    return f"{specialization.source().hash()} {specialization.options()}"
 
 
 class HostExecutable:

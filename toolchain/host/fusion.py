@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from ..ir import Block, Op, Value
 from .elementwise import ELEMENTWISE
+from .writer import SHORT_AXIS
 
 VIEWS = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans", "tt.split")
 _SOURCES = ("arith.constant", "tt.make_range", "tt.splat")
@@ -49,13 +50,21 @@ def values_to_store(function: Op) -> set[Value]:
         is_fused = _is_lazy(op) and not stored.intersection(op.results)
         for operand in op.operands:
             loops[operand] |= set().union(*(loops[result] for result in op.results)) if is_fused else {op}
-            if op.name == "tt.broadcast" or (is_fused and repeated.intersection(op.results)):
+            multiplies = op.name == "tt.broadcast" and op.result.type.size > SHORT_AXIS * operand.type.size
+            if multiplies or (is_fused and repeated.intersection(op.results)):
                 repeated.add(operand)
     return stored
 
 
+def is_short_reduction(op: Op) -> bool:
+    return (
+        op.name == "tt.reduce" and len(op.results) == 1 and op.operands[0].type.shape[op.integer("axis")] <= SHORT_AXIS
+    )
+
+
 def _is_lazy(op: Op) -> bool:
-    return op.name in ELEMENTWISE or op.name in VIEWS or op.name in _SOURCES or op.name == "tt.addptr"
+    is_formula = op.name in ELEMENTWISE or op.name in VIEWS or op.name in _SOURCES or op.name == "tt.addptr"
+    return is_formula or is_short_reduction(op)
 
 
 def _holds_data(value: Value, work: dict[Value, frozenset[Op]]) -> bool:

@@ -1,5 +1,6 @@
 """Reductions and scans, with any combining function and any number of operands."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -45,6 +46,18 @@ def emit_reduce(out: Writer, op: Op, operands: Sequence[Tile], combine: Combine)
         with out.loops(rest) as index:
             _set(out, results, (*outer, *index), [tile.at(("0", *index)) for tile in partial])
     return results
+
+
+def short_reduce(out: Writer, op: Op, source: Tile, combine: Combine) -> Tile:
+    """A formula, so that butterflies and bit packing fuse with the arithmetic around them."""
+    axis = op.integer("axis")
+
+    def at(index: Index) -> str:
+        positions = map(str, range(source.type.shape[axis]))
+        elements = [out.element(source, (*index[:axis], position, *index[axis:])) for position in positions]
+        return functools.reduce(lambda total, element: combine([total, element])[0], elements)
+
+    return Tile(op.result.type, at, reads=source.reads, reads_elsewhere=source.reads)
 
 
 def emit_scan(out: Writer, op: Op, operands: Sequence[Tile], combine: Combine) -> list[Tile]:

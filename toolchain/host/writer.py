@@ -9,6 +9,7 @@ from ..ir import Type
 from .scalars import byte_width, c_type
 
 Index = tuple[str, ...]
+SHORT_AXIS = 4  # Too short to vectorize along. It is unrolled, so that the axes around it can be.
 
 
 @dataclass(eq=False)
@@ -70,7 +71,9 @@ class Writer:
             for size in shape:
                 index.append(self.name("k") if size > 1 else "0")
                 if size > 1:
-                    if independent:
+                    if size <= SHORT_AXIS:
+                        self.line("UNROLLED")
+                    elif independent:
                         self.line("INDEPENDENT")
                     nest.enter_context(self.block(f"for (i64 {index[-1]} = 0; {index[-1]} < {size}; {index[-1]}++)"))
             if all(size == 1 for size in shape):

@@ -1,0 +1,91 @@
+"""The all-reduce over a slow network: two ranks in network namespaces, joined by a link shaped with `tc tbf`.
+
+    sudo .venv/bin/python experiments/shaped_link.py [--rate 1gbit] [--out FILE.csv]
+
+It needs root and iproute2. It touches only the namespaces that it makes, and removes them.
+"""
+
+import argparse
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from thinreduce.configs.comm import CODEC_NAMES, CommConfig
+from thinreduce.configs.results import ResultsFile
+from thinreduce.configs.units import format_bytes, parse_bytes
+from thinreduce.experiments.job import Batch, Job
+from thinreduce.experiments.measure import measure
+from thinreduce.experiments.processes import on_processes
+
+_DEVICE = "shaped"
+
+
+@contextmanager
+def shaped_pair(rate: str) -> Iterator[list[list[str]]]:
+    """Yields, for each end of the link, the command that runs a program there."""
+    if missing := [tool for tool in ("ip", "tc") if shutil.which(tool) is None]:
+        raise OSError(f"`{missing[0]}` was not found: install iproute2, and run as root.")
+    names = [f"thinreduce-{os.getpid()}-{end}" for end in range(2)]
+    with ExitStack() as cleanup:
+        for name in names:
+            _run(f"ip netns add {name}")
+            cleanup.callback(_run, f"ip netns delete {name}")  # The link goes with it.
+        _run(f"ip -n {names[0]} link add {_DEVICE} type veth peer name {_DEVICE} netns {names[1]}")
+        for end, name in enumerate(names):
+            _run(f"ip -n {name} address add 10.0.0.{end + 1}/24 dev {_DEVICE}")
+            _run(f"ip -n {name} link set {_DEVICE} up")
+            _run(f"ip -n {name} link set lo up")
+            _run(f"tc -n {name} qdisc add dev {_DEVICE} root tbf burst 128kb latency 50ms rate", rate)
+        yield [["ip", "netns", "exec", name, "env", f"GLOO_SOCKET_IFNAME={_DEVICE}"] for name in names]
+
+
+def _run(command: str, *more: str) -> None:
+    done = subprocess.run([*command.split(), *more], capture_output=True, text=True)
+    if done.returncode:
+        denied = "not permitted" in done.stderr or "denied" in done.stderr
+        advice = " This benchmark lacks the privileges to make network namespaces: run it as root." * denied
+        raise OSError(f"`{' '.join([command, *more])}` failed: {done.stderr.strip()}.{advice}")
+
+
+def compare(options: argparse.Namespace) -> None:
+    configs = tuple(CommConfig(codec, transport="process_group") for codec in options.codec.split(","))
+    batch = Batch(options.size, torch.bfloat16, configs, with_baselines=True)
+    job = Job("size", (batch,), "sum", options.iterations, warmup=2, graph=False, inputs=None, input_name="gaussian")
+    with ExitStack() as cleanup:
+        file = cleanup.enter_context(ResultsFile(options.out)) if options.out else None
+        prefixes = cleanup.enter_context(shaped_pair(options.rate))
+        (rows,) = on_processes(functools.partial(measure, job=job), 2, "cpu", prefixes)
+        hardware, baseline = f"{rows[0]['hardware']}, {options.rate} link shaped by tc", rows[-1]
+        print(f"{format_bytes(options.size)} of bf16, measured on {hardware}\n{baseline['versions']}")
+        for row in rows:
+            if file:
+                file.write({**row, "hardware": hardware})
+            limit = f" of a possible {options.size / row['wire_bytes']:.2f}" if row["wire_bytes"] else ""
+            speed = f"{row['time_us'] / 1e3:6.1f} ms  {baseline['time_us'] / row['time_us']:.2f}x{limit}"
+            print(f"{row['codec'] or 'gloo':<14}{speed}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rate", default="1gbit", help="in tc's units")
+    parser.add_argument("--size", type=parse_bytes, default=16 << 20)
+    parser.add_argument("--codec", default=",".join(CODEC_NAMES))
+    parser.add_argument("-n", "--iterations", type=int, default=15)
+    parser.add_argument("--out", help="where to save the rows")
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda number, frame: sys.exit(128 + number))  # So that the namespaces are removed.
+    try:
+        compare(parser.parse_args())
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""Hierarchical all-reduce, for islands of ranks that are joined by a slow link.
+
+1. Reduce-scatter inside each island, and quantize the island's sums.
+2. All-reduce each shard between the ranks at the same position in every island. This is a two-shot of its own, so the
+   slow link carries 2 (N-1)/N of a message per island, where a flat two-shot sends that for each of its ranks.
+3. All-gather inside each island, and dequantize.
+
+Shard s is finally summed by rank s, and inside every island it is handled by the rank at s's position. Step t works on
+chunks t to t-4, one for each hop and one to decode. As in two-shot, one count per step both announces and acknowledges.
+"""
+
+import triton
+import triton.language as tl
+
+from ..configs.algorithm import Algorithm
+from .chunks import RING_SLOTS, Cut, Message, cut_message, in_turn, piece, slot
+from .moves import gather
+from .packets import packet_at, store_packet
+from .reference_sums import hierarchical_error_bound, hierarchical_reference
+from .signalling import Comm, signal, wait
+from .stages import copy_stage, encode_tile, quantize_stage, reduce_stage
+
+PIECES = tl.constexpr(0)
+ISLAND_SUMS = tl.constexpr(1)
+SUMS = tl.constexpr(2)
+ALL_SUMS = tl.constexpr(3)
+
+
+@triton.jit
+def hierarchical_kernel(
+    comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, AVERAGE: tl.constexpr, WIRE: tl.constexpr
+) -> None:
+    cut, size = cut_message(message, comm.world_size, WIRE), message.island_size
+    ok = comm.ok
+    for step in tl.range(cut.chunks + 4, disable_licm=True):
+        if ok & (step < cut.chunks):
+            scatter_in_island(comm, cut, step, x_ptr, size, WIRE)
+        if ok & (step >= 1):
+            ok = wait(comm, step)
+        if ok & (step < cut.chunks + 3):
+            if (step >= 1) & (step < cut.chunks + 1):
+                reduce_in_island(comm, cut, step - 1, size, WIRE)
+            if (step >= 2) & (step < cut.chunks + 2):
+                reduce_across_islands(comm, cut, step - 2, size, AVERAGE, WIRE)
+            if step >= 3:
+                share_in_island(comm, cut, step - 3, size, WIRE)
+            signal(comm, step + 1)
+        if step >= 4:
+            gather(comm, cut, ALL_SUMS, step - 4, out_ptr, ok, WIRE)
+
+
+@triton.jit
+def scatter_in_island(
+    comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, size: tl.tensor, WIRE: tl.constexpr
+) -> None:
+    position = comm.rank % size
+    for turn in range(size):
+        theirs = in_turn(position, turn, size)
+        for base in range(0, comm.world_size, size):
+            first, tiles = piece(cut, chunk, base + theirs)
+            packets_ptr = slot(comm, cut, comm.rank - position + theirs, PIECES, chunk, base + position, WIRE)
+            quantize_stage(x_ptr, cut.numel, first, tiles, packets_ptr, WIRE)
+
+
+@triton.jit
+def reduce_in_island(comm: Comm, cut: Cut, chunk: tl.tensor, size: tl.tensor, WIRE: tl.constexpr) -> None:
+    """Sends the island's sum of each shard that this rank handles to the shard's owner."""
+    island, islands = comm.rank // size, comm.world_size // size
+    for turn in range(islands):
+        base = in_turn(island, turn, islands) * size
+        owner = base + comm.rank % size
+        _, tiles = piece(cut, chunk, owner)
+        arrived_ptr = slot(comm, cut, comm.rank, PIECES, chunk, base, WIRE)
+        sums_ptr = slot(comm, cut, owner, ISLAND_SUMS, chunk, island, WIRE)
+        for tile in range(tiles):
+            total = reduce_stage(packet_at(arrived_ptr, tile, WIRE), cut.piece_tiles, size, 1, False, WIRE)
+            codes, scales = encode_tile(total, WIRE)
+            store_packet(packet_at(sums_ptr, tile, WIRE), codes, scales, WIRE)
+
+
+@triton.jit
+def reduce_across_islands(
+    comm: Comm, cut: Cut, chunk: tl.tensor, size: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr
+) -> None:
+    """Sends the final sum of this rank's shard to one rank of each island."""
+    island, islands = comm.rank // size, comm.world_size // size
+    _, tiles = piece(cut, chunk, comm.rank)
+    arrived_ptr = slot(comm, cut, comm.rank, ISLAND_SUMS, chunk, 0, WIRE)
+    for tile in range(tiles):
+        packet_ptr = packet_at(arrived_ptr, tile, WIRE)
+        total = reduce_stage(packet_ptr, cut.piece_tiles, islands, comm.world_size, AVERAGE, WIRE)
+        codes, scales = encode_tile(total, WIRE)
+        for turn in range(islands):
+            peer = in_turn(island, turn, islands) * size + comm.rank % size
+            store_packet(
+                packet_at(slot(comm, cut, peer, SUMS, chunk, comm.rank, WIRE), tile, WIRE), codes, scales, WIRE
+            )
+
+
+@triton.jit
+def share_in_island(comm: Comm, cut: Cut, chunk: tl.tensor, size: tl.tensor, WIRE: tl.constexpr) -> None:
+    position = comm.rank % size
+    for turn in range(size):
+        peer = comm.rank - position + in_turn(position, turn, size)
+        for owner in range(position, comm.world_size, size):
+            _, tiles = piece(cut, chunk, owner)
+            sums_ptr = slot(comm, cut, comm.rank, SUMS, chunk, owner, WIRE)
+            copy_stage(sums_ptr, slot(comm, cut, peer, ALL_SUMS, chunk, owner, WIRE), tiles, WIRE)
+
+
+HIERARCHICAL = Algorithm(
+    name="hierarchical",
+    kernel=hierarchical_kernel,
+    reference=hierarchical_reference,
+    error_bound=hierarchical_error_bound,
+    slots=4 * RING_SLOTS.value,
+)

@@ -1,0 +1,73 @@
+"""The pipeline of every collective in which data makes a single hop.
+
+Step t of a program sends its chunk t and receives chunk t-1. The count t+1 says that both are done, so sending chunk t
+may overwrite chunk t-3, which count t-1 reported as received.
+"""
+
+import triton
+import triton.language as tl
+
+from .chunks import Cut, Message, cut_message, piece, slot
+from .moves import broadcast_tile
+from .packets import packet_at
+from .signalling import Comm, signal, wait
+from .stages import encode_tile, load_tile, poison, reduce_stage, store_tile
+
+
+@triton.jit
+def one_hop(
+    comm: Comm,
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    message: Message,
+    stride: tl.tensor,
+    SEND: tl.constexpr,
+    RECEIVE: tl.constexpr,
+    AVERAGE: tl.constexpr,
+    WIRE: tl.constexpr,
+) -> None:
+    """`message` is what goes to one peer. Where a tensor has a part for each rank, they are `stride` apart."""
+    cut = cut_message(message, 1, WIRE)
+    ok = comm.ok
+    for step in tl.range(cut.chunks + 1, disable_licm=True):
+        if ok & (step < cut.chunks):
+            SEND(comm, cut, step, x_ptr, stride, WIRE)
+        if step >= 1:
+            if ok:
+                ok = wait(comm, step)
+            RECEIVE(comm, cut, step - 1, out_ptr, stride, ok, AVERAGE, WIRE)
+        if ok & (step < cut.chunks):
+            signal(comm, step + 1)
+
+
+@triton.jit
+def broadcast(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, stride: tl.tensor, WIRE: tl.constexpr) -> None:
+    """Quantizes a chunk once, and sends it to every rank."""
+    first, tiles = piece(cut, chunk, 0)
+    for tile in range(tiles):
+        broadcast_tile(comm, cut, 0, chunk, tile, load_tile(x_ptr, cut.numel, first + tile, WIRE), WIRE)
+
+
+@triton.jit
+def sum_into(
+    comm: Comm,
+    cut: Cut,
+    chunk: tl.tensor,
+    out_ptr: tl.tensor,
+    ok: tl.tensor,
+    REQUANTIZE: tl.constexpr,
+    AVERAGE: tl.constexpr,
+    WIRE: tl.constexpr,
+) -> None:
+    """Adds up what every rank sent of a chunk, into the output."""
+    first, tiles = piece(cut, chunk, 0)
+    if ok:
+        arrived_ptr, ranks = slot(comm, cut, comm.rank, 0, chunk, 0, WIRE), comm.world_size
+        for tile in range(tiles):
+            total = reduce_stage(packet_at(arrived_ptr, tile, WIRE), cut.piece_tiles, ranks, ranks, AVERAGE, WIRE)
+            if REQUANTIZE:
+                codes, scales = encode_tile(total, WIRE)
+                total = WIRE.DECODE(codes, scales)
+            store_tile(out_ptr, cut.numel, first + tile, total, WIRE)
+    else:
+        poison(out_ptr, cut.numel, first, tiles, WIRE)
