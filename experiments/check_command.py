@@ -56,7 +56,7 @@ def other_collectives(comm: Communicator) -> int:
     pairs = [
         (comm.reduce_scatter(x, config=config), reference_reduce_scatter(inputs, config)[comm.rank]),
         (
-            comm.all_gather(x[:32], config=replace(config, chunk_bytes=4096)),
+            comm.all_gather(x[:32], config=config),
             reference_all_gather(inputs[:, :32], config),
         ),
         (comm.all_reduce_rmsnorm(x, x, weight, config=config)[1], reference_all_reduce(inputs, config) + x),

@@ -100,8 +100,8 @@ def plan_call(
     config, algorithm = _choose_path(config, numel * dtype.itemsize, resources, collective, reasons)
     numel = numel // world_size if collective == "reduce_scatter" else numel
     shards = world_size if algorithm.sharded else 1
-    # A chunk is counted in input, and a reduce-scatter reads a piece for every rank.
-    pieces = world_size if collective == "reduce_scatter" else shards
+    # A chunk is counted in the larger tensor, which outside an all-reduce has a piece for every rank.
+    pieces = shards if collective == "all_reduce" else world_size
 
     fused, defaults = resources.transport == "symmetric_memory", _DEFAULTS[resources.device_type]
     wanted_bytes = config.chunk_bytes or (defaults.chunk_bytes if fused else defaults.network_chunk_bytes)
@@ -157,9 +157,10 @@ def _choose_path(
     elif name_of(config.algorithm) == "hierarchical":
         reasons.append("algorithm: flat, because the ranks form no islands of several ranks")
     elif config.algorithm == "auto":
-        limit = _DEFAULTS[resources.device_type].one_shot_bytes // world_size
-        algorithm = ONE_SHOT if fused and nbytes < limit else algorithm
-        reasons.append(f"algorithm: one_shot waits once, and is chosen below {limit if fused else 0} bytes")
+        # A one-shot needs W times the workspace for the same chunk, so a chosen chunk size rules it out.
+        limit = _DEFAULTS[resources.device_type].one_shot_bytes // world_size if fused and not config.chunk_bytes else 0
+        algorithm = ONE_SHOT if nbytes < limit else algorithm
+        reasons.append("algorithm: " + (f"one_shot is chosen below {limit} bytes" if limit else "two_shot sends least"))
     if not fused and algorithm not in ALGORITHMS.values():
         raise ValueError(f"{algorithm} is a kernel that signals its peers, so it needs transport='symmetric_memory'")
     choice = algorithm.name if algorithm in ALGORITHMS.values() else algorithm
@@ -203,10 +204,9 @@ def workspace_for(config: CommConfig, resources: Resources) -> int:
     defaults, world_size = _DEFAULTS[resources.device_type], resources.world_size
     needs = [defaults.workspace_bytes]
     if config.chunk_bytes or config.num_sm:
-        # Enough elements to give every program a chunk, and few enough to be a one-shot.
-        long_message = resources.max_sm * max(config.chunk_bytes or defaults.chunk_bytes, world_size * defaults.tile)
-        lengths = (long_message, defaults.one_shot_bytes // world_size // 4)
-        needs += [plan_call(config, n, dtype, resources).workspace_bytes for n in lengths for dtype in DTYPES]
+        # Enough elements to give every program a chunk.
+        length = resources.max_sm * max(config.chunk_bytes or defaults.chunk_bytes, world_size * defaults.tile)
+        needs += [plan_call(config, length, dtype, resources).workspace_bytes for dtype in DTYPES]
     return max(needs)
 
 

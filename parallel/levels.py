@@ -82,7 +82,8 @@ class GroupLevel:
         return self._pending(start(out.view(-1), packets.view(-1), options), out, timeout_s, on_host)
 
     def release(self) -> None:
-        backend, unfinished, self._backend = self._backend, self._unfinished, None
+        backend, unfinished = self._backend, self._unfinished
+        self._backend, self._unfinished = None, []
         if self._device.type == "cuda":
             backend.abort() if self._watch.failed else backend.shutdown()
         elif unfinished:

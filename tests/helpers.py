@@ -1,5 +1,6 @@
 """Comparisons and rank launchers shared by the tests."""
 
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -79,6 +80,7 @@ def in_processes(fn, world_size, timeout_s=120, killed=()):
     context = multiprocessing.get_context("fork")
 
     def child(rank, store, results):
+        gc.freeze()  # Collecting a Gloo group of the parent's would close descriptors that the two share.
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         try:
             dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world_size)

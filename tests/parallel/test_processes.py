@@ -174,6 +174,7 @@ def test_30_communicators_leave_nothing_behind(transport):
                 assert (comm.all_reduce(ones(), async_op=True).wait() == 2).all()
             closed.append(comm)
             readings.append(usage())
+        dist.barrier()  # A peer that left would take a socket of the test's own group with it.
         return set(readings)
 
     for readings in in_processes(rank, 2):

@@ -35,6 +35,7 @@ def test_plans_fit_the_workspace_and_resolve_to_themselves(device_type, world_si
         for numel in (0, 1, 100_000, 2**33):
             plan = plan_call(config, numel, torch.bfloat16, resources)
             assert plan.workspace_bytes <= size
+            assert plan_call(config, numel, torch.bfloat16, resources, "all_gather").workspace_bytes <= size
             assert plan_call(plan.config, numel, torch.bfloat16, resources).config == plan.config
 
 
