@@ -50,8 +50,10 @@ def hot_loops(instructions: Sequence[Instruction], payloads: Mapping[SourceLine,
             name = " > ".join(dict.fromkeys(map(_function_at, moved)))
             barriers = sum(instruction.opcode.startswith("BAR") for instruction in path)
             loop = HotLoop(name, len(path), barriers, max(moved.values()))
-            # Unrolling leaves several loops of one name. The costliest per element is the one worth watching.
-            found[name] = max(loop, found.get(name, loop), key=lambda each: each.instructions_per_element)
+            # Unrolling leaves several loops of one name, of which the costliest is the one worth watching. It also
+            # leaves a few trips outside any loop, which would be charged with the kernel's whole set-up.
+            if ends is not exits or name not in found:
+                found[name] = max(loop, found.get(name, loop), key=lambda each: each.instructions_per_element)
     return list(found.values())
 
 

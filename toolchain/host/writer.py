@@ -1,6 +1,7 @@
 """Writes C: variables, arrays, loop nests, and tiles, which are tensors that may exist only as a formula."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -68,10 +69,11 @@ class Writer:
         """A loop nest. `independent` promises that no iteration reads what another writes."""
         with ExitStack() as nest:
             index = []
-            for size in shape:
+            for axis, size in enumerate(shape):
                 index.append(self.name("k") if size > 1 else "0")
                 if size > 1:
-                    if size <= SHORT_AXIS:
+                    # Only the innermost few, or a nest of many short axes would take the compiler minutes.
+                    if size <= SHORT_AXIS and math.prod(shape[axis:]) <= 2 * SHORT_AXIS:
                         self.line("UNROLLED")
                     elif independent:
                         self.line("INDEPENDENT")
