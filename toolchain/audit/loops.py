@@ -42,12 +42,13 @@ def hot_loops(instructions: Sequence[Instruction], payloads: Mapping[SourceLine,
     for body, ends in [*loops, (set(order), exits)]:
         own = body.difference(*(inner for inner, _ in loops if inner < body))
         path = _busiest_path(instructions, [at for at in order if at in body], own, ends, payloads)
-        moved: Counter[SourceLine] = Counter()
+        # A load and a store on one line move the same elements, so they are counted apart.
+        moved: Counter[tuple[SourceLine, str]] = Counter()
         for instruction in filter(lambda each: _moves_payload(each, payloads), path):
             payload = payloads[instruction.location]
-            moved[payload.source] += _width(instruction.opcode) // payload.element_bytes
+            moved[payload.source, instruction.opcode[:3]] += _width(instruction.opcode) // payload.element_bytes
         if moved:
-            name = " > ".join(dict.fromkeys(map(_function_at, moved)))
+            name = " > ".join(dict.fromkeys(_function_at(source) for source, _ in moved))
             barriers = sum(instruction.opcode.startswith("BAR") for instruction in path)
             loop = HotLoop(name, len(path), barriers, max(moved.values()))
             # Unrolling leaves several loops of one name, of which the costliest is the one worth watching. It also
