@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .syntax import format_yaml, parse_json, parse_yaml
+from .syntax import format_yaml, parse_json, parse_yaml, syntax_error
 from .tables import decode_text
 
 MAX_BYTES = 16 << 20
@@ -33,7 +33,7 @@ def read_document(path: FilePath) -> dict[Any, Any]:
 
 
 def write_document(path: FilePath, data: Mapping[str, Any], comment: str = "") -> None:
-    """Writes YAML, or JSON if the name ends in .json. A failure leaves the old file. JSON has no place for `comment`."""
+    """Writes YAML, or JSON (without the comment) if the name ends in .json. A failure leaves the old file."""
     path = Path(path)
     if _is_json(path):
         text = json.dumps(dict(data), indent=2) + "\n"
@@ -117,12 +117,14 @@ def _decode(data: bytes) -> str:
 
 
 def _parse(text: str, must_be_json: bool) -> Any:
+    if not text.strip():
+        raise ValueError("the file is empty")
     if must_be_json or text.lstrip().startswith("{"):
         try:
             return parse_json(text)
         except json.JSONDecodeError as error:
             if must_be_json:
-                raise ValueError(f"line {error.lineno}: not valid JSON ({error.msg})") from None
+                raise ValueError(syntax_error("JSON", error.msg, text, error.pos)) from None
     document = parse_yaml(text)
     if document is None:
         raise ValueError("the file holds no settings")

@@ -50,15 +50,16 @@ class TPOverlapCfg:
     _kept: InitVar[tuple[tuple[str, Any], ...]] = ()
 
     def __post_init__(self, _kept: tuple[tuple[str, Any], ...]) -> None:
-        if not hasattr(self, "method"):
+        method = getattr(type(self), "method", None)
+        if method is None:
             raise TypeError("TPOverlapCfg is a base: use BulkOverlapCfg, PipelineOverlapCfg or RingExchangeOverlapCfg")
-        if self.method != type(self).method:
-            raise ValueError(f"method must be {type(self).method!r} in a {type(self).__name__}, not {self.method!r}")
+        if self.method != method:
+            raise ValueError(f"method must be {method!r} in a {type(self).__name__}, not {self.method!r}")
         for field in fields(self):
             object.__setattr__(self, field.name, _checked(field.name, getattr(self, field.name)))
         object.__setattr__(self, "_kept", _kept)
 
-    if TYPE_CHECKING:  # Every method has these, but each orders its fields as NeMo does.
+    if TYPE_CHECKING:  # The subclasses declare all the fields, each in the order that NeMo gives them.
 
         def __getattr__(self, name: str) -> Any: ...
 

@@ -55,20 +55,17 @@ def parse_json(text: str) -> Any:
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
 
-    def line(position: int) -> int:
-        return text.count("\n", 0, position) + 1
-
     open_blocks: list[dict[str, int]] = []
     for token in _JSON_TOKEN.finditer(text):
         if token["colon"]:
             key = json.loads(token["string"])
             if key in open_blocks[-1]:
-                raise _duplicate(key, line(open_blocks[-1][key]), line(token.start()))
+                raise _duplicate(key, _line_at(text, open_blocks[-1][key]), _line_at(text, token.start()))
             open_blocks[-1][key] = token.start()
         elif token[0] in "[{":
             open_blocks.append({})
             if len(open_blocks) > MAX_DEPTH:
-                raise ValueError(f"line {line(token.start())}: {_TOO_DEEP}")
+                raise ValueError(f"line {_line_at(text, token.start())}: {_TOO_DEEP}")
         elif token[0] in "]}":
             open_blocks.pop()
     return value
@@ -85,10 +82,13 @@ def parse_yaml(text: str) -> Any:
         _refuse_duplicates(root, loader)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
-        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        hint = ". YAML is indented with spaces, not tabs" if re.search(r"^ *\t", text, re.MULTILINE) else ""
-        raise ValueError(f"{where}not valid YAML ({problem}){hint}") from None
+        if "nesting depth" in problem:  # libyaml looks ahead, and can meet a limit of its own first.
+            raise ValueError(_TOO_DEEP) from None
+        message = syntax_error("YAML", problem, text, error.problem_mark.index if error.problem_mark else 0)
+        if blank := re.search(r"^ *[\t\xa0]|:\xa0", text, re.MULTILINE):
+            message += f". Line {_line_at(text, blank.start())} has a tab or a no-break space: YAML needs plain spaces"
+        raise ValueError(message) from None
     except yaml.YAMLError as error:
         raise ValueError(f"not a text file ({str(error).splitlines()[0]})") from None
 
@@ -98,6 +98,11 @@ def format_yaml(value: Any) -> str:
         return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     except yaml.representer.RepresenterError as error:
         raise TypeError(f"YAML cannot hold {error.args[-1]!r}") from None
+
+
+def syntax_error(language: str, problem: str, text: str, position: int) -> str:
+    found = text[position : position + 30].partition("\n")[0]
+    return f"line {_line_at(text, position)}: not valid {language} ({problem})" + (f" at {found!r}" if found else "")
 
 
 @dataclass
@@ -163,6 +168,10 @@ def _refuse_duplicates(node: yaml.Node, loader: _Loader) -> None:
 
 def _line(item: Any) -> int:
     return item.start_mark.line + 1
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _duplicate(key: str, first_line: int, line: int) -> ValueError:
