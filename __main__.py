@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from .experiments import accuracy_command, audit_command, check_command, doctor_command, sweep_command
+from .experiments import accuracy_command, audit_command, check_command, doctor_command, mapping_command, sweep_command
 from .plots import plot_command
 
 _COMMANDS = {
@@ -14,6 +14,7 @@ _COMMANDS = {
     "check": (check_command, "look for races and deadlocks, without a GPU"),
     "audit": (audit_command, "inspect the code that GPUs would run, without a GPU"),
     "accuracy": (accuracy_command, "measure what each codec costs a language model"),
+    "mapping": (mapping_command, "show which ranks form each group, and which groups cross islands or machines"),
     "doctor": (doctor_command, "describe this machine, and run a short self-test"),
 }
 
