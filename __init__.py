@@ -4,6 +4,14 @@ from . import _platform  # noqa: F401
 from .configs.algorithm import Algorithm
 from .configs.codec import Codec
 from .configs.comm import CommConfig
+from .configs.overlap import (
+    BulkOverlapCfg,
+    PipelineOverlapCfg,
+    RingExchangeOverlapCfg,
+    TPOverlapCfg,
+    TransformerLayerTPOverlapCfg,
+)
+from .configs.overlap_presets import OVERLAP_PRESETS, overlap_preset
 from .configs.results import read_results
 from .experiments.model_accuracy import accuracy
 from .experiments.sweeps import sweep
@@ -17,6 +25,7 @@ from .kernels.reference import (
     reference_all_gather,
     reference_all_reduce,
     reference_all_reduce_rmsnorm,
+    reference_matmul_all_reduce,
     reference_reduce_scatter,
 )
 from .kernels.signalling import signal, wait, workspace
@@ -24,8 +33,10 @@ from .parallel.checking import check, traffic
 from .parallel.communicator import Communicator
 from .parallel.errors import CallMismatchError, CommAbortedError, CommError, CommSetupError, CommTimeoutError
 from .parallel.feedback import ErrorFeedback
+from .parallel.linear import ColumnParallelLinear, RowParallelLinear
 from .parallel.queues import Work
 from .parallel.ranks import run_ranks
+from .parallel.transformer import ParallelTransformerLayer
 from .plots.figures import plot
 from .toolchain.audit.report import AuditReport
 from .toolchain.check.errors import CheckError, DeadlockError, RaceError
@@ -35,11 +46,14 @@ from .toolchain.launcher import launch
 __all__ = [
     "ALGORITHMS",
     "CODECS",
+    "OVERLAP_PRESETS",
     "Algorithm",
     "AuditReport",
+    "BulkOverlapCfg",
     "CallMismatchError",
     "CheckError",
     "Codec",
+    "ColumnParallelLinear",
     "CommAbortedError",
     "CommConfig",
     "CommError",
@@ -49,9 +63,15 @@ __all__ = [
     "DeadlockError",
     "ErrorFeedback",
     "Packed",
+    "ParallelTransformerLayer",
+    "PipelineOverlapCfg",
     "Plan",
     "RaceError",
+    "RingExchangeOverlapCfg",
+    "RowParallelLinear",
+    "TPOverlapCfg",
     "ToolchainError",
+    "TransformerLayerTPOverlapCfg",
     "UnsupportedOpError",
     "Work",
     "WrongResultError",
@@ -62,6 +82,7 @@ __all__ = [
     "dequantize",
     "error_bound",
     "launch",
+    "overlap_preset",
     "plot",
     "quantize",
     "read_results",
@@ -69,6 +90,7 @@ __all__ = [
     "reference_all_gather",
     "reference_all_reduce",
     "reference_all_reduce_rmsnorm",
+    "reference_matmul_all_reduce",
     "reference_reduce_scatter",
     "run_ranks",
     "signal",

@@ -54,6 +54,13 @@ class CommConfig:
                 raise ValueError(f"timeout_s must be above 0 and at most {_LONGEST_TIMEOUT_S:g}, not {self.timeout_s}")
 
 
+@dataclass(frozen=True)
+class ClusteredConfig(CommConfig):
+    """What an overlap config asks of a collective: its programs also form thread-block clusters where they can."""
+
+    cga_size: int = 1
+
+
 def config_or_default(config: CommConfig | None) -> CommConfig:
     if config is None:
         return CommConfig()

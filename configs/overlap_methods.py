@@ -80,7 +80,7 @@ class PipelineOverlapCfg(TPOverlapCfg):
 
     Attributes:
         num_splits: Pieces of the output features.
-        fp8_buf: Whether the traffic is quantized to FP8.
+        fp8_buf: Whether the traffic is quantized, with the communicator's codec.
         atomic_gemm: Whether one launch computes all the pieces, and signals each.
     """
 
@@ -99,7 +99,7 @@ class RingExchangeOverlapCfg(TPOverlapCfg):
 
     Attributes:
         aggregate: Whether an all-gather pairs the ranks first, and then moves double chunks in half the steps.
-        fp8_buf: Whether the traffic is quantized to FP8.
+        fp8_buf: Whether the traffic is quantized, with the communicator's codec.
         atomic_gemm: Whether one launch computes all the chunks, with a signal for each.
     """
 

@@ -13,11 +13,11 @@ from .stages import dequantize_stage, poison
 def all_gather_kernel(
     comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, stride: tl.tensor, WIRE: tl.constexpr
 ) -> None:
-    one_hop(comm, x_ptr, out_ptr, message, stride, broadcast, _decode_all, False, WIRE)
+    one_hop(comm, x_ptr, out_ptr, message, stride, broadcast, decode_all, False, WIRE)
 
 
 @triton.jit
-def _decode_all(
+def decode_all(
     comm: Comm,
     cut: Cut,
     chunk: tl.tensor,

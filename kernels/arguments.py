@@ -30,6 +30,13 @@ def require_alike(name: str, x: torch.Tensor, model_name: str, model: torch.Tens
             raise ValueError(f"{name} has {attribute} {found}, but {model_name} has {wanted}")
 
 
+def require_factors(a: torch.Tensor, b: Any) -> None:
+    require_tensor("b", b)
+    if not a.dim() or b.dim() != 2 or a.shape[-1] != len(b) or a.dtype != b.dtype or a.device != b.device:
+        found = (f"{x.dtype} {tuple(x.shape)} on {x.device}" for x in (a, b))
+        raise ValueError("a [..., k] and b [k, n] must agree in k, dtype and device, and are {} and {}".format(*found))
+
+
 def shard_shape(x: torch.Tensor, world_size: int) -> torch.Size:
     if not x.dim() or x.shape[0] % world_size:
         raise ValueError(f"a tensor of shape {tuple(x.shape)} cannot be scattered along dim 0 over {world_size} ranks")

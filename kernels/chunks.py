@@ -32,16 +32,20 @@ class Cut(NamedTuple):
     chunks: tl.tensor  # How many this program takes,
     first_chunk: tl.tensor  # from this one on,
     chunk_stride: tl.tensor  # and this far apart.
+    programs: tl.tensor  # How many have rings.
 
 
 @triton.jit
-def cut_message(message: Message, shards: tl.tensor, WIRE: tl.constexpr) -> Cut:
+def cut_message(message: Message, shards: tl.tensor, WIRE: tl.constexpr, programs: tl.tensor = None) -> Cut:
+    """By default all of the launch's programs share the message, and otherwise the first `programs`."""
+    if programs is None:
+        programs = tl.num_programs(0)
     tiles = tl.cdiv(message.numel, WIRE.TILE).to(tl.int32)
     shard_tiles = tl.cdiv(tiles, shards)
     first = tl.where(message.solo != 0, 0, tl.program_id(0))
-    stride = tl.where(message.solo != 0, 1, tl.num_programs(0))
+    stride = tl.where(message.solo != 0, 1, programs)
     chunks = tl.cdiv(tl.cdiv(shard_tiles, message.piece_tiles) - first, stride)
-    return Cut(message.numel, tiles, shard_tiles, message.piece_tiles, chunks, first, stride)
+    return Cut(message.numel, tiles, shard_tiles, message.piece_tiles, chunks, first, stride, programs)
 
 
 @triton.jit
@@ -57,7 +61,7 @@ def slot(
     comm: Comm, cut: Cut, host: tl.tensor, ring: tl.tensor, chunk: tl.tensor, place: tl.tensor, WIRE: tl.constexpr
 ) -> tl.tensor:
     """The packets at `place`, usually the sender's rank, in the slot that `chunk` has in a ring on the rank `host`."""
-    index = (ring * RING_SLOTS + chunk % RING_SLOTS) * tl.num_programs(0) + tl.program_id(0)
+    index = (ring * RING_SLOTS + chunk % RING_SLOTS) * cut.programs + tl.program_id(0)
     return packet_at(workspace(comm, host), (index * comm.world_size + place).to(tl.int64) * cut.piece_tiles, WIRE)
 
 

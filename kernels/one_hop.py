@@ -27,7 +27,22 @@ def one_hop(
     WIRE: tl.constexpr,
 ) -> None:
     """`message` is what goes to one peer. Where a tensor has a part for each rank, they are `stride` apart."""
-    cut = cut_message(message, 1, WIRE)
+    hop_chunks(comm, cut_message(message, 1, WIRE), x_ptr, out_ptr, stride, SEND, RECEIVE, AVERAGE, WIRE)
+
+
+@triton.jit
+def hop_chunks(
+    comm: Comm,
+    cut: Cut,
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stride: tl.tensor,
+    SEND: tl.constexpr,
+    RECEIVE: tl.constexpr,
+    AVERAGE: tl.constexpr,
+    WIRE: tl.constexpr,
+) -> tl.tensor:
+    """Returns whether all of this program's chunks arrived."""
     ok = comm.ok
     for step in tl.range(cut.chunks + 1, disable_licm=True):
         if ok & (step < cut.chunks):
@@ -38,6 +53,7 @@ def one_hop(
             RECEIVE(comm, cut, step - 1, out_ptr, stride, ok, AVERAGE, WIRE)
         if ok & (step < cut.chunks):
             signal(comm, step + 1)
+    return ok
 
 
 @triton.jit

@@ -119,7 +119,7 @@ def plan_call(
     if fused:
         unit_bytes = algorithm.slots * world_size * wire.PACKET_BYTES
         programs, piece_tiles = _fit(config, resources, unit_bytes, piece_tiles, shard_tiles, reasons)
-        needed = _workspace_bytes(programs * piece_tiles * unit_bytes)
+        needed = workspace_bytes_for_half(programs * piece_tiles * unit_bytes)
     elif config.num_sm:
         reasons.append("num_sm: not used, because the stage kernels take one program per tile")
     chunk_bytes = piece_tiles * tile * pieces * dtype.itemsize
@@ -129,7 +129,8 @@ def plan_call(
 
     # A process group sends whole packets, and equal parts to every rank.
     sent = tiles * (wire.CODE_BYTES + wire.scale_bytes) if fused else shard_tiles * shards * wire.PACKET_BYTES
-    wire_bytes = (2 if algorithm.sharded else 1) * (world_size - 1) * sent // shards
+    receivers = min(1, world_size - 1) if collective == "permute" else world_size - 1
+    wire_bytes = (2 if algorithm.sharded else 1) * receivers * sent // shards
     return Plan(resolved, tuple(reasons), needed, wire_bytes, collective, numel, algorithm, wire, piece_tiles)
 
 
@@ -147,7 +148,7 @@ def _choose_path(
         island_size = island_size or resources.numa_size
     algorithm = algorithm_of(replace(config, ranks_per_numa=island_size), world_size)
 
-    if collective in ("reduce_scatter", "all_gather"):
+    if collective in ("reduce_scatter", "all_gather", "permute"):
         algorithm = ONE_SHOT
         reasons.append(f"algorithm: {collective} always makes one hop, whatever the islands")
     elif algorithm is HIERARCHICAL:
@@ -182,10 +183,10 @@ def _fit(
     if config.num_sm is None:
         programs = max(1, min(programs, room // piece_tiles))
     if programs * piece_tiles > room:
+        needed = workspace_bytes_for_half(programs * piece_tiles * unit_bytes)
         raise ValueError(
-            f"chunk_bytes={config.chunk_bytes} with num_sm={config.num_sm} needs "
-            f"workspace_bytes={_workspace_bytes(programs * piece_tiles * unit_bytes)}, and the communicator has "
-            f"{resources.workspace_bytes}"
+            f"chunk_bytes={config.chunk_bytes} with num_sm={config.num_sm} needs workspace_bytes={needed}, "
+            f"and the communicator has {resources.workspace_bytes}"
         )
 
     if config.chunk_bytes is None and _DEFAULTS[resources.device_type].spreads_small_messages:
@@ -210,5 +211,5 @@ def workspace_for(config: CommConfig, resources: Resources) -> int:
     return max(needs)
 
 
-def _workspace_bytes(half_bytes: int) -> int:
+def workspace_bytes_for_half(half_bytes: int) -> int:
     return layout.CONTROL_BYTES + 2 * -(-half_bytes // _HALF_ALIGNMENT) * _HALF_ALIGNMENT

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ..configs.comm import CommConfig, config_or_default
-from .arguments import require_alike, require_op, require_tensor, shard_shape
+from .arguments import require_alike, require_factors, require_op, require_tensor, shard_shape
 from .catalog import algorithm_of, codec_of, group_size_of
 from .reference_sums import quantized_sum
 
@@ -64,6 +64,18 @@ def reference_all_reduce_rmsnorm(
     values = residual.double()
     normalized = values * (values.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.detach().double()
     return normalized.to(residual.dtype), residual
+
+
+def reference_matmul_all_reduce(
+    a: Iterable[torch.Tensor], b: Iterable[torch.Tensor], config: CommConfig | None = None
+) -> torch.Tensor:
+    """From each rank's two factors. The kernel matches it up to the order of the fp32 sums inside each product."""
+    products = []
+    for left, right in zip(a, b, strict=True):
+        require_tensor("a", left)
+        require_factors(left, right)
+        products.append((left.detach().double() @ right.detach().double()).to(left.dtype))
+    return reference_all_reduce(products, config)
 
 
 def _checked(

@@ -98,22 +98,27 @@ def signal(comm: Comm, count: tl.tensor, channel: tl.constexpr = 0, peers: tl.te
     """
     lane = thread_ids(MAX_RANKS)
     chosen = (lane < comm.world_size) & _has_bit(peers, lane)
-    flag_ptr = _control(comm.call, lane, chosen) + _flag(channel, comm.rank)
+    flag_ptr = _control(comm.call, lane, chosen) + _flag(tl.program_id(0), channel, comm.rank)
     # One thread releases for the whole program, so every other thread's accesses must come before it.
     tl.debug_barrier()
     store_release(flag_ptr, (comm.number << COUNT_BITS) + count, chosen)
 
 
 @triton.jit
-def wait(comm: Comm, count: tl.tensor, channel: tl.constexpr = 0, peers: tl.tensor = -1) -> tl.tensor:
+def wait(
+    comm: Comm, count: tl.tensor, channel: tl.constexpr = 0, peers: tl.tensor = -1, program: tl.tensor = None
+) -> tl.tensor:
     """Waits until the same program on `peers` has signalled `count`, and all ranks are known to make this call.
 
-    Returns False if the call failed instead. The host will raise the reason; the kernel must stop signalling.
+    With `program` it waits for that one instead of the same one.
+    Returns False if the call failed. The host will raise the reason; the kernel must stop signalling.
     """
+    if program is None:
+        program = tl.program_id(0)
     call = comm.call
     lane = thread_ids(MAX_RANKS * _LANES_PER_PEER)
     peer, role = lane // _LANES_PER_PEER, lane % _LANES_PER_PEER
-    word_ptr = _watched_words(comm, channel, peer, role)
+    word_ptr = _watched_words(comm, _flag(program, channel, peer), peer, role)
     is_signature = (role < SIGNATURE_WORDS) & (peer < comm.world_size)
     is_flag = (role == _FLAG_LANE) & (peer < comm.world_size) & _has_bit(peers, peer)
     is_news = ((role == _NOTICE_LANE) | (role == _HEARTBEAT_LANE)) & (peer < comm.world_size)
@@ -224,9 +229,9 @@ def _report(call: Call, notice: tl.tensor) -> None:
 
 
 @triton.jit
-def _watched_words(comm: Comm, channel: tl.constexpr, peer: tl.tensor, role: tl.tensor) -> tl.tensor:
+def _watched_words(comm: Comm, flag: tl.tensor, peer: tl.tensor, role: tl.tensor) -> tl.tensor:
     offset = _signature(peer, comm.number) + role
-    offset = tl.where(role == _FLAG_LANE, _flag(channel, peer), offset)
+    offset = tl.where(role == _FLAG_LANE, flag, offset)
     offset = tl.where(role == _NOTICE_LANE, _mailbox(peer) + NOTICE, offset)
     offset = tl.where(role == _HEARTBEAT_LANE, _mailbox(peer) + HEARTBEAT, offset)
     return tl.where(role == _ABORT_LANE, comm.call.status_ptr + STATUS_ABORT, comm.call.local_ptr + offset)
@@ -256,9 +261,9 @@ def _signature(writer: tl.tensor, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _flag(channel: tl.constexpr, writer: tl.tensor) -> tl.tensor:
+def _flag(program: tl.tensor, channel: tl.constexpr, writer: tl.tensor) -> tl.tensor:
     tl.static_assert((channel >= 0) & (channel < CHANNELS), "channel must be a constant from 0 to 7")
-    return FLAGS + (tl.program_id(0) * CHANNELS + channel) * MAX_RANKS + writer
+    return FLAGS + (program * CHANNELS + channel) * MAX_RANKS + writer
 
 
 @triton.jit

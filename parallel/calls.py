@@ -40,19 +40,29 @@ class Calls:
     def forget(self) -> None:
         self._kernels.clear()
 
-    def plan(self, collective: str, numel: int, dtype: torch.dtype, config: CommConfig | None) -> Plan:
+    def resolve(self, config: CommConfig | None) -> CommConfig:
         config = self._config if config is None else config_or_default(config)
-        config = replace(config, timeout_s=config.timeout_s or self._timeout_s)
-        return plan_call(config, numel, dtype, self._resources, collective)
+        return replace(config, timeout_s=config.timeout_s or self._timeout_s)
 
-    def collective(self, name: str, x: torch.Tensor, op: str, out: torch.Tensor, config: CommConfig | None) -> Kernel:
-        """`kernel(source, target)`, for contiguous tensors."""
+    def plan(self, collective: str, numel: int, dtype: torch.dtype, config: CommConfig | None) -> Plan:
+        return plan_call(self.resolve(config), numel, dtype, self._resources, collective)
+
+    def collective(
+        self,
+        name: str,
+        x: torch.Tensor,
+        op: str,
+        out: torch.Tensor,
+        config: CommConfig | None,
+        targets: tuple[int, ...] = (),
+    ) -> Kernel:
+        """`kernel(source, target)`, for contiguous tensors. In a permute, rank r sends to `targets[r]`."""
         if op.__class__ is not str or (config is not None and config.__class__ is not CommConfig):
             require_op(op)
             config_or_default(config)
         # A tensor that gets staged is replaced by an aligned copy.
         aligned = (not x.is_contiguous() or not x.data_ptr() % 16, not out.is_contiguous() or not out.data_ptr() % 16)
-        return self._cached(Calls._bind_collective, name, x.numel(), x.dtype, op, config, aligned)
+        return self._cached(Calls._bind_collective, name, x.numel(), x.dtype, op, config, aligned, targets)
 
     def with_feedback(
         self, x: torch.Tensor, op: str, config: CommConfig | None, feedback: ErrorFeedback, rank: int
@@ -67,7 +77,7 @@ class Calls:
         shard, alone = shard_length(x.numel(), ranks, wire.GROUP), CommConfig(wire.codec, group_size=wire.GROUP)
         whole, aligned = (x.numel(), x.dtype), (True, True)
         halves = [
-            self._cached(Calls._bind_collective, name, numel, torch.float32, half_op, config, aligned, whole)
+            self._cached(Calls._bind_collective, name, numel, torch.float32, half_op, config, aligned, (), whole)
             for name, numel, half_op in (("reduce_scatter", shard * ranks, op), ("all_gather", shard, "sum"))
         ]
         self._cached(Calls._load_round_trip, alone, x.device)
@@ -120,15 +130,21 @@ class Calls:
         op: str,
         config: CommConfig | None,
         aligned: tuple[bool, bool],
+        targets: tuple[int, ...],
         fed_back: tuple[int, torch.dtype] | None = None,
     ) -> Kernel:
         """`fed_back` is the length and dtype of the all-reduce with error feedback that this is one half of."""
         require_op(op)
         plan = self.plan(name, numel, dtype, config)
+        described = ("all_reduce with feedback", *fed_back) if fed_back else (name, numel, dtype)
+        return self._bind_plan(plan, op, aligned, self._signature(*described, op, plan, f"{name} {targets}"), targets)
+
+    def _bind_plan(
+        self, plan: Plan, op: str, aligned: tuple[bool, bool], signature: tuple[int, ...], targets: tuple[int, ...] = ()
+    ) -> Kernel:
         if self._resources.world_size == 1:
             return _copy
-        described = ("all_reduce with feedback", *fed_back) if fed_back else (name, numel, dtype)
-        return self._transport.bind_collective(plan, op, aligned, self._signature(*described, op, plan, name))
+        return self._transport.bind_collective(plan, op, aligned, signature, targets)
 
     def _load_round_trip(self, config: CommConfig, device: torch.device) -> Kernel:
         with self._transport.compiling():
@@ -165,8 +181,7 @@ class Calls:
 
         with transport.compiling():
             normalize(0, *(torch.empty(1, dtype=each, device=device) for each in (dtype, dtype, dtype, weight_dtype)))
-        alone = self._resources.world_size == 1
-        all_reduce = _copy if alone else transport.bind_collective(plan, "sum", (True, True), signature)
+        all_reduce = self._bind_plan(plan, "sum", (True, True), signature)
 
         def in_two_steps(source: torch.Tensor, target: torch.Tensor, *tensors: torch.Tensor) -> None:
             all_reduce(source, target)

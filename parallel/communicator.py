@@ -1,37 +1,26 @@
 """The collectives."""
 
-import contextlib
-import threading
-from collections.abc import Callable
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from ..configs.checks import require_choice, require_positive_int
-from ..configs.comm import CommConfig, config_or_default
-from ..kernels.arguments import gathered_shape, require_tensor, shard_shape
+from ..configs.checks import require_choice
+from ..configs.comm import CommConfig
+from ..kernels.arguments import gathered_shape, require_factors, require_tensor, shard_shape
 from ..kernels.plan import Plan
 from ..kernels.specializations import specialize_call
 from ..toolchain.launcher import device_of, full_grid
 from ..toolchain.specialization import bind, leaves, source_digest
-from .calls import Calls
-from .errors import CommError
+from .endpoint import Bound, Endpoint
 from .feedback import ErrorFeedback
+from .gemm_calls import COLLECTIVE_OF
 from .link import Link
-from .queues import CpuQueue, CudaQueue
-from .setup import connect
+from .queues import Work
 from .signature import make_signature
 from .staging import dense, require_output, run_staged
-from .teams import ProcessTeam, Team, ThreadTeam
-from .topology import resolve_device
-
-# A call that is ready to run: its action, its result, and the tensors that it touches.
-_Bound = tuple[Callable[[], None], Any, tuple[torch.Tensor, ...]]
 
 
-class Communicator:
+class Communicator(Endpoint):
     """Quantized collectives between the ranks of a process group. Creating and closing one are collective.
 
     Args:
@@ -41,50 +30,6 @@ class Communicator:
         workspace_bytes: The memory that each rank sets aside. It limits `chunk_bytes` times `num_sm`, and never the
             length of a message. By default it is enough for `config`.
     """
-
-    def __init__(
-        self,
-        group: dist.ProcessGroup | None = None,
-        device: torch.device | str | None = None,
-        config: CommConfig | None = None,
-        workspace_bytes: int | None = None,
-    ) -> None:
-        self._team: Team = group if isinstance(group, ThreadTeam) else ProcessTeam(group)
-
-        def settings() -> tuple[torch.device, CommConfig, int | None]:
-            if workspace_bytes is not None:
-                require_positive_int("workspace_bytes", workspace_bytes)
-            default = "cuda" if torch.cuda.is_available() else "cpu"
-            return resolve_device(device, default), config_or_default(config), workspace_bytes
-
-        self._device, self._config, self._resources, self._transport = connect(self._team, settings)
-        self._closed = False
-        self._timeout_s = self._config.timeout_s or self._team.default_timeout_s
-        self._reported = False  # Whether the caller knows that the communicator has failed.
-        on_cpu = self._device.type == "cpu"
-        self._queue = CpuQueue(self.abort, self._raise_failure) if on_cpu else CudaQueue(self._device, self.abort)
-        self._lock = threading.RLock()
-        self._calls = Calls(self._transport, self._resources, self._config, self._timeout_s)
-
-    @property
-    def rank(self) -> int:
-        return self._team.rank
-
-    @property
-    def world_size(self) -> int:
-        return self._team.size
-
-    @property
-    def device(self) -> torch.device:
-        return self._device
-
-    @property
-    def config(self) -> CommConfig:
-        return self._config
-
-    @property
-    def workspace_bytes(self) -> int:
-        return self._resources.workspace_bytes or 0
 
     def all_reduce(
         self,
@@ -100,7 +45,7 @@ class Communicator:
         Autograd does not record any collective. With `async_op` a collective returns a `Work`, and its tensors must be
         left alone until `wait()` on that.
         """
-        return self._issue(self._collective, async_op, "all_reduce", x, op, out, config, feedback)
+        return self._issue("all_reduce", self._collective, async_op, "all_reduce", x, op, out, config, feedback)
 
     def reduce_scatter(
         self,
@@ -111,13 +56,13 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """This rank's part, along dim 0, of the sum or average. It is quantized once, where an all-reduce is twice."""
-        return self._issue(self._collective, async_op, "reduce_scatter", x, op, out, config)
+        return self._issue("reduce_scatter", self._collective, async_op, "reduce_scatter", x, op, out, config)
 
     def all_gather(
         self, x: torch.Tensor, out: torch.Tensor | None = None, config: CommConfig | None = None, async_op: bool = False
     ) -> Any:
         """Every rank's `x`, joined along dim 0. This rank's own part is quantized too, so all ranks agree."""
-        return self._issue(self._collective, async_op, "all_gather", x, "sum", out, config)
+        return self._issue("all_gather", self._collective, async_op, "all_gather", x, "sum", out, config)
 
     def all_reduce_rmsnorm(
         self,
@@ -129,10 +74,25 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """`(rms_norm(r) * weight, r)` as new tensors, with `r = all_reduce(x) + residual`, over the last dimension."""
-        return self._issue(self._rmsnorm, async_op, x, residual, weight, eps, config)
+        return self._issue("all_reduce_rmsnorm", self._rmsnorm, async_op, x, residual, weight, eps, config)
+
+    def matmul_all_reduce(
+        self, a: torch.Tensor, b: torch.Tensor, config: CommConfig | None = None, async_op: bool = False
+    ) -> Any:
+        """`all_reduce(a @ b)` for a matrix `b`, such as `weight.T`.
+
+        Over symmetric memory it is one launch, whose epilogue quantizes each tile and pushes it to its owner.
+        """
+        return self._matmul("matmul_all_reduce", a, b, config, async_op)
 
     def explain(self, x: torch.Tensor, config: CommConfig | None = None, collective: str = "all_reduce") -> Plan:
-        """The path that a collective takes for `x`, and why. It involves no peer, and raises what the call would."""
+        """The path that a collective takes for `x`, and why. It involves no peer, and raises what the call would.
+
+        For "matmul_all_reduce", `x` stands for the product.
+        """
+        if collective == "matmul_all_reduce":
+            shape = self._output_shape("all_reduce", x) or torch.Size([1])
+            return self._calls.gemm_plan(collective, shape, x.dtype, config)
         self._output_shape(collective, x)
         return self._calls.plan(collective, x.numel(), x.dtype, config)
 
@@ -154,88 +114,37 @@ class Communicator:
 
         Inside it, `workspace`, `signal` and `wait` take that first argument.
         """
-        self._issue(self._own_kernel, False, kernel, grid, args, kwargs, num_warps)
+        self._issue("launch", self._own_kernel, False, kernel, grid, args, kwargs, num_warps)
 
     def barrier(self) -> None:
         """Holds this rank until all have arrived. Over symmetric memory on a GPU, it holds the stream, not the host."""
-        self._issue(lambda: (self._calls.barrier(), None, ()), False)
+        self._issue("barrier", lambda: (self._calls.barrier(), None, ()), False)
 
-    def raise_if_failed(self) -> None:
-        """Raises the error of any call that has failed so far. It does not wait for running ones."""
-        if self._closed:
-            raise CommError("the communicator is closed")
-        self._raise_failure()
+    def _permute(self, x: torch.Tensor, out: torch.Tensor, targets: tuple[int, ...], config: CommConfig) -> Work:
+        """Starts sending `x` from each rank r into `out` on rank `targets[r]`. Both are contiguous."""
 
-    def synchronize(self) -> None:
-        """Waits for all calls made so far, and raises if one failed."""
-        with self._lock:
-            self._queue.synchronize()
-            self.raise_if_failed()
+        def bind_call() -> Bound:
+            self._output_shape("all_reduce", x)
+            kernel = self._calls.collective("permute", x, "sum", out, config, targets)
+            return lambda: kernel(x, out), out, (x, out)
 
-    def abort(self) -> None:
-        """Makes running and later calls fail on every rank. Any thread may call it."""
-        if not self._closed:
-            self._reported = True
-            self._transport.abort()
+        return self._issue("permute", bind_call, True)
 
-    def close(self) -> None:
-        """Finishes the running calls and frees the workspace. It raises a failure that no call has raised yet."""
-        with self._lock:
-            if self._closed:
-                return
-            transport = self._transport
-            try:
-                self._queue.synchronize()
-                if not transport.failed and self.world_size > 1:
-                    self._queue.run(lambda: transport.say_goodbye(make_signature("close", 0), self._timeout_s))
-                    self._queue.synchronize()
-                if not self._reported:
-                    transport.raise_if_failed()
-            finally:
-                self._queue.close()
-                self._calls.forget()
-                transport.release()
-                self._closed = True
+    def _matmul(
+        self, name: str, a: torch.Tensor, b: torch.Tensor, config: CommConfig | None, async_op: bool = False
+    ) -> Any:
+        """An "all_gather_matmul" also returns the gathered `a`. Only in an all-reduce may `a` be no matrix."""
 
-    def __enter__(self) -> Self:
-        return self
+        def bind_call() -> Bound:
+            shape = self._output_shape(COLLECTIVE_OF[name], a)
+            require_factors(a, b)
+            outputs = [a.new_empty((*shape[:-1], b.shape[1]))]
+            if name == "all_gather_matmul":
+                outputs.append(a.new_empty(shape))
+            action = self._calls.gemm(name, a, b, config, outputs)
+            return action, outputs[0] if len(outputs) == 1 else tuple(outputs), (a, b, *outputs)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if error is None:
-            self.close()
-            return
-        self.abort()
-        # The exception in flight is the cause, and the abort's own error would hide it.
-        with contextlib.suppress(CommError):
-            self.close()
-
-    def _raise_failure(self) -> None:
-        if self._transport.failed:
-            self._reported = True
-            self._transport.raise_if_failed()
-
-    def _gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, through the host."""
-        return self._team.gather(value, self._timeout_s)
-
-    def _issue(self, bind_call: Callable[..., _Bound], async_op: bool, *arguments: Any) -> Any:
-        with self._lock:
-            self.raise_if_failed()
-            try:
-                action, result, tensors = bind_call(*arguments)
-            except Exception:
-                self._calls.count_refusal()
-                raise
-            if async_op:
-                return self._queue.submit(action, result, tensors)
-            try:
-                self._queue.run(action)
-            except CommError:
-                self._reported = True
-                raise
-            return result
+        return self._issue(name, bind_call, async_op)
 
     def _output_shape(self, collective: str, x: torch.Tensor) -> torch.Size:
         require_tensor("x", x)
@@ -254,7 +163,7 @@ class Communicator:
         out: torch.Tensor | None,
         config: CommConfig | None,
         feedback: ErrorFeedback | None = None,
-    ) -> _Bound:
+    ) -> Bound:
         shape = self._output_shape(name, x)
         if out is None:
             target = x.new_empty(shape)
@@ -266,7 +175,7 @@ class Communicator:
 
     def _rmsnorm(
         self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float, config: CommConfig | None
-    ) -> _Bound:
+    ) -> Bound:
         shape = self._output_shape("all_reduce", x)
         kernel = self._calls.rmsnorm(x, residual, weight, eps, config)
         y, new_residual = x.new_empty(shape), x.new_empty(shape)
@@ -279,7 +188,7 @@ class Communicator:
 
     def _own_kernel(
         self, kernel: Any, grid: int | tuple[int], args: tuple[Any, ...], kwargs: dict[str, Any], num_warps: int
-    ) -> _Bound:
+    ) -> Bound:
         if not isinstance(self._transport, Link):
             raise ValueError(f"a kernel can signal only over symmetric memory: {self._resources.transport_reason}")
         bound, (programs, *others) = bind(kernel, args, kwargs, skip=1), full_grid(grid)

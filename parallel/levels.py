@@ -57,10 +57,10 @@ class GroupLevel:
         timeout_s: float,
         loopback: bool,
     ) -> None:
-        self.size, self._device, self._watch = len(members), device, watch
+        self.size, self._rank, self._device, self._watch = len(members), members.index(rank), device, watch
         self._unfinished: list[Any] = []
         kind = getattr(dist, "ProcessGroupNCCL" if device.type == "cuda" else "ProcessGroupGloo")
-        arguments = dist.PrefixStore(f"{members[0]}-{members[-1]}-{self.size}", store), members.index(rank), self.size
+        arguments = dist.PrefixStore(f"{members[0]}-{members[-1]}-{self.size}", store), self._rank, self.size
         options = kind.Options() if device.type == "cuda" else _gloo_options(loopback)
         options._timeout = _backend_timeout(timeout_s)
         self._backend = kind(*arguments, options)
@@ -69,10 +69,13 @@ class GroupLevel:
         """There is nothing to compile."""
 
     def all_to_all(self, packets: torch.Tensor, wire: Wire, timeout_s: float) -> Pending:
-        options, out = AllToAllOptions(), torch.empty_like(packets)
-        options.timeout = _backend_timeout(timeout_s)
-        start = getattr(self._backend, "all_to_all_single", None) or self._backend.alltoall_base
-        return self._pending(start(out.view(-1), packets.view(-1), [], [], options), out, timeout_s)
+        return self._all_to_all(packets, [], [], timeout_s)
+
+    def permute(self, packets: torch.Tensor, targets: Sequence[int], timeout_s: float) -> Pending:
+        """The level's rank r sends all its packets to `targets[r]`."""
+        received = [packets.numel() * (target == self._rank) for target in targets]
+        sent = [packets.numel() * (peer == targets[self._rank]) for peer in range(self.size)]
+        return self._all_to_all(packets, received, sent, timeout_s)
 
     def all_gather(self, packets: torch.Tensor, wire: Wire | None, timeout_s: float, on_host: bool = False) -> Pending:
         """With `on_host`, the host waits for the result even on a GPU, under the watch."""
@@ -89,6 +92,12 @@ class GroupLevel:
         elif unfinished:
             # Gloo's destructor waits for its calls, and cannot cancel them.
             threading.Thread(target=_outlive, args=(backend, unfinished), daemon=True).start()
+
+    def _all_to_all(self, packets: torch.Tensor, received: list[int], sent: list[int], timeout_s: float) -> Pending:
+        options, out = AllToAllOptions(), torch.empty_like(packets)
+        options.timeout = _backend_timeout(timeout_s)
+        start = getattr(self._backend, "all_to_all_single", None) or self._backend.alltoall_base
+        return self._pending(start(out.view(-1), packets.view(-1), received, sent, options), out, timeout_s)
 
     def _pending(self, work: Any, out: torch.Tensor, timeout_s: float, on_host: bool = False) -> Pending:
         self._unfinished.append(work)

@@ -12,8 +12,10 @@ from ..kernels import layout
 from ..kernels.plan import Plan, Resources
 from ..kernels.signalling import Call
 from ..kernels.specializations import collective_kernel, specialize_collective, specialize_idle, specialize_leave
+from ..toolchain.gpu import GpuExecutable
 from ..toolchain.launcher import Executable, load
 from ..toolchain.specialization import Int32, Int64, Specialization
+from .clusters import fit_clusters
 from .errors import CallMismatchError, CommAbortedError, CommError, CommTimeoutError, name_ranks
 from .heartbeat import heartbeat
 from .memory import SymmetricMemory
@@ -49,10 +51,17 @@ class Link:
             torch.cuda.current_stream(device).synchronize()
 
     def bind(
-        self, specialization: Specialization, signature: tuple[int, ...], programs: int, timeout_s: float
+        self,
+        specialization: Specialization,
+        signature: tuple[int, ...],
+        programs: int,
+        timeout_s: float,
+        cluster_size: int = 1,
     ) -> Callable[[tuple[Any, ...]], None]:
         """Compiles and loads what `specialize_call` described. Returns a function that launches it with arguments."""
         call, executable = self._call(signature, timeout_s), self._load(specialization)
+        if isinstance(executable, GpuExecutable):
+            executable = executable.in_clusters(cluster_size)
         grid, threads, watch = (programs, 1, 1), min(programs, self._threads), self._watch_for_failure
 
         def launch(args: tuple[Any, ...]) -> None:
@@ -71,11 +80,14 @@ class Link:
         return launch
 
     def bind_collective(
-        self, plan: Plan, op: str, aligned: Sequence[bool], signature: tuple[int, ...]
+        self, plan: Plan, op: str, aligned: Sequence[bool], signature: tuple[int, ...], targets: Sequence[int] = ()
     ) -> Callable[[torch.Tensor, torch.Tensor], None]:
-        programs, timeout_s, (_, rest) = plan.config.num_sm, plan.config.timeout_s, collective_kernel(plan, op)
+        """In a permute, rank r sends to `targets[r]`."""
+        programs, timeout_s = plan.config.num_sm, plan.config.timeout_s
+        _, rest = collective_kernel(plan, op, targets[self._rank] if targets else 0)
         assert programs and timeout_s
-        launch = self.bind(specialize_collective(plan, op, aligned), signature, programs, timeout_s)
+        cluster, _ = fit_clusters(plan.config, programs, self._device)
+        launch = self.bind(specialize_collective(plan, op, aligned), signature, programs, timeout_s, cluster)
         return lambda source, target: launch((source, target, *rest))
 
     def bind_meeting(self, signature: tuple[int, ...], timeout_s: float) -> Callable[[], None]:

@@ -92,6 +92,8 @@ class _Run:
             with (
                 on_stream(self._streams[rank] if self._streams else None),
                 torch.set_grad_enabled(self._grad_enabled),
+                # Autograd has one thread per GPU, in which the ranks' backward passes would wait for each other.
+                torch.autograd.set_multithreading_enabled(False),
                 Communicator(team, self._device, self._config, self._workspace_bytes) as comm,
             ):
                 self._comms.append(comm)

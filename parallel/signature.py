@@ -19,6 +19,10 @@ _COLLECTIVES = (
     "all_gather",
     "all_reduce_rmsnorm",
     "all_reduce with feedback",
+    "permute",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
+    "all_gather_matmul",
 )
 _DTYPES = (None, *DTYPES)
 _CONTENT_BITS = 63 - layout.TAG_BITS.value
@@ -50,7 +54,7 @@ def describe_mismatch(published: Mapping[int, Sequence[int]], author: int) -> st
     return f"rank {author} found that a peer made a different call"
 
 
-_DIGESTED = ("codec or group_size", "kernel, algorithm, islands, row length, chunk_bytes or num_sm")
+_DIGESTED = ("codec or group_size", "kernel, algorithm, islands, shape, chunk_bytes or num_sm")
 
 
 def _fields(words: Sequence[int]) -> dict[str, object]:

@@ -78,10 +78,10 @@ class StagedTransport:
         self._team.gather(None, timeout_s)
 
     def bind_collective(
-        self, plan: Plan, op: str, aligned: Sequence[bool], signature: tuple[int, ...]
+        self, plan: Plan, op: str, aligned: Sequence[bool], signature: tuple[int, ...], targets: Sequence[int] = ()
     ) -> Callable[[torch.Tensor, torch.Tensor], None]:
         levels = self._islands if plan._algorithm is HIERARCHICAL else [self._world]
-        pipeline = _Pipeline(plan, levels, self._team.size if op == "avg" else None)
+        pipeline = _Pipeline(plan, levels, self._team.size if op == "avg" else None, targets)
         with self.compiling():
             pipeline.prepare(self._device, aligned)
         meet = self.bind_meeting(signature, pipeline.timeout_s)
@@ -110,8 +110,9 @@ class StagedTransport:
 
 
 class _Pipeline:
-    def __init__(self, plan: Plan, levels: Sequence[Level], divisor: int | None) -> None:
+    def __init__(self, plan: Plan, levels: Sequence[Level], divisor: int | None, targets: Sequence[int]) -> None:
         assert plan.config.timeout_s
+        self._targets = targets
         self._plan, self._wire, self._levels, self._divisor = plan, plan._wire, levels, divisor
         self.timeout_s = plan.config.timeout_s
         self._ranks = math.prod(level.size for level in levels)
@@ -163,12 +164,15 @@ class _Pipeline:
         packets = quantize_rows(source, -(-source.shape[1] // wire.TILE), wire)
         if collective == "reduce_scatter":
             arrived = level.all_to_all(packets, wire, self.timeout_s)
+        elif collective == "permute":
+            assert isinstance(level, GroupLevel)
+            arrived = level.permute(packets, self._targets, self.timeout_s)
         else:
             arrived = level.all_gather(packets[0], wire, self.timeout_s)
         yield from range(_ROUNDS_IN_FLIGHT)
         if collective == "reduce_scatter":
             reduce_into(arrived(), self._divisor, target, wire)
-        elif collective == "all_gather":
+        elif collective in ("all_gather", "permute"):
             dequantize_into(arrived(), target, wire)
         else:
             dequantize_into(reduce_to_packets(arrived(), self._divisor, wire)[None], target, wire)

@@ -6,6 +6,7 @@ from ..accesses import BARRIERS, Access, access_of
 from ..errors import UnsupportedOpError, format_stack
 from ..intrinsics import CLOCK_ASM
 from ..ir import Block, Module, Op, Value
+from .dot import emit_dot
 from .formulas import FORMULAS
 from .fusion import is_short_reduction, values_to_store
 from .memory import emit_access
@@ -31,6 +32,7 @@ class Emitter:
             "tt.call": lambda op, tiles: self._inline(module.functions[op.string("callee")], tiles, op.results),
             "tt.reduce": lambda op, tiles: emit_reduce(self.out, op, tiles, lambda args: self._combine(op, args)),
             "tt.scan": lambda op, tiles: emit_scan(self.out, op, tiles, lambda args: self._combine(op, args)),
+            "tt.dot": lambda op, tiles: emit_dot(self.out, op, tiles),
             "tt.elementwise_inline_asm": self._assembly,
             "tt.assert": self._assert,
             "tt.print": self._print,

@@ -1,0 +1,41 @@
+"""Point to point: every rank sends its tensor to one peer, and receives one. Ring exchange is made of this."""
+
+import triton
+import triton.language as tl
+
+from .chunks import Cut, Message, piece, slot
+from .one_hop import one_hop
+from .signalling import Comm
+from .stages import dequantize_stage, poison, quantize_stage
+
+
+@triton.jit
+def permute_kernel(
+    comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, target: tl.tensor, WIRE: tl.constexpr
+) -> None:
+    """No two ranks may have the same `target`."""
+    one_hop(comm, x_ptr, out_ptr, message, target, _send, _receive, False, WIRE)
+
+
+@triton.jit
+def _send(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, target: tl.tensor, WIRE: tl.constexpr) -> None:
+    first, tiles = piece(cut, chunk, 0)
+    quantize_stage(x_ptr, cut.numel, first, tiles, slot(comm, cut, target, 0, chunk, 0, WIRE), WIRE)
+
+
+@triton.jit
+def _receive(
+    comm: Comm,
+    cut: Cut,
+    chunk: tl.tensor,
+    out_ptr: tl.tensor,
+    target: tl.tensor,
+    ok: tl.tensor,
+    AVERAGE: tl.constexpr,
+    WIRE: tl.constexpr,
+) -> None:
+    first, tiles = piece(cut, chunk, 0)
+    if ok:
+        dequantize_stage(slot(comm, cut, comm.rank, 0, chunk, 0, WIRE), out_ptr, cut.numel, first, tiles, WIRE)
+    else:
+        poison(out_ptr, cut.numel, first, tiles, WIRE)
