@@ -1,16 +1,18 @@
 """The results format: one CSV row per measured point, for every experiment. docs/sweeps.md explains the columns."""
 
 import csv
+import io
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from .tables import decimal_mark, parse_number, read_table
+from .tables import decimal_mark, decode_text, parse_number, read_table
 
-FORMAT_VERSION = 1
 SOURCES = ("measured", "imported", "modelled")
 STATUSES = ("ok", "skipped")
 
@@ -27,7 +29,7 @@ CONFIG_COLUMNS: dict[str, type] = {
     "ranks_per_numa": int,
     "timeout_s": float,
 }
-COLUMNS: dict[str, type] = {
+_VERSION_1: dict[str, type] = {
     "format_version": int,
     **dict.fromkeys(("experiment", "status", "collective", "implementation"), str),
     **dict.fromkeys(("size_bytes", "count", "ranks"), int),
@@ -41,6 +43,19 @@ COLUMNS: dict[str, type] = {
     **dict.fromkeys(("bits_per_value", "kl_divergence", "perplexity", "top1_agreement"), float),
     **dict.fromkeys(("note", "hardware", "versions", "date", "source"), str),
 }
+_VERSION_2: dict[str, type] = {
+    **_VERSION_1,
+    **dict.fromkeys(("overlap_config", "gemm", "shape", "method"), str),
+    **dict.fromkeys(("num_splits", "cga_size", "set_sm_margin", "aggregate", "fp8_buf", "atomic_gemm"), int),
+    **dict.fromkeys(("gemm_us", "collective_us", "hidden_share", "gemm_slowdown"), float),
+    "timeline": str,
+    "step": int,
+    "loss": float,
+    "sent_bytes": int,
+}
+# A new version only adds columns, at the end, so that every column keeps its position and its meaning.
+_VERSIONS = (_VERSION_1, _VERSION_2)
+FORMAT_VERSION, COLUMNS = len(_VERSIONS), _VERSIONS[-1]
 _REQUIRED = ("format_version", "size_bytes", "hardware", "source")
 # A spreadsheet would run or convert a label that starts like this. A leading apostrophe keeps it text.
 _NOT_TEXT = re.compile(r"[=+\-@'\t\r]|[\d.,/: eE+-]+$")
@@ -98,7 +113,7 @@ def _require_whole(row: Mapping[str, Any], place: str) -> None:
 
 
 class ResultsFile:
-    """Saves each row as it arrives. Nothing is created or replaced before the first one."""
+    """Saves each row as it arrives. Nothing is created, replaced or upgraded before the first one."""
 
     def __init__(self, path: PathLike, append: bool = False, overwrite: bool = False) -> None:
         self.path = Path(path)
@@ -112,14 +127,15 @@ class ResultsFile:
         self._has_header = append and exists and self.path.stat().st_size > 0
         if self._has_header:
             read_results(path)
-            if self.path.read_bytes().splitlines()[0] != ",".join(COLUMNS).encode():
-                raise ValueError(f"{path} has other columns or separators than ours: use a new file, and plot both")
+            _version_of(self.path)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._mode = "a" if append else "w" if overwrite else "x"
         self._file: Any = None
 
     def write(self, row: Mapping[str, Any]) -> None:
         if self._file is None:
+            if self._has_header and _version_of(self.path) < FORMAT_VERSION:
+                _upgrade(self.path)
             ends_in_a_row = self._has_header and not self.path.read_bytes().endswith(b"\n")
             self._file = self.path.open(self._mode, newline="", encoding="utf-8")
             if ends_in_a_row or not self._has_header:
@@ -138,6 +154,35 @@ class ResultsFile:
     ) -> None:
         if self._file:
             self._file.close()
+
+
+def _version_of(path: Path) -> int:
+    """Of a file that rows can be appended to."""
+    header = path.read_bytes().splitlines()[0]
+    for version, columns in enumerate(_VERSIONS, start=1):
+        if header == ",".join(columns).encode():
+            return version
+    raise ValueError(f"{path} has other columns or separators than ours: use a new file, and plot both")
+
+
+def _upgrade(path: Path) -> None:
+    """Adds the newer columns, empty, and keeps every cell's text. A crash leaves the old file or the new one."""
+    target = path.resolve()
+    with target.open("r+b") as old:  # Fails if it is read-only, which replacing it would not.
+        lines = io.StringIO(decode_text(old.read()), newline="").readlines()
+    header, reader = lines[0].rstrip().split(","), csv.reader(lines.copy(), skipinitialspace=True)
+    for cells in reader:
+        added = list(COLUMNS)[len(cells) :] if cells == header else [""] * (len(COLUMNS) - len(cells))
+        last = reader.line_num - 1  # A quoted cell may span lines.
+        lines[last] = ",".join([lines[last].rstrip("\r\n"), *added * bool(cells)]) + "\n"
+    with tempfile.TemporaryDirectory(prefix=".upgrade-", dir=target.parent) as folder:
+        partial = Path(folder, target.name)
+        with partial.open("w", newline="", encoding="utf-8") as new:
+            new.writelines(lines)
+            new.flush()
+            os.fsync(new.fileno())
+        shutil.copymode(target, partial)
+        partial.replace(target)
 
 
 def _format_cell(value: Any) -> str:

@@ -1,14 +1,16 @@
 import csv
+import os
 from pathlib import Path
 
 import pytest
 
 import thinreduce as tr
-from thinreduce.configs.results import ResultsFile, bandwidths, make_row
+from thinreduce.configs.results import COLUMNS, FORMAT_VERSION, ResultsFile, bandwidths, make_row
 from thinreduce.configs.units import parse_bytes
 
-VERSION_1 = Path(__file__).with_name("results_v1.csv")
-SHORT = "format_version,size_bytes,time_us,hardware,source\n1,1048576,1234.5,Zürich box,measured\n"
+FIXTURES = [Path(__file__).with_name(f"results_v{version}.csv") for version in range(1, FORMAT_VERSION + 1)]
+VERSION_1 = FIXTURES[0]
+SHORT = "format_version,size_bytes,time_us,hardware,source\n2,1048576,1234.5,Zürich box,measured\n"
 
 
 def row(**values):
@@ -32,7 +34,7 @@ def test_sizes():
             parse_bytes(text)
 
 
-def test_a_version_1_file_opens_whole():
+def test_a_version_1_file_keeps_its_meaning():
     rows = tr.read_results(VERSION_1)
     assert [(each["implementation"], each["codec"]) for each in rows[:4]] == [
         ("thinreduce", "fp8_e4m3"),
@@ -41,9 +43,41 @@ def test_a_version_1_file_opens_whole():
         ("gloo", None),
     ]
     assert (rows[0]["size_bytes"], rows[0]["wire_bytes"], rows[0]["requested_num_sm"]) == (16384, 8448, None)
-    header = VERSION_1.read_text().splitlines()[0].split(",")
-    for each, line in zip(rows, csv.reader(VERSION_1.read_text().splitlines()[1:]), strict=True):
+
+
+@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
+def test_a_file_of_every_version_opens_whole(path):
+    header, *lines = csv.reader(path.read_text().splitlines())
+    assert header == list(COLUMNS)[: len(header)]
+    for each, line in zip(tr.read_results(path), lines, strict=True):
         assert ["" if each[name] is None else str(each[name]) for name in header] == line
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)
+def test_appending_to_any_version_loses_nothing(tmp_path, fixture):
+    path, link, new = tmp_path / "r.csv", tmp_path / "link.csv", row(step=3, loss=0.25, sent_bytes=1 << 40)
+    before = (fixture.read_text() + "# Zürich, second day\n\n" + fixture.read_text().rstrip()).encode()
+    path.write_bytes(before)
+    path.chmod(0o640)
+    link.symlink_to(path)
+    save(link, append=True)
+    assert path.read_bytes() == before
+    save(link, new, append=True)
+    assert tr.read_results(path) == [*tr.read_results(fixture) * 2, new]
+    assert "# Zürich, second day" in path.read_text()
+    assert (link.is_symlink(), path.stat().st_mode & 0o777, len(os.listdir(tmp_path))) == (True, 0o640, 2)
+
+
+def test_an_upgrade_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    path = tmp_path / "r.csv"
+    path.write_bytes(VERSION_1.read_bytes())
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        save(path, row(), append=True)
+    assert (path.read_bytes(), os.listdir(tmp_path)) == (VERSION_1.read_bytes(), ["r.csv"])
 
 
 def test_rows_round_trip_and_labels_stay_text(tmp_path):
@@ -92,7 +126,7 @@ def test_files_that_went_through_a_spreadsheet(tmp_path, data):
         (SHORT.replace("1234.5", '"1,234"'), "line 2: time_us '1,234' could have a decimal mark"),
         (SHORT.replace("1234.5", "fast"), "line 2: time_us 'fast' is not a number"),
         (SHORT.replace("1048576", "1.05E+06"), "written in full"),
-        (SHORT.replace("\n1,", "\n2,"), "needs a newer thinreduce"),
+        (SHORT.replace("\n2,", f"\n{FORMAT_VERSION + 1},"), "needs a newer thinreduce"),
         (SHORT.replace(",measured", ""), "cut short"),
         (SHORT.replace("measured", "meas"), "source must be one of"),
         (SHORT.replace("time_us", "status"), "status must be one of"),
