@@ -4,7 +4,7 @@ RUN := results/$(shell date +%Y%m%d-%H%M%S)
 
 TRITON_VERSIONS := 3.6.0 3.9.0
 
-.PHONY: sweep test lint audit soak test-gpu test-versions
+.PHONY: sweep test test-integration lint audit soak test-gpu test-versions
 
 # Flags for every sweep go in ARGS, as in: make sweep ARGS="--ranks 4"
 sweep: .venv/installed
@@ -17,6 +17,9 @@ sweep: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest $(ARGS)
+
+test-integration: .venv/installed
+	$(BIN)/pytest -m integration $(ARGS)
 
 audit: .venv/installed
 	$(BIN)/pytest -m slow $(ARGS)
