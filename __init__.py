@@ -14,6 +14,8 @@ from .configs.overlap import (
 from .configs.overlap_presets import OVERLAP_PRESETS, overlap_preset
 from .configs.results import read_results
 from .experiments.model_accuracy import accuracy
+from .experiments.overlap_best import best_overlap
+from .experiments.overlap_sweep import sweep_overlap
 from .experiments.sweeps import sweep
 from .experiments.workload import WrongResultError
 from .kernels.auditing import audit, audit_kernel
@@ -34,6 +36,7 @@ from .parallel.communicator import Communicator
 from .parallel.errors import CallMismatchError, CommAbortedError, CommError, CommSetupError, CommTimeoutError
 from .parallel.feedback import ErrorFeedback
 from .parallel.linear import ColumnParallelLinear, RowParallelLinear
+from .parallel.mapping import Mapping
 from .parallel.queues import Work
 from .parallel.ranks import run_ranks
 from .parallel.transformer import ParallelTransformerLayer
@@ -62,6 +65,7 @@ __all__ = [
     "Communicator",
     "DeadlockError",
     "ErrorFeedback",
+    "Mapping",
     "Packed",
     "ParallelTransformerLayer",
     "PipelineOverlapCfg",
@@ -78,6 +82,7 @@ __all__ = [
     "accuracy",
     "audit",
     "audit_kernel",
+    "best_overlap",
     "check",
     "dequantize",
     "error_bound",
@@ -95,6 +100,7 @@ __all__ = [
     "run_ranks",
     "signal",
     "sweep",
+    "sweep_overlap",
     "traffic",
     "wait",
     "workspace",

@@ -53,6 +53,11 @@ class CommConfig:
             if not 0 < self.timeout_s <= _LONGEST_TIMEOUT_S:
                 raise ValueError(f"timeout_s must be above 0 and at most {_LONGEST_TIMEOUT_S:g}, not {self.timeout_s}")
 
+    @property
+    def _is_portable(self) -> bool:
+        """Whether another process could use it. Codecs and algorithms made in this one cannot be sent."""
+        return isinstance(self.codec, str) and isinstance(self.algorithm, str)
+
 
 @dataclass(frozen=True)
 class ClusteredConfig(CommConfig):

@@ -123,8 +123,11 @@ def overlap_preset(
     model: str | None = None,
 ) -> TransformerLayerTPOverlapCfg:
     """The one preset that fits all that is given. Case and punctuation do not matter, nor a name's `userbuffers_`."""
-    given: dict[str, Any] = {"name": name, "gpu": gpu, "dtype": dtype, "model": model, "lora": lora}
-    given |= {"hidden": hidden, "tp": tp, "cp": cp, "mbs": mbs, "seqlen": seqlen}
+    workload = {"hidden": hidden, "tp": tp, "cp": cp, "mbs": mbs, "seqlen": seqlen}
+    return find_preset(name=name, gpu=gpu, dtype=dtype, model=model, lora=lora, **workload).config
+
+
+def find_preset(**given: Any) -> OverlapPreset:
     given = {field: value for field, value in given.items() if value is not None}
     query = {field: _comparable(field, value) for field, value in given.items()}
     asked = ", ".join(f"{field}={value!r}" for field, value in given.items()) or "an empty query"
@@ -138,7 +141,7 @@ def overlap_preset(
     if not matches:
         nearest = sorted(_PRESETS, key=lambda preset: (sum(map(bool, distances(preset))), sum(distances(preset))))
         raise ValueError(f"no overlap preset fits {asked}. The nearest are:{_listed(nearest[:_SUGGESTIONS])}")
-    return matches[0].config
+    return matches[0]
 
 
 def _comparable(field: str, value: Any) -> str | int:

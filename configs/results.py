@@ -67,6 +67,11 @@ def bandwidths(size_bytes: int, time_us: float, ranks: int, collective: str = "a
     return algbw, algbw * (2 if collective.startswith("all_reduce") else 1) * (ranks - 1) / ranks
 
 
+def rounded(figure: float) -> float:
+    """To more digits than any measurement has, and few enough to read."""
+    return float(f"{figure:.6g}")
+
+
 def make_row(**values: Any) -> Row:
     if unknown := values.keys() - COLUMNS.keys():
         raise ValueError(f"the results format has no column {min(unknown)}")

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from ..configs.comm import CommConfig
-from ..kernels.reference import reference_all_gather, reference_all_reduce, reference_reduce_scatter
+from ..kernels.reference import (
+    reference_all_gather,
+    reference_all_reduce,
+    reference_matmul_all_reduce,
+    reference_permute,
+    reference_reduce_scatter,
+)
 from ..parallel.checking import check
 from ..parallel.communicator import Communicator
 from ..toolchain.check.errors import CheckError
@@ -66,8 +72,40 @@ def other_collectives(comm: Communicator) -> int:
     return len(pairs)
 
 
+def overlapped_calls(comm: Communicator) -> int:
+    """The same for a ring's hop and the fused GEMMs. Their small integers multiply exactly in any order."""
+    ranks, generator = comm.world_size, torch.Generator().manual_seed(0)
+    a = torch.randint(-4, 5, (ranks, 150 * ranks, 128), generator=generator).bfloat16()
+    b = torch.randint(-4, 5, (ranks, 128, 128), generator=generator).bfloat16()
+    config = replace(comm.config, algorithm="auto", ranks_per_numa=None, chunk_bytes=4096, num_sm=2)
+    config = replace(config, group_size=comm.explain(a, config).config.group_size)
+    own_a, own_b, shards = a[comm.rank], b[comm.rank], a[:, :150]
+    targets = tuple((rank + 1) % ranks for rank in range(ranks))
+    pairs = [
+        (
+            comm._permute(own_a, torch.empty_like(own_a), targets, config).wait(),
+            reference_permute(a, targets, config)[comm.rank],
+        ),
+        (comm.matmul_all_reduce(own_a, own_b, config), reference_matmul_all_reduce(a, b, config)),
+    ]
+    if comm.explain(own_a, config, "matmul_all_reduce")._programs:  # type: ignore[attr-defined]
+        pairs += [
+            (
+                comm._matmul("matmul_reduce_scatter", own_a, own_b, config),
+                reference_reduce_scatter((a.float() @ b.float()).bfloat16(), config)[comm.rank],
+            ),
+            (
+                comm._matmul("all_gather_matmul", shards[comm.rank], own_b, config)[1],
+                reference_all_gather(shards, config),
+            ),
+        ]
+    if not all(torch.equal(*pair) for pair in pairs):
+        raise WrongResultError("a result differs from its reference")
+    return len(pairs)
+
+
 def all_collectives(comm: Communicator) -> int:
-    return mixed_calls(comm) + other_collectives(comm)
+    return mixed_calls(comm) + other_collectives(comm) + overlapped_calls(comm)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

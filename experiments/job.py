@@ -54,9 +54,7 @@ class Job:
 
     @property
     def is_portable(self) -> bool:
-        """Whether another process could run it. Codecs and algorithms made in this one cannot be sent."""
-        configs = [config for batch in self.batches for config in batch.configs]
-        return all(isinstance(config.codec, str) and isinstance(config.algorithm, str) for config in configs)
+        return all(config._is_portable for batch in self.batches for config in batch.configs)
 
 
 def as_list(name: str, value: Any) -> list[Any]:

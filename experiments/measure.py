@@ -1,20 +1,18 @@
 """One rank's part of a sweep: it checks and times each batch of points."""
 
-import datetime
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from ..configs.comm import CommConfig, name_of
-from ..configs.results import CONFIG_COLUMNS, Row, bandwidths, make_row
+from ..configs.results import CONFIG_COLUMNS, Row, bandwidths, rounded
 from ..parallel.communicator import Communicator
 from ..parallel.errors import CommSetupError
 from ..parallel.teams import ProcessTeam
 from .baselines import baselines
 from .cases import make_case
 from .job import Batch, Job
-from .provenance import describe_hardware, describe_versions
+from .provenance import measured_row
 from .timer import Timed, time_in_turn
 from .workload import Workload
 
@@ -31,27 +29,18 @@ class _Point:
 
 def measure(comm: Communicator, job: Job) -> Iterator[list[Row]]:
     """Yields each batch's rows. Every rank must run it to the end."""
-    common = {
-        "experiment": job.experiment,
-        "status": "ok",
-        "ranks": comm.world_size,
-        "op": job.op,
-        "device": comm.device.type,
-        "launch": "graph" if job.graph else "eager",
-        "input": job.input_name,
-        "hardware": describe_hardware(comm),
-        "versions": describe_versions(comm.device),
-        "source": "measured",
-    }
     for batch in job.batches:
         count = batch.size_bytes // batch.dtype.itemsize
-        blank = make_row(
-            **common,
+        blank = measured_row(
+            comm,
+            job.experiment,
+            op=job.op,
+            launch="graph" if job.graph else "eager",
+            input=job.input_name,
             size_bytes=count * batch.dtype.itemsize,
             count=count,
             collective=batch.collective,
             dtype=str(batch.dtype).removeprefix("torch."),
-            date=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         )
         if not count or (job.inputs and count > job.inputs[0].numel()):
             reason = "the input is smaller than that" if count else "that is less than one element"
@@ -72,9 +61,10 @@ def _measure_batch(comm: Communicator, job: Job, batch: Batch, blank: Row) -> li
         )
     for (row, _), timing in zip(runnable, timings, strict=True):
         algbw, busbw = bandwidths(row["size_bytes"], timing.median_us, comm.world_size, batch.collective)
-        figures = {"time_us": timing.median_us, "time_p10_us": timing.p10_us, "time_p90_us": timing.p90_us}
-        figures |= {"algbw_gbps": algbw, "busbw_gbps": busbw, "relative_error": row["relative_error"]}
-        row.update({name: float(f"{value:.6g}") for name, value in figures.items()}, iterations=job.iterations)
+        figures = {"algbw_gbps": algbw, "busbw_gbps": busbw, "relative_error": row["relative_error"]}
+        row.update(
+            {name: rounded(value) for name, value in figures.items()}, **timing.cells(), iterations=job.iterations
+        )
     return [point.row for point in points]
 
 
@@ -87,10 +77,9 @@ def _prepare_ours(
     comm: Communicator, job: Job, workload: Workload, blank: Row, config: CommConfig, communicators: ExitStack
 ) -> _Point:
     point = _our_point(blank, config)
-    group: Any = comm._team.group if isinstance(comm._team, ProcessTeam) else comm._team
     try:
         # A communicator of its own gives each config the workspace that it needs.
-        own = communicators.enter_context(Communicator(group, comm.device, config))
+        own = communicators.enter_context(comm._sibling(config))
         case = make_case(own, workload, blank["collective"], job.op)
     except (ValueError, CommSetupError) as error:
         return point.skip(str(error))

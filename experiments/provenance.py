@@ -1,15 +1,32 @@
 """Names the hardware and software behind a figure."""
 
+import datetime
 import os
 import re
 from importlib.metadata import version
+from typing import Any
 
 import torch
 import triton
 
+from ..configs.results import Row, make_row
 from ..parallel.communicator import Communicator
 from ..parallel.teams import ThreadTeam
 from ..toolchain.host.build import compiler_version, cpu_info
+
+
+def measured_row(comm: Communicator, experiment: str, **cells: Any) -> Row:
+    return make_row(
+        experiment=experiment,
+        status="ok",
+        ranks=comm.world_size,
+        device=comm.device.type,
+        hardware=describe_hardware(comm),
+        versions=describe_versions(comm.device),
+        date=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        source="measured",
+        **cells,
+    )
 
 
 def describe_hardware(comm: Communicator) -> str:

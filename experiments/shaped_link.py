@@ -12,17 +12,17 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
 from thinreduce.configs.comm import CODEC_NAMES, CommConfig
-from thinreduce.configs.results import ResultsFile
+from thinreduce.configs.results import ResultsFile, Row
 from thinreduce.configs.units import format_bytes, parse_bytes
 from thinreduce.experiments.job import Batch, Job
 from thinreduce.experiments.measure import measure
-from thinreduce.experiments.processes import on_processes
+from thinreduce.experiments.processes import Task, on_processes
 
 _DEVICE = "shaped"
 
@@ -54,37 +54,54 @@ def _run(command: str, *more: str) -> None:
         raise OSError(f"`{' '.join([command, *more])}` failed: {done.stderr.strip()}.{advice}")
 
 
+def shaped_rows(task: Task, rate: str, out: str | None = None) -> list[Row]:
+    """Runs `task` at both ends of a link, and returns the rows that it yields. They are saved to `out` too."""
+    rows = []
+    with ExitStack() as cleanup:
+        file = cleanup.enter_context(ResultsFile(out)) if out else None
+        prefixes = cleanup.enter_context(shaped_pair(rate))
+        for batch in cleanup.enter_context(closing(on_processes(task, 2, "cpu", prefixes))):
+            for row in batch:
+                rows.append({**row, "hardware": f"{row['hardware']}, {rate} link shaped by tc"})
+                if file:
+                    file.write(rows[-1])
+    return rows
+
+
+def link_parser(description: str | None, iterations: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rate", default="1gbit", help="in tc's units")
+    parser.add_argument("-n", "--iterations", type=int, default=iterations)
+    parser.add_argument("--out", help="where to save the rows")
+    return parser
+
+
+def run_script(benchmark: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda number, frame: sys.exit(128 + number))  # So that the namespaces are removed.
+    try:
+        benchmark(parser.parse_args())
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+
+
 def compare(options: argparse.Namespace) -> None:
     configs = tuple(CommConfig(codec, transport="process_group") for codec in options.codec.split(","))
     batch = Batch(options.size, torch.bfloat16, configs, with_baselines=True)
     job = Job("size", (batch,), "sum", options.iterations, warmup=2, graph=False, inputs=None, input_name="gaussian")
-    with ExitStack() as cleanup:
-        file = cleanup.enter_context(ResultsFile(options.out)) if options.out else None
-        prefixes = cleanup.enter_context(shaped_pair(options.rate))
-        (rows,) = on_processes(functools.partial(measure, job=job), 2, "cpu", prefixes)
-        hardware, baseline = f"{rows[0]['hardware']}, {options.rate} link shaped by tc", rows[-1]
-        print(f"{format_bytes(options.size)} of bf16, measured on {hardware}\n{baseline['versions']}")
-        for row in rows:
-            if file:
-                file.write({**row, "hardware": hardware})
-            limit = f" of a possible {options.size / row['wire_bytes']:.2f}" if row["wire_bytes"] else ""
-            speed = f"{row['time_us'] / 1e3:6.1f} ms  {baseline['time_us'] / row['time_us']:.2f}x{limit}"
-            print(f"{row['codec'] or 'gloo':<14}{speed}")
+    *_, baseline = rows = shaped_rows(functools.partial(measure, job=job), options.rate, options.out)
+    print(f"{format_bytes(options.size)} of bf16, measured on {baseline['hardware']}\n{baseline['versions']}")
+    for row in rows:
+        limit = f" of a possible {options.size / row['wire_bytes']:.2f}" if row["wire_bytes"] else ""
+        speed = f"{row['time_us'] / 1e3:6.1f} ms  {baseline['time_us'] / row['time_us']:.2f}x{limit}"
+        print(f"{row['codec'] or 'gloo':<14}{speed}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rate", default="1gbit", help="in tc's units")
+    parser = link_parser(__doc__, iterations=15)
     parser.add_argument("--size", type=parse_bytes, default=16 << 20)
     parser.add_argument("--codec", default=",".join(CODEC_NAMES))
-    parser.add_argument("-n", "--iterations", type=int, default=15)
-    parser.add_argument("--out", help="where to save the rows")
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, lambda number, frame: sys.exit(128 + number))  # So that the namespaces are removed.
-    try:
-        compare(parser.parse_args())
-    except (OSError, ValueError) as error:
-        sys.exit(str(error))
+    run_script(compare, parser)
 
 
 if __name__ == "__main__":

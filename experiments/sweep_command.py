@@ -2,53 +2,105 @@
 
 import argparse
 import datetime
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..configs.results import read_results
+from ..configs.comm import CommConfig
+from ..configs.results import CONFIG_COLUMNS, Row, read_results
 from ..plots.figures import plot
 from .flags import add_config_flags, comma_list
 from .job import COLLECTIVES, KINDS
-from .sweeps import is_first_rank, sweep
+from .overlap_best import best_overlap, slower_than_no_overlap
+from .overlap_job import METHODS
+from .overlap_sweep import load_overlap, sweep_overlap
+from .running import is_first_rank
+from .sweeps import sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("kind", nargs="?", default="size", choices=KINDS, help="what varies (default: size)")
+    add("kind", nargs="?", default="size", choices=(*KINDS, "overlap"), help="what varies (default: size)")
     add("-b", "--min-bytes", metavar="SIZE", help="smallest message (default: 16K; for chunk and sm, the largest)")
     add("-e", "--max-bytes", metavar="SIZE", help="largest message (default: 16M on the CPU, 256M on GPUs)")
-    add("-f", "--factor", type=int, default=4, help="ratio between sizes (default: 4)")
-    add("-n", "--iterations", type=int, default=20, help="timed samples per point (default: 20)")
-    add("-w", "--warmup", type=int, default=3, help="samples discarded first (default: 3)")
+    add("-f", "--factor", type=int, help="ratio between sizes (default: 4)")
+    add("-n", "--iterations", type=int, help="timed samples per point (default: 20; for overlap, 10)")
+    add("-w", "--warmup", type=int, help="samples discarded first (default: 3; for overlap, 2)")
     add("-d", "--dtype", type=comma_list(str), metavar="A,B", help="bf16 (default), fp16, fp32")
-    add("--op", default="sum", help="sum (default) or avg")
-    add("--collective", type=comma_list(str), default="all_reduce", metavar="A,B", help=", ".join(COLLECTIVES))
+    add("--op", help="sum (default) or avg")
+    add("--collective", type=comma_list(str), metavar="A,B", help=", ".join(COLLECTIVES))
     add("--ranks", type=int, help="default: one per GPU, and at least 2")
     add("--device", help="cpu or cuda (default: cuda if there is a GPU)")
-    add("--graph", action="store_true", help="time CUDA graph replays")
+    add("--graph", action="store_true", default=None, help="time CUDA graph replays")
     add("--input", nargs="+", metavar="FILE", help=".pt or .npy tensors: one file per rank, or one with ranks stacked")
     add("--out", type=Path, metavar="FILE.csv", help="default: a new file in results/")
     add("--append", action="store_true", help="add to an existing --out")
     add("--overwrite", action="store_true", help="replace an existing --out")
     add_config_flags(parser)
+    add = parser.add_argument_group(
+        "sweep overlap", "It varies --num-sm too, and takes one value of other lists."
+    ).add_argument
+    add("--overlap", metavar="PRESET|FILE", help="the config to start from (default: TransformerEngine's defaults)")
+    add("--gemm", type=comma_list(str), metavar="A,B", help="such as proj_fprop (default: all ten)")
+    add("--method", type=comma_list(str), metavar="A,B", help=f"{', '.join(METHODS)} (default: the first three)")
+    add("--num-splits", type=comma_list(int), metavar="A,B", help="default: 2,4,8")
+    add("--tokens", type=int, metavar="N", help="over all ranks (default: the preset's, scaled down on a CPU)")
+    add("--hidden", type=int, metavar="N", help="default: the preset's, scaled down on a CPU")
+    add("--ffn-hidden", type=int, metavar="N", help="default: 4 times --hidden")
 
 
-def run(kind: str, out: Path | None, **options: Any) -> None:
-    if out is None and (options["append"] or options["overwrite"]):
+def run(kind: str, out: Path | None, **flags: Any) -> None:
+    options = {name: value for name, value in flags.items() if value is not None}
+    replaces = options["append"] or options["overwrite"]
+    if out is None and replaces:
         raise ValueError("--append and --overwrite need --out")
     out = out or Path("results", f"{kind}-{datetime.datetime.now():%Y%m%d-%H%M%S}.csv")
+    measure: Callable[..., list[Row]] = sweep_overlap if kind == "overlap" else sweep
+    options = _for_overlap(options) if kind == "overlap" else {"kind": kind, **options}
+    if foreign := [name for name in options if name not in inspect.signature(measure).parameters]:
+        raise ValueError(f"--{foreign[0].replace('_', '-')} does not apply to sweep {kind}")
     reports = is_first_rank()
     try:
-        rows = sweep(kind, out=out, **options)
+        rows = measure(out=out, **options)
     except KeyboardInterrupt as interrupt:
         if reports and getattr(interrupt, "rows", None):
             print(f"The finished rows are in {out}")
         raise
     if not any(row["status"] == "ok" for row in rows):
         raise ValueError("every point was skipped")
-    if reports:
-        print(f"Saved {out}")
-        figure = out.with_name(f"{out.stem}.png")
-        if figure != out and (not figure.exists() or options["append"] or options["overwrite"]):
-            plot(read_results(out), out=figure)
-            print(f"Saved {figure}")
+    if not reports:
+        return
+    print(f"Saved {out}")
+    writers: dict[str, Callable[[Path], object]] = {".png": lambda path: plot(read_results(out), out=path)}
+    if kind == "overlap":
+        writers[".best.yaml"] = lambda path: _write_best(rows, options.get("overlap"), path)
+    for suffix, write in writers.items():
+        path = out.with_name(out.stem + suffix)
+        if path != out and (replaces or not path.exists()):
+            write(path)
+            print(f"Saved {path}")
+        else:
+            print(f"Left {path} as it was")
+
+
+def _for_overlap(options: dict[str, Any]) -> dict[str, Any]:
+    single = [name for name in ("dtype", *CONFIG_COLUMNS) if name in options and name != "num_sm"]
+    for name in single:
+        if len(options[name]) > 1:
+            raise ValueError(f"sweep overlap takes one value of --{name.replace('_', '-')}")
+        (options[name],) = options[name]
+    config = CommConfig(**{name: options.pop(name) for name in single if name != "dtype"})
+    return {**options, "config": config}
+
+
+def _write_best(rows: list[Row], overlap: str | None, path: Path) -> None:
+    first = rows[0]
+    notes = [
+        f"The fastest settings, from {first['overlap_config']}.",
+        f"Measured with {first['ranks']} ranks on {first['hardware']}.",
+    ]
+    if slower := slower_than_no_overlap(rows):
+        notes.append(f"No overlap at all was faster for {', '.join(slower)}.")
+        print(notes[-1])
+    best_overlap(rows, load_overlap(overlap)[1]).to_file(path, "\n".join(notes))

@@ -5,11 +5,15 @@ from ..configs.results import Row
 _LAYOUT = "{:>12} {:>11} {:>9} {:>6} {:>10} {:>7} {:>7} {:>6}  {:<14} {:>8} {:>4} {:>11} {:>9}  {}"
 
 
+def table_title(row: Row) -> str:
+    return f"# {row['ranks']} ranks, {row['source']} on {row['hardware']}\n# {row['versions']}"
+
+
 def table_header(row: Row) -> str:
     names = "size count type redop time algbw busbw #wrong what chunk sm wire error path"
     units = ["(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)", "", "", "(B)", "", "(B)", "(rel. L2)", ""]
     titles = ["#" + _LAYOUT.format(*cells)[1:] for cells in (names.split(), units)]
-    return "\n".join([f"# {row['ranks']} ranks, {row['source']} on {row['hardware']}", f"# {row['versions']}", *titles])
+    return "\n".join([table_title(row), *titles])
 
 
 def table_line(row: Row) -> str:

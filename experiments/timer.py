@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..configs.results import Row, rounded
 from ..parallel.communicator import Communicator
 
 _BURST_BYTES, _LONGEST_BURST = {"cpu": 1 << 18, "cuda": 1 << 28}, 16
@@ -26,16 +27,26 @@ class Timing:
     p10_us: float
     p90_us: float
 
+    def cells(self) -> Row:
+        times = {"time_us": self.median_us, "time_p10_us": self.p10_us, "time_p90_us": self.p90_us}
+        return {name: rounded(value) for name, value in times.items()}
+
 
 def time_in_turn(
-    comm: Communicator, candidates: Sequence[Timed], size_bytes: int, iterations: int, warmup: int, graph: bool = False
+    comm: Communicator,
+    candidates: Sequence[Timed],
+    size_bytes: int | None,
+    iterations: int,
+    warmup: int,
+    graph: bool = False,
 ) -> list[Timing]:
     """Times the slowest rank. Every rank must call this with the same candidates.
 
-    A sample starts at a barrier, which removes launch skew. It is a burst of calls when the message is small, as in
+    A sample starts at a barrier, which removes launch skew. It is a burst of calls when `size_bytes` is small, as in
     nccl-tests. The candidates take turns sample by sample, so their ratios hold even if the machine drifts.
     """
-    burst = max(1, min(_LONGEST_BURST, _BURST_BYTES[comm.device.type] // max(size_bytes, 1)))
+    fitting = 1 if size_bytes is None else _BURST_BYTES[comm.device.type] // max(size_bytes, 1)
+    burst = max(1, min(_LONGEST_BURST, fitting))
     bursts = [
         _as_graph(comm, candidate.run, burst) if graph else _repeat(candidate.run, burst) for candidate in candidates
     ]

@@ -125,6 +125,11 @@ class Endpoint:
             self._reported = True
             self._transport.raise_if_failed()
 
+    def _sibling(self, config: CommConfig) -> Self:
+        """A new communicator between the same ranks."""
+        group: Any = self._team.group if isinstance(self._team, ProcessTeam) else self._team
+        return type(self)(group, self._device, config)
+
     def _gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, through the host."""
         return self._team.gather(value, self._timeout_s)

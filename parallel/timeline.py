@@ -17,6 +17,19 @@ class Span(NamedTuple):
     end_us: float
 
 
+def spans_as_text(spans: list[Span]) -> str:
+    return " | ".join(f"{name} {start:.1f} {end:.1f}" for name, start, end in spans)
+
+
+def spans_from_text(text: str) -> list[Span]:
+    try:
+        return [
+            Span(name, float(start), float(end)) for name, start, end in map(str.split, text.split("|") if text else [])
+        ]
+    except ValueError:
+        raise ValueError(f"a timeline is 'name start end', repeated with | between, not {text[:60]!r}") from None
+
+
 @contextmanager
 def timeline(comm: Communicator) -> Iterator[list[Span]]:
     """Yields a list that, once the block has ended, holds its spans in the order that they started."""

@@ -24,7 +24,7 @@ class _Panel:
     rows: list[Row]
     title: str
     y: str
-    x: str | None = None  # None for a heat map.
+    x: str | None = None  # None for a heat map, and for timelines.
     by: Sequence[str] = ()
 
 
@@ -41,8 +41,9 @@ def plot(
     """Draws rows, or the result files at these paths, and saves the figure to `out` if that is given.
 
     By default it shows bus bandwidth against what the sweep varied, a heat map where both chunk size and SM count
-    did, and the error too for a user's own input. Rows that differ in any setting never share a curve: `by` and
-    `facet` choose whether a column makes curves or panels. `where` maps columns to the value or values to keep.
+    did, the error too for a user's own input, and the timelines of an overlap sweep. Rows that differ in any setting
+    never share a curve: `by` and `facet` choose whether a column makes curves or panels. `where` maps columns to the
+    value or values to keep.
     """
     # Importing matplotlib takes longer than most ranks, which never plot, should wait.
     import matplotlib
@@ -86,6 +87,9 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
             for x, y in (("bits_per_value", "kl_divergence"), ("layer", "relative_error"))
             if (part := [row for row in group if row[x] is not None and row[y] and row["codec"] != "none"])
         ]
+    if rows[0]["experiment"] == "overlap" and not (x or y):
+        shown = ["gemm", "shape", *varying(rows, ["overlap_config", "hardware", "ranks", "dtype"])]
+        return [_Panel(group, describe(group[0], shown), "timeline") for group in split(rows, shown)]
     is_heat_map = not x and not by and all(len(distinct(rows, column)) > 1 for column in _HEAT_AXES)
     x = x or _X_OF_EXPERIMENT.get(rows[0]["experiment"], "size_bytes")
     on_axes = _HEAT_AXES if is_heat_map else [x, f"requested_{x}"]
@@ -112,16 +116,19 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
 def _draw(panels: Sequence[_Panel], rows: Sequence[Row]) -> "Figure":
     from .panels import draw_curves, draw_heat_map
     from .style import ResultFigure, Styles
+    from .timelines import KEYS, draw_timelines
 
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     lines = math.ceil(len(panels) / columns)
     figure = ResultFigure((_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * lines + 0.3), layout="constrained")
     styles = Styles()
-    heat = [row[panel.y] for panel in panels if panel.x is None for row in panel.rows]
+    heat = [row[panel.y] for panel in panels if panel.x is None and panel.y != "timeline" for row in panel.rows]
     for position, panel in enumerate(panels, start=1):
         axes = figure.add_subplot(lines, columns, position)
         axes.set_title(textwrap.fill(panel.title, 60))
-        if panel.x is None:
+        if panel.y == "timeline":
+            draw_timelines(axes, panel.rows)
+        elif panel.x is None:
             draw_heat_map(axes, panel.rows, panel.y, (min(heat), max(heat)))
         else:
             draw_curves(axes, panel.rows, panel.x, panel.y, panel.by, styles)
@@ -129,6 +136,8 @@ def _draw(panels: Sequence[_Panel], rows: Sequence[Row]) -> "Figure":
                 axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
             else:
                 axes.legend(ncols=2)
+    if any(panel.y == "timeline" for panel in panels):
+        figure.legend(handles=KEYS, loc="outside upper center", ncols=len(KEYS))
     origins = list(dict.fromkeys(f"{str(row['source']).capitalize()} on {row['hardware']}." for row in rows))
     if any(panel.x for panel in panels) and distinct(rows, "time_p10_us"):
         origins.append("Bands: 10th to 90th percentile.")

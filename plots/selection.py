@@ -10,7 +10,9 @@ from ..configs.units import format_bytes, parse_bytes
 
 # What makes two rows different points. Resolved settings are left out: they follow from these.
 SETTINGS = [f"requested_{name}" for name in CONFIG_COLUMNS if name != "codec"]
+SETTINGS += ["method", "num_splits", "atomic_gemm"]
 CONDITIONS = ["hardware", "source", "collective", "ranks", "dtype", "op", "launch", "input", "size_bytes"]
+CONDITIONS += ["overlap_config", "gemm", "shape"]
 
 
 def gather_rows(source: Any, where: Mapping[str, Any] | None) -> list[Row]:

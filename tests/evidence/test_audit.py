@@ -27,7 +27,7 @@ def test_the_default_all_reduce_passes_on_every_architecture():
 @pytest.mark.timeout(1800)
 def test_every_kernel_of_the_default_config_passes_on_every_architecture():
     report = tr.audit()
-    assert report.ok and len(report.kernels) == 20 * len(ARCHITECTURES), report
+    assert report.ok and len(report.kernels) == 29 * len(ARCHITECTURES), report
 
 
 @pytest.mark.slow

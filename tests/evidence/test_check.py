@@ -108,7 +108,7 @@ BROKEN = {
         *("race", ["tl.store(packet_ptr", "tl.load(packet_ptr"]),
     ),
     "programs that share slots": (
-        *("chunks", "% RING_SLOTS) * tl.num_programs(0) + tl.program_id(0)", "% RING_SLOTS) * tl.num_programs(0)"),
+        *("chunks", "% RING_SLOTS) * cut.programs + tl.program_id(0)", "% RING_SLOTS) * cut.programs"),
         *("race", ["program 0", "program 1"]),
     ),
     "regions that overlap when the config changes, as calls never switch halves": (

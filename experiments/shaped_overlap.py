@@ -1,0 +1,41 @@
+"""How much communication each overlap method hides on a slow link, when GEMM and collective take equally long.
+
+    sudo .venv/bin/python experiments/shaped_overlap.py [--rate 1gbit] [--out FILE.csv]
+
+Like shaped_link.py, it needs root and iproute2.
+"""
+
+import argparse
+from dataclasses import replace
+
+import torch
+
+from thinreduce.configs.comm import CommConfig
+from thinreduce.configs.overlap import TransformerLayerTPOverlapCfg
+from thinreduce.experiments.overlap_job import METHODS, LayerShape, OverlapJob, make_trials
+from thinreduce.experiments.overlap_sweep import overlap_experiment
+from thinreduce.experiments.shaped_link import link_parser, run_script, shaped_rows
+
+_GEMMS = ("fc1_fprop", "fc1_dgrad", "fc1_wgrad", "fc2_fprop")
+
+
+def compare(options: argparse.Namespace) -> None:
+    trials = make_trials(TransformerLayerTPOverlapCfg(), _GEMMS, METHODS[:3], splits=[4, 8], sms=[1])
+    # A process group has no programs, so one value of num_sm stands for all.
+    trials = tuple(replace(trial, cfgs=tuple(cfg for cfg in trial.cfgs if cfg.num_sm == 1)) for trial in trials)
+    shape, config = LayerShape(tokens=4096, hidden=1024, ffn_hidden=1024), CommConfig(transport="process_group")
+    job = OverlapJob("defaults", shape, torch.float32, config, trials, options.iterations, warmup=1)
+
+    probe = overlap_experiment(replace(job, trials=trials[:1], iterations=3))
+    first = shaped_rows(probe.measure, options.rate)[0]
+    balanced = 32 * max(1, round(shape.ffn_hidden * first["collective_us"] / first["gemm_us"] / 32))
+    experiment = overlap_experiment(replace(job, shape=replace(shape, ffn_hidden=balanced)))
+    rows = shaped_rows(experiment.measure, options.rate, options.out)
+    print(experiment.header(rows[0]))
+    for row in rows:
+        alone = f"  GEMM alone {row['gemm_us']:.0f} us, collective alone {row['collective_us']:.0f} us"
+        print(experiment.line(row) + alone * (row["method"] == "none"))
+
+
+if __name__ == "__main__":
+    run_script(compare, link_parser(__doc__, iterations=15))
