@@ -1,6 +1,6 @@
 """What the collectives return, and how far an all-reduce can be from the exact result, in plain PyTorch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -50,6 +50,14 @@ def reference_all_gather(inputs: Iterable[torch.Tensor], config: CommConfig | No
     if len(tensors) > 1 and tensors[0].numel():
         tensors = [quantized_sum([x], config, "sum", requantize=False) for x in tensors]
     return torch.cat([torch.atleast_1d(x.detach()) for x in tensors])
+
+
+def reference_permute(inputs: Iterable[torch.Tensor], targets: Sequence[int], config: CommConfig) -> list[torch.Tensor]:
+    """Each rank's result, when rank r sends to `targets[r]`."""
+    tensors, config = _checked(inputs, config, "sum")
+    return [
+        quantized_sum([tensors[targets.index(rank)]], config, "sum", requantize=False) for rank in range(len(tensors))
+    ]
 
 
 def reference_all_reduce_rmsnorm(
