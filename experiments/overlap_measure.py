@@ -36,7 +36,9 @@ class _Operands:
         random = functools.partial(torch.randn, generator=generator, dtype=job.dtype, device=comm.device)
         m, k, n = self.shape = job.shape.of(trial.gemm, comm.world_size)
         self.collective, self.is_bulk = trial.collective, trial.cfgs[0].method == "bulk"
-        self.a, self.b = random(m, k), random(k, n) * k**-0.5
+        # Each is stored as a layer has it.
+        self.a = random(k, m).T if trial.gemm.endswith("wgrad") else random(m, k)
+        self.b = (random(n, k).T if trial.gemm.endswith("fprop") else random(k, n)) * k**-0.5
         self.x = random(
             job.shape.tokens // (comm.world_size if self.collective == "all_gather" else 1), job.shape.hidden
         )

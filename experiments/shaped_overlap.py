@@ -23,7 +23,7 @@ def compare(options: argparse.Namespace) -> None:
     trials = make_trials(TransformerLayerTPOverlapCfg(), _GEMMS, METHODS[:3], splits=[4, 8], sms=[1])
     # A process group has no programs, so one value of num_sm stands for all.
     trials = tuple(replace(trial, cfgs=tuple(cfg for cfg in trial.cfgs if cfg.num_sm == 1)) for trial in trials)
-    shape, config = LayerShape(tokens=4096, hidden=1024, ffn_hidden=1024), CommConfig(transport="process_group")
+    shape, config = LayerShape(tokens=2048, hidden=2048, ffn_hidden=1024), CommConfig(transport="process_group")
     job = OverlapJob("defaults", shape, torch.float32, config, trials, options.iterations, warmup=1)
 
     probe = overlap_experiment(replace(job, trials=trials[:1], iterations=3))

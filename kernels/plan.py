@@ -29,6 +29,7 @@ _DEFAULTS = {
     # 8 warps with 32 values per thread. Kraken's crossover is 150 KB on 8 GPUs. None of this is tuned on a GPU.
     "cuda": _Defaults(8192, 256 << 10, 128 << 20, True, one_shot_bytes=8 * 150_000, network_chunk_bytes=16 << 20),
 }
+_UNENCODED_CHUNK_BYTES = 16 << 20  # With no codec to run beside the network, more chunks would only cost time.
 _SMALLEST_TILE = 512
 _HALF_ALIGNMENT = 256
 _MOST_CHUNKS = 2**layout.COUNT_BITS.value - 16  # Per program. An algorithm's last steps count a little further.
@@ -105,6 +106,8 @@ def plan_call(
 
     fused, defaults = resources.transport == "symmetric_memory", _DEFAULTS[resources.device_type]
     wanted_bytes = config.chunk_bytes or (defaults.chunk_bytes if fused else defaults.network_chunk_bytes)
+    if not (fused or config.chunk_bytes or collective == "all_reduce" or codec_of(config).bits):
+        wanted_bytes = _UNENCODED_CHUNK_BYTES
     piece_values, group_size = wanted_bytes // (pieces * dtype.itemsize), group_size_of(config)
     tile = default_tile(resources.device_type, group_size)
     while fused and config.chunk_bytes and tile > max(piece_values, group_size, _SMALLEST_TILE):

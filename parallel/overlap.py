@@ -54,11 +54,15 @@ class OverlappedGemm:
             return ring_matmul_scatter(self.multiply, a, b, self.traffic)
         if not isinstance(self._cfg, PipelineOverlapCfg):
             return self.comm.reduce_scatter(self.multiply(a, b), config=self.traffic)
+        out, splits = a.new_empty(len(a) // self.comm.world_size, b.shape[1]), self._splits(b.shape[1])
         works = [
             self.comm.reduce_scatter(self.multiply(a, columns), config=self.traffic, async_op=True)
-            for columns in b.tensor_split(self._splits(b.shape[1]), dim=1)
+            for columns in b.tensor_split(splits, dim=1)
         ]
-        return torch.cat([work.wait() for work in works], dim=1)
+        # Each piece is put in place here, while later ones travel, so that the next call never waits for a copy.
+        for work, columns in zip(works, out.tensor_split(splits, dim=1), strict=True):
+            columns.copy_(work.wait())
+        return out
 
     def matmul_beside(
         self, a: torch.Tensor, b: torch.Tensor, collective: str, x: torch.Tensor

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 import torch
 
+from .urgent_threads import urgent_worker
+
 
 class Work(Protocol):
     """A collective that was started with `async_op=True`."""
@@ -36,7 +38,7 @@ class CpuQueue:
         self._raise_if_failed()
 
     def submit(self, action: Callable[[], None], result: Any, tensors: Sequence[torch.Tensor]) -> Work:
-        self._worker = self._worker or ThreadPoolExecutor(1, "thinreduce-async")
+        self._worker = self._worker or urgent_worker("thinreduce-async")
         # Inference mode is per thread, and only inside it may a tensor that was made there be written.
         self._last = self._worker.submit(torch.inference_mode(torch.is_inference_mode_enabled())(action))
         return _CpuWork(self._last, result, self._abort, self._raise_if_failed)

@@ -12,7 +12,8 @@ from ..configs.comm import CommConfig, name_of
 from ..kernels.plan import Resources, plan_call, workspace_for
 from ..kernels.wire import DTYPES
 from .errors import CallMismatchError, CommError, CommSetupError
-from .levels import GroupLevel, IslandLevel, Level
+from .group_levels import GlooLevel, GroupLevel, NcclLevel
+from .levels import IslandLevel, Level
 from .link import Link
 from .memory import allocate
 from .staged import StagedTransport
@@ -87,7 +88,9 @@ class _Connector:
         watch = Watch(team, store)
 
         def group(members: Sequence[int]) -> GroupLevel:
-            return GroupLevel(store, members, team.rank, self._device, watch, self._timeout_s, loopback=threads)
+            if self._device.type == "cuda":
+                return NcclLevel(store, members, team.rank, watch, self._timeout_s)
+            return GlooLevel(store, members, team.rank, watch, self._timeout_s, loopback=threads)
 
         islands: list[Level] = []
         if 1 < size < team.size:

@@ -11,12 +11,14 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
+from ..kernels.float_codecs import NONE
 from ..kernels.hierarchical import HIERARCHICAL
 from ..kernels.plan import Plan
 from ..kernels.stage_kernels import dequantize_into, quantize_rows, reduce_into, reduce_to_packets
 from .errors import CallMismatchError, CommError
+from .group_levels import GlooLevel, GroupLevel
 from .heartbeat import heartbeat
-from .levels import GroupLevel, IslandLevel, Level
+from .levels import IslandLevel, Level
 from .signature import describe_mismatch
 from .teams import Team
 from .watch import Watch
@@ -106,6 +108,9 @@ class StagedTransport:
             yield
         except BaseException as error:
             self.abort(error if isinstance(error, CommError) else None)
+            for level in (self._world, *self._islands):
+                if isinstance(level, GroupLevel):
+                    level.cancel()
             raise
 
 
@@ -143,6 +148,8 @@ class _Pipeline:
         sources = source.view(ranks if plan._collective == "reduce_scatter" else 1, plan._numel)
         targets = target.view(ranks if plan._collective == "all_gather" else 1, plan._numel)
         steps = self._sharded_all_reduce if plan._algorithm.sharded else self._one_hop
+        if self._wire.codec is NONE and plan._collective != "all_reduce" and isinstance(self._levels[0], GlooLevel):
+            steps = self._one_hop_as_is
         parts = (slice(start, start + length) for start in range(0, plan._numel, length))
         _interleave(steps(sources[:, part], targets[:, part]) for part in parts)
 
@@ -176,6 +183,24 @@ class _Pipeline:
             dequantize_into(arrived(), target, wire)
         else:
             dequantize_into(reduce_to_packets(arrived(), self._divisor, wire)[None], target, wire)
+
+    def _one_hop_as_is(self, source: torch.Tensor, target: torch.Tensor) -> _Steps:
+        """Values that need no encoding travel from and to the caller's tensors. On a CPU, copies would slow a GEMM."""
+        wire, (level,), collective, length = self._wire, self._levels, self._plan._collective, source.shape[1]
+        assert isinstance(level, GlooLevel)
+        if collective == "permute":
+            arrived = level.permute(source, self._targets, self.timeout_s, target)
+        elif collective == "all_gather":
+            sent = dict.fromkeys(range(level.size), source[0])
+            arrived = level.exchange(sent, dict(enumerate(target)), target, self.timeout_s)
+        else:
+            tiles = source.new_empty(level.size, -(-length // wire.TILE), wire.TILE)
+            received = dict(enumerate(tiles.flatten(1)[:, :length]))
+            arrived = level.exchange(dict(enumerate(source)), received, tiles, self.timeout_s)
+        yield from range(_ROUNDS_IN_FLIGHT)
+        values = arrived()
+        if collective == "reduce_scatter":
+            reduce_into(values.view(torch.uint8), self._divisor, target, wire)
 
 
 def _interleave(chunks: Iterable[_Steps]) -> None:
