@@ -1,6 +1,6 @@
 """How much communication each overlap method hides on a slow link, when GEMM and collective take equally long.
 
-    sudo .venv/bin/python experiments/shaped_overlap.py [--rate 1gbit] [--out FILE.csv]
+    sudo .venv/bin/python experiments/shaped_overlap.py [--rate 1gbit] [--tokens N] [--hidden N] [--out FILE.csv]
 
 Like shaped_link.py, it needs root and iproute2.
 """
@@ -23,7 +23,7 @@ def compare(options: argparse.Namespace) -> None:
     trials = make_trials(TransformerLayerTPOverlapCfg(), _GEMMS, METHODS[:3], splits=[4, 8], sms=[1])
     # A process group has no programs, so one value of num_sm stands for all.
     trials = tuple(replace(trial, cfgs=tuple(cfg for cfg in trial.cfgs if cfg.num_sm == 1)) for trial in trials)
-    shape, config = LayerShape(tokens=2048, hidden=2048, ffn_hidden=1024), CommConfig(transport="process_group")
+    shape, config = LayerShape(options.tokens, options.hidden, ffn_hidden=1024), CommConfig(transport="process_group")
     job = OverlapJob("defaults", shape, torch.float32, config, trials, options.iterations, warmup=1)
 
     probe = overlap_experiment(replace(job, trials=trials[:1], iterations=3))
@@ -38,4 +38,7 @@ def compare(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_script(compare, link_parser(__doc__, iterations=15))
+    parser = link_parser(__doc__, iterations=21)
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--hidden", type=int, default=2048)
+    run_script(compare, parser)

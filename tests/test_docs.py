@@ -7,7 +7,7 @@ from helpers import import_source
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/overlap.md"])
 def test_the_examples_run(tmp_path, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert "assert " in "".join(examples)

@@ -1,14 +1,20 @@
 /* Just enough of libcuda for Triton to load a kernel and launch it. The launch is recorded, not run. */
 #include <string.h>
 
-typedef struct { unsigned grid[3], block[3], shared; } launch_config;
+typedef struct { int id, padding; unsigned value[16]; } attribute;
+typedef struct { unsigned grid[3], block[3], shared; void *stream; attribute *attributes; unsigned count; } launch_config;
+enum { CLUSTER_DIMENSION = 4 };
 
 launch_config launched;
+unsigned cluster_size;
 int parameter_bytes[64]; /* Set by the test, from the PTX. */
 unsigned long long parameters[64];
 
 int cuLaunchKernelEx(const launch_config *config, void *function, void **values, void **extra) {
   launched = *config;
+  cluster_size = 1;
+  for (unsigned i = 0; i < config->count; i++)
+    if (config->attributes[i].id == CLUSTER_DIMENSION) cluster_size = config->attributes[i].value[0];
   for (int i = 0; parameter_bytes[i]; i++) memcpy(&parameters[i], values[i], parameter_bytes[i]);
   return 0;
 }

@@ -29,8 +29,9 @@ def launch_through_the_stand_in():
     from triton.backends.nvidia.driver import CudaDriver
 
     import thinreduce as tr
+    from thinreduce.configs.comm import ClusteredConfig
     from thinreduce.kernels import plan
-    from thinreduce.parallel import link
+    from thinreduce.parallel import clusters, link
     from thinreduce.toolchain.gpu import GpuExecutable
 
     driver = CudaDriver()
@@ -58,10 +59,15 @@ def launch_through_the_stand_in():
             # After the rest of the signature. Triton appends two null scratch pointers.
             assert seen[11:] == [x.data_ptr(), out.data_ptr(), 1_000_000, 2, 1, 0, 0, 0]
             assert list((ctypes.c_uint * 6).in_dll(library, "launched")) == [3, 1, 1, 256, 1, 1]
+            assert ctypes.c_uint.in_dll(library, "cluster_size").value == 1
+            comm.all_reduce(x, out=out, config=ClusteredConfig(num_sm=4, chunk_bytes=65536, cga_size=2))
+            assert list((ctypes.c_uint * 6).in_dll(library, "launched")) == [4, 1, 1, 256, 1, 1]
+            assert ctypes.c_uint.in_dll(library, "cluster_size").value == 2
         comm._team.gather(None, 200)
         comm.abort()
 
     link.load = load
+    link.fit_clusters = lambda config, programs, device: clusters.fit_clusters(config, programs, torch.device("cuda"))
     tr.run_ranks(rank, 2, config=tr.CommConfig(num_sm=3, chunk_bytes=65536, timeout_s=7))
 
 

@@ -226,3 +226,27 @@ def test_annotations_set_the_types_of_scalars():
     out = torch.zeros(3, dtype=torch.float64)
     tr.launch(annotated_kernel, 1, out, 0.1, 5, 1)
     assert out.tolist() == [0.1, 2**31 - 1, 2**40]
+
+
+@triton.jit
+def dot_kernel(a_ptr, b_ptr, out_ptr, M: tl.constexpr, K: tl.constexpr, N: tl.constexpr):
+    m, k, n = tl.arange(0, M), tl.arange(0, K), tl.arange(0, N)
+    a, b = tl.load(a_ptr + m[:, None] * K + k[None, :]), tl.load(b_ptr + n[:, None] * K + k[None, :]).T
+    out_ptr += m[:, None] * N + n[None, :]
+    tl.store(out_ptr, tl.dot(a, b, tl.load(out_ptr), out_dtype=out_ptr.dtype.element_ty))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "total", "shape"),
+    [
+        (torch.float32, torch.float32, (16, 32, 64)),
+        (torch.bfloat16, torch.float32, (32, 16, 16)),
+        (torch.float8_e4m3fn, torch.float32, (16, 32, 32)),
+        (torch.int8, torch.int32, (16, 64, 32)),
+    ],
+)
+def test_dot_adds_the_product_to_its_accumulator(dtype, total, shape):
+    m, k, n = shape
+    a, b, start = (torch.randint(-8, 9, size) for size in ((m, k), (n, k), (m, n)))
+    tr.launch(dot_kernel, 1, a.to(dtype), b.to(dtype), out := start.to(total), m, k, n)
+    assert torch.equal(out.long(), start + a @ b.T)

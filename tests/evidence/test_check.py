@@ -16,7 +16,7 @@ import triton.language as tl
 from helpers import assert_same_bits, random_inputs
 
 import thinreduce as tr
-from thinreduce.experiments.check_command import all_collectives, mixed_calls
+from thinreduce.experiments.check_command import all_collectives, mixed_calls, overlapped_calls
 from thinreduce.kernels import specializations
 from thinreduce.parallel import checking
 from thinreduce.parallel.levels import IslandLevel
@@ -173,6 +173,27 @@ def edited(tmp_path, monkeypatch):
     yield load
     for name in [name for name in sys.modules if name.startswith(package)]:
         del sys.modules[name]
+
+
+BROKEN_GEMMS = {
+    "a sum of tiles that may not have arrived": ("gemm_reduce", "ok = wait(comm, step)", "ok = comm.ok"),
+    "a tile's slot reused too soon": ("gemm_reduce", "step % RING_SLOTS", "step % 1"),
+    "rows multiplied before they are decoded": ("gather_gemm", "chunk // movers + 2", "chunk // movers + 1"),
+    "a wait for the wrong mover": ("gather_gemm", "program=chunk % movers", "program=0"),
+}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", BROKEN_GEMMS)
+def test_a_broken_fused_gemm_is_reported(edited, monkeypatch, name):
+    file = BROKEN_GEMMS[name][0]
+    package = edited(*BROKEN_GEMMS[name]).kernel.fn.__module__.rpartition(".")[0]
+    monkeypatch.setattr(
+        specializations, f"{file}_kernel", getattr(importlib.import_module(f"{package}.{file}"), f"{file}_kernel")
+    )
+    with pytest.raises(tr.RaceError, match=f"{file}.py"):
+        for seed in range(4):
+            tr.check(overlapped_calls, 2, tr.CommConfig("int8"), seed)
 
 
 def back_to_back(comm):
