@@ -77,8 +77,7 @@ def overlapped_calls(comm: Communicator) -> int:
     ranks, generator = comm.world_size, torch.Generator().manual_seed(0)
     a = torch.randint(-4, 5, (ranks, 150 * ranks, 128), generator=generator).bfloat16()
     b = torch.randint(-4, 5, (ranks, 128, 128), generator=generator).bfloat16()
-    config = replace(comm.config, algorithm="auto", ranks_per_numa=None, chunk_bytes=4096, num_sm=2)
-    config = replace(config, group_size=comm.explain(a, config).config.group_size)
+    config = replace(comm.config, algorithm="two_shot", chunk_bytes=4096, num_sm=2)
     own_a, own_b, shards = a[comm.rank], b[comm.rank], a[:, :150]
     targets = tuple((rank + 1) % ranks for rank in range(ranks))
     pairs = [
@@ -105,7 +104,9 @@ def overlapped_calls(comm: Communicator) -> int:
 
 
 def all_collectives(comm: Communicator) -> int:
-    return mixed_calls(comm) + other_collectives(comm) + overlapped_calls(comm)
+    calls = mixed_calls(comm) + other_collectives(comm)
+    is_flat = comm.config.algorithm in ("auto", "two_shot") and not comm.config.ranks_per_numa
+    return calls + (overlapped_calls(comm) if is_flat else 0)  # Those do not depend on the algorithm.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

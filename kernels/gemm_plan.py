@@ -14,7 +14,7 @@ from .plan import Plan, Resources, plan_call, workspace_bytes_for_half
 from .two_shot import TWO_SHOT
 from .wire import Wire
 
-_BLOCK_ROWS = {"cpu": 64, "cuda": 128}
+_BLOCK_ROWS = 64  # With 128, the codecs and the accumulator together spill registers.
 _SHORT_BLOCK_ROWS = 32  # For the few tokens of a decoding step.
 _COLUMNS: int = BLOCK_COLUMNS.value
 
@@ -92,7 +92,7 @@ def _all_programs(resources: Resources) -> int:
 def _block_rows(rows: int, dtype: torch.dtype, resources: Resources) -> int:
     # Tensor cores cannot multiply fp32 exactly, and without them a tall tile would spill registers.
     is_short = rows <= _SHORT_BLOCK_ROWS or (dtype == torch.float32 and resources.device_type == "cuda")
-    return _SHORT_BLOCK_ROWS if is_short else _BLOCK_ROWS[resources.device_type]
+    return _SHORT_BLOCK_ROWS if is_short else _BLOCK_ROWS
 
 
 def _apart(plan: Plan, obstacle: str) -> GemmPlan:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..configs.checks import require_choice
 from ..configs.comm import CommConfig
@@ -199,3 +200,16 @@ class Communicator(Endpoint):
         signature = make_signature("launch", self._calls.refusals, schedule=f"{source_digest(kernel)} {programs}")
         launch = self._transport.bind(specialize_call(kernel, bound, num_warps), signature, programs, self._timeout_s)
         return lambda: launch(bound), None, ()
+
+
+def require_communicator(comm: Any) -> None:
+    if not isinstance(comm, Communicator):
+        raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
+
+
+def require_same_ranks(comm: Communicator, group: dist.ProcessGroup, subject: str) -> None:
+    own = getattr(comm._team, "group", None)
+    if own is not group:
+        ours, theirs = own and dist.get_process_group_ranks(own), dist.get_process_group_ranks(group)
+        if ours != theirs:
+            raise ValueError(f"{subject} over the ranks {theirs}, but the communicator has {ours or 'threads'}")

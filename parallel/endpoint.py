@@ -1,7 +1,9 @@
 """A communicator's life apart from its collectives: connecting, issuing calls in order, failing and closing."""
 
 import contextlib
+import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
@@ -22,6 +24,8 @@ from .topology import resolve_device
 
 # A call that is ready to run: its action, its result, and the tensors that it touches.
 Bound = tuple[Action, Any, tuple[torch.Tensor, ...]]
+BY_NAME: "weakref.WeakValueDictionary[str, Endpoint]" = weakref.WeakValueDictionary()  # For the custom ops.
+_numbers = itertools.count()
 
 
 class Endpoint:
@@ -48,6 +52,8 @@ class Endpoint:
         self._queue = CpuQueue(self.abort, self._raise_failure) if on_cpu else CudaQueue(self._device, self.abort)
         self._lock = threading.RLock()
         self._calls = GemmCalls(self._transport, self._resources, self._config, self._timeout_s)
+        self._name = f"communicator {next(_numbers)}"
+        BY_NAME[self._name] = self
 
     @property
     def rank(self) -> int:

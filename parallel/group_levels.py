@@ -78,7 +78,8 @@ class GlooLevel(_GroupLevel):
         timeout_s: float,
     ) -> Pending:
         """Contiguous tensors by peer, which may be this rank. The result is `out`."""
-        tag, works = next(self._tags), []
+        tag = next(self._tags)
+        works: list[Any] = []
 
         def start() -> None:
             for transfer, tensors in ((self._backend.recv, received), (self._backend.send, sent)):

@@ -10,7 +10,7 @@ from torch import nn
 from ..configs.checks import require_choice, require_positive_int
 from ..configs.overlap import BulkOverlapCfg, TPOverlapCfg, usable_methods
 from ..kernels.arguments import require_tensor, shard_shape
-from .communicator import Communicator
+from .communicator import Communicator, require_communicator
 from .linear_autograd import GatherThenMultiply, MultiplyThenScatter, replicated
 from .overlap import OverlappedGemm
 
@@ -175,11 +175,6 @@ class RowParallelLinear(_ParallelLinear):
 
     def _collectives(self) -> dict[str, str | None]:
         return {"fprop": "reduce_scatter", "dgrad": "all_gather"}
-
-
-def require_communicator(comm: Any) -> None:
-    if not isinstance(comm, Communicator):
-        raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
 
 
 def share_of(field: str, count: int, comm: Communicator) -> int:

@@ -78,6 +78,19 @@ class _CpuWork:
     def is_completed(self) -> bool:
         return self._future.done()
 
+    def _then(self, finish: Callable[[], Any]) -> torch.futures.Future[Any]:
+        """The future of what `finish` returns once the call has ended."""
+
+        def after_call(_: object) -> Any:
+            self.wait()
+            return finish()
+
+        # Only an exception that a callback raises reaches a waiter in C++ as an error.
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        result = ended.then(after_call)
+        self._future.add_done_callback(lambda _: ended.set_result(None))
+        return result
+
 
 class CudaQueue:
     def __init__(self, device: torch.device, abort: Callable[[], None]) -> None:
@@ -99,7 +112,7 @@ class CudaQueue:
             self.run(action)
         for tensor in tensors:
             tensor.record_stream(self._side)
-        return _CudaWork(self._side.record_event(), self._device, result)
+        return _CudaWork(self._side, result)
 
     def synchronize(self) -> None:
         """Waits for the last call, and for the current stream, on which a graph may have replayed calls."""
@@ -122,8 +135,8 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
 
 
 class _CudaWork:
-    def __init__(self, done: torch.cuda.Event, device: torch.device, result: Any) -> None:
-        self._done, self._device, self._result = done, device, result
+    def __init__(self, stream: torch.cuda.Stream, result: Any) -> None:
+        self._stream, self._done, self._device, self._result = stream, stream.record_event(), stream.device, result
 
     def wait(self) -> Any:
         torch.cuda.current_stream(self._device).wait_event(self._done)
@@ -131,6 +144,12 @@ class _CudaWork:
 
     def is_completed(self) -> bool:
         return self._done.query()
+
+    def _then(self, finish: Callable[[], Any]) -> torch.futures.Future[Any]:
+        future: torch.futures.Future[Any] = torch.futures.Future(devices=[self._device])
+        with on_stream(self._stream):
+            future.set_result(finish())  # It records an event there, which its waiters' streams follow.
+        return future
 
 
 @contextmanager

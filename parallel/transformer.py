@@ -9,8 +9,8 @@ from torch import nn
 
 from ..configs.checks import require_positive_int
 from ..configs.overlap import GEMMS, TransformerLayerTPOverlapCfg
-from .communicator import Communicator
-from .linear import ColumnParallelLinear, RowParallelLinear, names_in, require_communicator, share_of
+from .communicator import Communicator, require_communicator
+from .linear import ColumnParallelLinear, RowParallelLinear, names_in, share_of
 from .linear_autograd import replicated
 
 

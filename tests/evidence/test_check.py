@@ -40,6 +40,15 @@ def test_the_other_algorithms_and_collectives_are_clean(world_size, fields):
     assert tr.check(all_collectives, world_size, tr.CommConfig("int8", **fields), seed=world_size % 4)[0] > 6
 
 
+@pytest.mark.parametrize(
+    ("world_size", "codec"),
+    [(2, "int8"), *(pytest.param(*each, marks=pytest.mark.integration) for each in ((3, "int4"), (4, "none")))],
+)
+def test_the_rings_hop_and_the_fused_gemms_are_clean(world_size, codec):
+    for seed in (0, 1):
+        assert tr.check(overlapped_calls, world_size, tr.CommConfig(codec), seed) == [4] * world_size
+
+
 def test_the_exchange_of_packets_is_clean():
     def rank(comm):
         level, wire = IslandLevel(comm._transport, comm._resources, None), comm.explain(torch.ones(1).half())._wire

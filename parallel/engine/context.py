@@ -1,0 +1,150 @@
+"""Ulysses context parallelism, for Hugging Face decoders.
+
+Every rank is given the whole sequence, from which the model makes its masks and positions as usual. From the first
+layer on, a rank keeps only its part. Around attention, all-to-alls trade that part for a share of the heads.
+"""
+
+import functools
+import inspect
+import math
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from .exchange import start_all_to_all, wait_for
+from .layout import Layout
+from .steps import Planning, Step, change_input, parent_of
+
+_PREFIX = "thinreduce_ulysses_"
+_IGNORED_LABEL = -100
+
+
+def plan_context_parallel(planning: Planning) -> None:
+    ranks, modules = planning.sizes.cp, planning.modules
+    if ranks == 1:
+        if planning.config.cp_plan.is_pack:
+            planning.no_effect("cp_plan.is_pack", "context_parallel_size is 1")
+        return
+    attentions = [name for name, module in modules.items() if _is_attention(module)]
+    blocks = list(map(parent_of, attentions))
+    stacks = set(map(parent_of, blocks))
+    if len(stacks) != 1 or not isinstance(stack := modules[stacks.pop()], nn.ModuleList) or len(stack) != len(blocks):
+        raise ValueError(
+            f"context_parallel_size={ranks} needs a Hugging Face decoder with one attention module in every layer, "
+            "which takes rotary position_embeddings"
+        )
+    split_by_tp = {parent_of(step.name) for step in planning.steps if step.description.startswith("column-wise")}
+    for name in attentions:
+        heads = modules[name].config.num_attention_heads // (planning.sizes.tp if name in split_by_tp else 1)
+        if heads % ranks:
+            raise ValueError(
+                f"context_parallel_size={ranks} does not divide the {heads} heads that a rank has in {name}"
+            )
+        planning.steps.append(
+            Step(name, "Ulysses attention over cp", functools.partial(_attend_over_cp, modules[name]))
+        )
+    # This split must come before sequence parallelism's.
+    planning.steps.insert(
+        0, Step(blocks[0], "keeps its part of the context", functools.partial(_split_input, modules[blocks[0]]))
+    )
+    is_pack = planning.config.cp_plan.is_pack
+    planning.steps.append(
+        Step("", "keeps its part of the labels", functools.partial(_split_labels, modules[""], is_pack))
+    )
+    planning.turn_cache_off()
+
+
+def _is_attention(module: Any) -> bool:
+    is_configurable = hasattr(getattr(module, "config", None), "_attn_implementation")
+    takes = inspect.signature(module.forward).parameters if is_configurable else {}
+    return hasattr(module, "num_key_value_groups") and "position_embeddings" in takes
+
+
+def _own_part(x: torch.Tensor, group: dist.ProcessGroup, dim: int = 1) -> torch.Tensor:
+    if x.shape[dim] % group.size():
+        raise ValueError(f"context_parallel_size={group.size()} does not divide a sequence of {x.shape[dim]} tokens")
+    return x.chunk(group.size(), dim)[group.rank()].contiguous()
+
+
+def _split_input(block: nn.Module, layout: Layout) -> None:
+    change_input(block, functools.partial(_own_part, group=layout.group("cp")))
+
+
+def _split_labels(model: nn.Module, is_pack: bool, layout: Layout) -> None:
+    group, names = layout.group("cp"), list(inspect.signature(model.forward).parameters)
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        kwargs = dict(zip(names, args, strict=False)) | kwargs
+        if kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):
+            raise ValueError("context_parallel_size is for whole sequences: it cannot generate, or use a cache")
+        if is_pack and (kwargs.get("position_ids") is None or kwargs.get("attention_mask") is not None):
+            raise ValueError(
+                "cp_plan.is_pack needs position_ids that restart with each sequence, and no attention_mask"
+            )
+        if kwargs.get("labels") is None:
+            return (), kwargs
+        # A part's last token predicts the next part's first, so the labels are shifted before they are cut.
+        if (targets := kwargs.get("shift_labels")) is None:
+            targets = F.pad(kwargs["labels"][:, 1:], (0, 1), value=_IGNORED_LABEL)
+        if (count := kwargs.get("num_items_in_batch")) is None:
+            count = (targets != _IGNORED_LABEL).sum()
+        # With this count, the mean of the ranks' losses is the sequence's, however the padding falls.
+        own = _own_part(targets, group)
+        return (), kwargs | {"labels": own, "shift_labels": own, "num_items_in_batch": count / group.size()}
+
+    model.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _attend_over_cp(attention: Any, layout: Layout) -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    group = attention._context_group = layout.group("cp")
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        rotations = tuple(_own_part(each, group, -2) for each in kwargs["position_embeddings"])
+        return args, kwargs | {"position_embeddings": rotations}
+
+    attention.register_forward_pre_hook(hook, with_kwargs=True)
+    inner = (attention.config._attn_implementation or "eager").removeprefix(_PREFIX)
+    AttentionInterface.register(_PREFIX + inner, functools.partial(_attention, inner))
+    AttentionMaskInterface.register(_PREFIX + inner, AttentionMaskInterface()[inner])
+    attention.config._attn_implementation = _PREFIX + inner
+
+
+class _WithOwnHeads:
+    """An attention module, as it looks with only this rank's heads."""
+
+    def __init__(self, module: nn.Module, **changes: Any) -> None:
+        vars(self).update(changes, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _attention(inner: str, module: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """The inputs are [batch, heads, tokens, size], and the result is [batch, tokens, heads, size]."""
+    from transformers import AttentionInterface
+
+    attend = (
+        sys.modules[type(module).__module__].eager_attention_forward
+        if inner == "eager"
+        else AttentionInterface()[inner]
+    )
+    if (group := getattr(module, "_context_group", None)) is None:  # Another model, which shares the config.
+        return attend(module, q, k, v, *args, **kwargs)
+    repeats = group.size() // math.gcd(k.shape[1], group.size())
+    q, k, v = (_trade(x, group) for x in (q, k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)))
+    changes = {"num_key_value_groups": q.shape[1] // k.shape[1]}
+    if getattr(module, "sinks", None) is not None:
+        changes["sinks"] = kwargs["s_aux"] = _own_part(module.sinks, group, 0)
+    return _trade(attend(_WithOwnHeads(module, **changes), q, k, v, *args, **kwargs)[0], group), None
+
+
+def _trade(x: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Splits dim 1 among the ranks, and joins their parts of dim 2."""
+    parts = x.unflatten(1, (group.size(), -1)).movedim(1, 0)
+    return wait_for(start_all_to_all(parts, group)).movedim(0, 2).flatten(2, 3)

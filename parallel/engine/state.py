@@ -1,0 +1,77 @@
+"""What `parallelize` did to a model, and what a training loop needs to know of it."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from .layout import Layout
+from .steps import Step
+
+STATE_ATTRIBUTE = "_thinreduce_parallel_state"
+
+
+class ParallelState:
+    """Printing it lists what was done to each module.
+
+    Attributes:
+        data_rank: Which of the `data_size` parts of a batch this rank takes. Ranks that share a sequence have the same.
+        mesh: The `DeviceMesh` of "dp", "fsdp" and "tp".
+        expert_mesh: That of "edp", "efsdp" and "ep", or None.
+        actions: For each module that was changed, by name, what was done to it.
+    """
+
+    def __init__(self, model: nn.Module, layout: Layout, steps: Sequence[Step]) -> None:
+        self._model, self._layout, sizes = model, layout, layout.sizes
+        self.mesh, self.expert_mesh = layout.mesh, layout.expert_mesh
+        self.data_rank, self.data_size = dist.get_rank() // (sizes.tp * sizes.cp), sizes.dp * sizes.fsdp // sizes.cp
+        actions: dict[str, list[str]] = {name: [] for name, _ in model.named_modules()}
+        for step in steps:
+            actions[step.name].append(step.description)
+        self.actions = {name: done for name, done in actions.items() if done}
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
+        """Like PyTorch's, which cannot mix meshes. It is collective, and returns the 2-norm before clipping."""
+        pieces, total = [], torch.zeros((), dtype=torch.float64, device=self._layout.device)
+        for parameter in self._model.parameters():
+            grad, shards = parameter.grad, 1
+            if isinstance(grad, DTensor) and isinstance(parameter, DTensor):
+                parameter.grad = grad = grad.redistribute(placements=parameter.placements)
+                dims = zip(grad.device_mesh.shape, grad.placements, strict=True)
+                grad, shards = grad.to_local(), math.prod(size for size, each in dims if not each.is_replicate())
+            if grad is not None:
+                pieces.append(grad)
+                norm = torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32))
+                total += norm.double().square() * shards / dist.get_world_size()
+        dist.all_reduce(total)
+        norm = total.sqrt().float()
+        for piece in pieces:
+            piece.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def close(self) -> None:
+        """Closes the communicators of `comm_plan`. It is collective, and the model cannot run afterwards."""
+        for comm in self._layout.communicators.values():
+            comm.close()
+
+    def __repr__(self) -> str:
+        # Layers that were treated alike share a line.
+        lines: dict[tuple[str, str], list[str]] = {}
+        for name, done in self.actions.items():
+            lines.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "{*}", name), "; ".join(done)), []).append(name)
+        texts = [
+            f"{(names[0] or '(the model)') if len(names) == 1 else f'{pattern} ({len(names)})'}: {done}"
+            for (pattern, done), names in lines.items()
+        ]
+        return "\n  ".join([str(self._layout.sizes), *texts])
+
+
+def parallel_state(model: nn.Module) -> ParallelState:
+    if not hasattr(model, STATE_ATTRIBUTE):
+        raise ValueError("this model has not been through parallelize")
+    return getattr(model, STATE_ATTRIBUTE)

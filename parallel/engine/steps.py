@@ -1,0 +1,111 @@
+"""What the planners share: the model's modules by name, and the steps that will change them."""
+
+import difflib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...configs.engine import ParallelEngineConfig
+from ...configs.patterns import matches
+from .layout import Layout, Sizes
+
+
+class Step(NamedTuple):
+    name: str  # Of the module.
+    description: str
+    apply: Callable[[Layout], object] = lambda layout: None
+
+
+@dataclass
+class Planning:
+    """A planner reads the model, and only adds to `steps` and `warnings`."""
+
+    modules: dict[str, Any]  # By name, parents first. The model itself is "".
+    config: ParallelEngineConfig
+    sizes: Sizes
+    device: torch.device
+    steps: list[Step] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def matching(self, field: str, patterns: Iterable[str]) -> list[str]:
+        """The names that any pattern matches, in the model's order. Each pattern must match one."""
+        found = set()
+        for pattern in patterns:
+            names = [name for name in self.modules if name and matches(pattern, name)]
+            if not names:
+                nearest = difflib.get_close_matches(pattern, self.modules, n=1, cutoff=0.3)
+                hint = f" The nearest name is {nearest[0]!r}." if nearest else ""
+                raise ValueError(f"{field}: the pattern {pattern!r} matches no module.{hint}")
+            found.update(names)
+        return [name for name in self.modules if name in found]
+
+    def callable_matches(self, field: str, patterns: Iterable[str]) -> list[str]:
+        """The same, for what takes effect when the module is called."""
+        names = self.matching(field, patterns)
+        for name in names:
+            if type(self.modules[name]).forward is nn.Module.forward:
+                raise ValueError(f"{field}: {name} is a container, which is never called. Name what is inside it")
+        return names
+
+    def children(self, name: str) -> list[str]:
+        """Those that have parameters."""
+        own = self.modules[name].named_children()
+        return [f"{name}.{key}".lstrip(".") for key, child in own if next(child.parameters(), None) is not None]
+
+    def no_effect(self, field: str, reason: str) -> None:
+        self.warnings.append(f"{field} has no effect, because {reason}")
+
+    def turn_cache_off(self) -> None:
+        """A Hugging Face model keeps keys and values even in training."""
+        settings: Any = getattr(self.modules[""], "config", None)
+        if getattr(settings, "use_cache", False) and not any("use_cache" in step.description for step in self.steps):
+            self.steps.append(Step("", "use_cache off by default", lambda _: setattr(settings, "use_cache", False)))
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def is_within(name: str, ancestors: Iterable[str]) -> bool:
+    return any(f"{name}.".startswith(f"{ancestor}.") for ancestor in ancestors)
+
+
+def outermost(names: list[str]) -> list[str]:
+    kept: list[str] = []
+    for name in names:
+        if not is_within(name, kept):
+            kept.append(name)
+    return kept
+
+
+def change_input(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Of the first tensor that the module is called with, by position or by keyword."""
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if args:
+            return (change(args[0]), *args[1:]), kwargs
+        tensors = (key for key, value in kwargs.items() if isinstance(value, torch.Tensor))
+        key = "hidden_states" if "hidden_states" in kwargs else next(tensors)
+        return args, kwargs | {key: change(kwargs[key])}
+
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def change_output(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Of its result, or the first of them."""
+    module.register_forward_hook(lambda _, args, y: (change(y[0]), *y[1:]) if isinstance(y, tuple) else change(y))
+
+
+@contextmanager
+def using_parameters(module: nn.Module, tensors: dict[str, Any]) -> Iterator[None]:
+    """Inside the block, the module's own code finds these in place of its parameters."""
+    before = dict(module._parameters)
+    module._parameters.update(tensors)
+    try:
+        yield
+    finally:
+        module._parameters.update(before)
