@@ -57,7 +57,8 @@ def multiply_tile(gemm: Gemm, place: Place, BLOCK_ROWS: tl.constexpr, TRANSPOSED
         else:
             b_ptr = gemm.b_ptr + inner.to(tl.int64)[:, None] * gemm.columns + columns[None, :]
             b = tl.load(b_ptr, _inside(inner, gemm.depth, columns, gemm.columns), other=0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
+        # For fp32, three TF32 products keep about 22 bits. Plain multiply-adds would spill registers.
+        total = tl.dot(a, b, total, input_precision="tf32x3")
     return total
 
 

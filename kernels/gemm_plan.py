@@ -25,6 +25,7 @@ class GemmPlan(Plan):
 
     _programs: int = 0
     _block_rows: int = 0
+    _warps: int = 8
 
 
 def plan_gemm_reduce(
@@ -63,6 +64,7 @@ def plan_gemm_reduce(
         _wire=wire,
         _programs=programs,
         _block_rows=block_rows,
+        _warps=wire.num_warps,
     )
 
 
@@ -90,7 +92,7 @@ def _all_programs(resources: Resources) -> int:
 
 
 def _block_rows(rows: int, dtype: torch.dtype, resources: Resources) -> int:
-    # Tensor cores cannot multiply fp32 exactly, and without them a tall tile would spill registers.
+    # An fp32 operand takes twice the registers.
     is_short = rows <= _SHORT_BLOCK_ROWS or (dtype == torch.float32 and resources.device_type == "cuda")
     return _SHORT_BLOCK_ROWS if is_short else _BLOCK_ROWS
 

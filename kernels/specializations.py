@@ -30,7 +30,6 @@ from .stage_kernels import STAGE_REGISTERS, dequantize_kernel, quantize_kernel, 
 # Neither the length nor the number of ranks is compiled in. Together with chunk_bytes, the latter can shrink the tile.
 _ANY_LENGTH = 1 << 24
 _REGISTERS_PER_SM = 65536
-GEMM_WARPS = 8
 
 
 def specialize_call(kernel: Any, args: tuple[Any, ...], num_warps: int) -> Specialization:
@@ -157,7 +156,7 @@ def _gemm_specializations(
     for (name, plan), transposed in itertools.product(plans.items(), (True, False)):
         if plan._programs:
             call = gemm_call(plan, resources.world_size, (size, size, size), transposed, *[tensor] * 4)
-            yield name + ", b transposed" * transposed, specialize_call(*call, GEMM_WARPS)
+            yield name + ", b transposed" * transposed, specialize_call(*call, plan._warps)
 
 
 def _message(plan: Plan) -> Message:

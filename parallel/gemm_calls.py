@@ -8,7 +8,7 @@ import torch
 
 from ..configs.comm import CommConfig, config_or_default
 from ..kernels.gemm_plan import GemmPlan, plan_gather_gemm, plan_gemm_reduce
-from ..kernels.specializations import GEMM_WARPS, gemm_call, specialize_call
+from ..kernels.specializations import gemm_call, specialize_call
 from ..toolchain.specialization import stand_in
 from .calls import Calls, Kernel
 from .clusters import fit_clusters
@@ -62,7 +62,7 @@ class GemmCalls(Calls):
         def call(*tensors: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
             return gemm_call(plan, self._resources.world_size, (rows, depth, columns), transposed, *tensors)
 
-        specialization = specialize_call(*call(*[stand_in(dtype)] * 4), GEMM_WARPS)
+        specialization = specialize_call(*call(*[stand_in(dtype)] * 4), plan._warps)
         cluster, _ = fit_clusters(plan.config, plan._programs, device)
         launch = transport.bind(specialization, signature, plan._programs, plan.config.timeout_s, cluster)
         return lambda *tensors: launch(call(*tensors)[1])

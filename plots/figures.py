@@ -87,6 +87,13 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
             for x, y in (("bits_per_value", "kl_divergence"), ("layer", "relative_error"))
             if (part := [row for row in group if row[x] is not None and row[y] and row["codec"] != "none"])
         ]
+    if rows[0]["experiment"] == "training" and not (x or y):
+        shown = ["input", "ranks", *varying(rows, ["hardware"])]
+        return [
+            _Panel(group, describe(group[0], shown), "loss", x, varying(group, ["collective"]))
+            for group in split(rows, shown)
+            for x in ("step", "sent_bytes")
+        ]
     if rows[0]["experiment"] == "overlap" and not (x or y):
         shown = ["gemm", "shape", *varying(rows, ["overlap_config", "hardware", "ranks", "dtype"])]
         return [_Panel(group, describe(group[0], shown), "timeline") for group in split(rows, shown)]

@@ -34,8 +34,10 @@ def draw_curves(axes: Axes, rows: Sequence[Row], x: str, y: str, by: Sequence[st
             axes.axhspan(bottom, top, color=style["color"], alpha=0.1, linewidth=0)
 
     ticks = sorted(distinct(rows, x))
-    if ticks and ticks[0] > 0 and x not in ("bits_per_value", "layer"):
+    if ticks and ticks[0] > 0 and x not in ("bits_per_value", "layer", "step"):
         axes.set_xscale("log", base=2)
+        if x == "sent_bytes":  # These are no round numbers.
+            ticks = [2**power for power in range(ticks[0].bit_length() - 1, ticks[-1].bit_length() + 1)]
         ticks = _spaced(ticks)
         axes.set_xticks(ticks, [_tick(x, value) for value in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
@@ -43,7 +45,7 @@ def draw_curves(axes: Axes, rows: Sequence[Row], x: str, y: str, by: Sequence[st
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.yaxis.set_minor_formatter(FuncFormatter(lambda value, _: _minor_label(axes, value)))
-    else:
+    elif y != "loss":
         axes.set_ylim(bottom=0)
     axes.set(xlabel=AXIS_LABELS.get(x, x), ylabel=AXIS_LABELS.get(y, y))
     axes.grid(True)

@@ -33,6 +33,9 @@ AXIS_LABELS = {
     "bits_per_value": "Bits per value on the wire",
     "kl_divergence": "KL divergence from the unquantized model",
     "layer": "Row-parallel layer",
+    "step": "Step",
+    "loss": "Held-out loss",
+    "sent_bytes": "Bytes sent per rank, so far",
     "wire_bytes": "Bytes sent per rank",
 }
 

@@ -46,6 +46,8 @@ def parallelize(
     for warning in planning.warnings:
         warnings.warn(warning, stacklevel=2)
 
+    if planning.device.type == "cuda":
+        torch.cuda.set_device(planning.device)  # The meshes and FSDP take the current one.
     layout = Layout(planning.sizes, planning.device)
     _copy_from_first_rank(model, planning.device)
     for step in planning.steps:
