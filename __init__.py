@@ -16,6 +16,7 @@ from .configs.engine_plans import (
     QuantizeConfig,
     TPPlanConfig,
 )
+from .configs.nccl_log import read_nccl_log
 from .configs.overlap import (
     BulkOverlapCfg,
     PipelineOverlapCfg,
@@ -26,10 +27,12 @@ from .configs.overlap import (
 from .configs.overlap_presets import OVERLAP_PRESETS, overlap_preset
 from .configs.results import read_results
 from .configs.sharding import ShardingConfigs, ShardingType
+from .experiments.model.predict import predict
 from .experiments.model_accuracy import accuracy
 from .experiments.overlap_best import best_overlap
 from .experiments.overlap_sweep import sweep_overlap
 from .experiments.sweeps import sweep
+from .experiments.tune import tune
 from .experiments.workload import WrongResultError
 from .kernels.auditing import audit, audit_kernel
 from .kernels.catalog import ALGORITHMS, CODECS
@@ -141,8 +144,10 @@ __all__ = [
     "parallel_state",
     "parallelize",
     "plot",
+    "predict",
     "quantize",
     "quantize_fsdp",
+    "read_nccl_log",
     "read_results",
     "reduce_packed",
     "reduce_scatter",
@@ -156,6 +161,7 @@ __all__ = [
     "sweep",
     "sweep_overlap",
     "traffic",
+    "tune",
     "wait",
     "workspace",
 ]

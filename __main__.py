@@ -5,12 +5,23 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from .experiments import accuracy_command, audit_command, check_command, doctor_command, mapping_command, sweep_command
+from .experiments import (
+    accuracy_command,
+    audit_command,
+    check_command,
+    doctor_command,
+    mapping_command,
+    predict_command,
+    sweep_command,
+    tune_command,
+)
 from .plots import plot_command
 
 _COMMANDS = {
     "sweep": (sweep_command, "measure bandwidth against message size, chunk size or SM count"),
-    "plot": (plot_command, "draw result files"),
+    "plot": (plot_command, "draw result files and nccl-tests logs"),
+    "tune": (tune_command, "find the fastest settings for this machine, and save them for auto to use"),
+    "predict": (predict_command, "model whether quantizing would pay on a system"),
     "check": (check_command, "look for races and deadlocks, without a GPU"),
     "audit": (audit_command, "inspect the code that GPUs would run, without a GPU"),
     "accuracy": (accuracy_command, "measure what each codec costs a language model"),

@@ -7,6 +7,7 @@ from .checks import require_choice, require_group_size, require_positive_int
 from .codec import Codec
 
 CODEC_NAMES = ("fp8_e4m3", "int8", "none", "fp8_e5m2", "mxfp8", "int8_hadamard", "int6", "int4")
+AUTO_QUANTIZER = "int8_hadamard"  # What codec="auto" takes where quantizing pays.
 ALGORITHM_NAMES = ("auto", "two_shot", "one_shot", "hierarchical")
 TRANSPORT_NAMES = ("auto", "symmetric_memory", "process_group")
 _LONGEST_TIMEOUT_S = 1e9  # Still fits a 64-bit count of nanoseconds.
@@ -17,7 +18,7 @@ class CommConfig:
     """A field left as None or "auto" is chosen for you, and `Communicator.explain` shows the choice.
 
     Attributes:
-        codec: A built-in codec's name, or a `Codec`.
+        codec: A built-in codec's name, or a `Codec`. "auto" is "int8_hadamard" where that pays, and "none" elsewhere.
         algorithm: A built-in algorithm's name, or an `Algorithm`.
         transport: How bytes reach the peers. It is fixed when a communicator is made.
         group_size: Consecutive values that share a scale.
@@ -38,12 +39,14 @@ class CommConfig:
 
     def __post_init__(self) -> None:
         if not isinstance(self.codec, Codec):
-            require_choice("codec", self.codec, CODEC_NAMES)
+            require_choice("codec", self.codec, (*CODEC_NAMES, "auto"))
         if not isinstance(self.algorithm, Algorithm):
             require_choice("algorithm", self.algorithm, ALGORITHM_NAMES)
         require_choice("transport", self.transport, TRANSPORT_NAMES)
         if self.group_size is not None:
             require_group_size(self.group_size)
+            if self.codec == "auto":
+                raise ValueError("group_size belongs to one codec, so it cannot go with codec='auto'")
         for field in ("chunk_bytes", "num_sm", "ranks_per_numa"):
             if getattr(self, field) is not None:
                 require_positive_int(field, getattr(self, field))

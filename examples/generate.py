@@ -22,7 +22,7 @@ tr.parallelize(model, config, device=device, verbose=True)
 
 chat = [{"role": "user", "content": "What is the capital of France?"}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
-tokens = model.generate(**prompt, max_new_tokens=24, do_sample=False)  # To sample, give all ranks one seed.
+tokens = model.generate(**prompt, max_new_tokens=24, do_sample=False)
 if torch.distributed.get_rank() == 0:
     print(tokenizer.decode(tokens[0], skip_special_tokens=True))
 torch.distributed.destroy_process_group()

@@ -23,6 +23,22 @@ def comma_list(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return read
 
 
+def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the flags that were left out, so that a function's own defaults apply."""
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def add_size_flags(parser: argparse.ArgumentParser, smallest: str, largest: str) -> None:
+    parser.add_argument("-b", "--min-bytes", metavar="SIZE", help=f"smallest message (default: {smallest})")
+    parser.add_argument("-e", "--max-bytes", metavar="SIZE", help=f"largest message (default: {largest})")
+    parser.add_argument("-f", "--factor", type=int, help="ratio between sizes (default: 4)")
+
+
+def add_rank_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ranks", type=int, help="default: one per GPU, and at least 2")
+    parser.add_argument("--device", help="cpu or cuda (default: cuda if there is a GPU)")
+
+
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("CommConfig fields", "Each takes a comma list, and the lists multiply.")
     for name, kind in CONFIG_COLUMNS.items():

@@ -1,7 +1,6 @@
 """Names the hardware and software behind a figure."""
 
 import datetime
-import os
 import re
 from importlib.metadata import version
 from typing import Any
@@ -11,8 +10,8 @@ import triton
 
 from ..configs.results import Row, make_row
 from ..parallel.communicator import Communicator
-from ..parallel.teams import ThreadTeam
-from ..toolchain.host.build import compiler_version, cpu_info
+from ..parallel.hardware import describe_hardware
+from ..toolchain.host.build import compiler_version
 
 
 def measured_row(comm: Communicator, experiment: str, **cells: Any) -> Row:
@@ -21,21 +20,12 @@ def measured_row(comm: Communicator, experiment: str, **cells: Any) -> Row:
         status="ok",
         ranks=comm.world_size,
         device=comm.device.type,
-        hardware=describe_hardware(comm),
+        hardware=describe_hardware(comm._team, comm.device, comm._resources),
         versions=describe_versions(comm.device),
         date=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         source="measured",
         **cells,
     )
-
-
-def describe_hardware(comm: Communicator) -> str:
-    threads = isinstance(comm._team, ThreadTeam)
-    if comm.device.type == "cuda":
-        gpu = torch.cuda.get_device_name(comm.device)
-        return f"one {gpu}, ranks as streams" if threads else f"{comm.world_size} x {gpu}"
-    cores = len(os.sched_getaffinity(0))
-    return f"CPU: {cpu_info('model name', 'Model')}, {cores} cores, ranks as {'threads' if threads else 'processes'}"
 
 
 def describe_versions(device: torch.device) -> str:

@@ -28,6 +28,7 @@ class Experiment:
     is_portable: bool = True  # Whether `measure` can be sent to another process.
     header: Callable[[Row], str] = table_header
     line: Callable[[Row], str] = table_line
+    save: Callable[[list[Row]], None] = lambda rows: None  # Besides the results file. Only the first rank calls it.
 
 
 def is_first_rank() -> bool:
@@ -89,6 +90,8 @@ def run_experiment(
         def record(batch: list[Row]) -> None:
             lines = [experiment.header(batch[0])] * (not rows) + [experiment.line(row) for row in batch]
             rows.extend(batch)
+            if is_first_rank():
+                experiment.save(batch)
             if file:
                 for row in batch:
                     file.write(row)

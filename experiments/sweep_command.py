@@ -10,7 +10,7 @@ from typing import Any
 from ..configs.comm import CommConfig
 from ..configs.results import CONFIG_COLUMNS, Row, read_results
 from ..plots.figures import plot
-from .flags import add_config_flags, comma_list
+from .flags import add_config_flags, add_rank_flags, add_size_flags, comma_list, given
 from .job import COLLECTIVES, KINDS
 from .overlap_best import best_overlap, slower_than_no_overlap
 from .overlap_job import METHODS
@@ -22,16 +22,13 @@ from .sweeps import sweep
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kind", nargs="?", default="size", choices=(*KINDS, "overlap"), help="what varies (default: size)")
-    add("-b", "--min-bytes", metavar="SIZE", help="smallest message (default: 16K; for chunk and sm, the largest)")
-    add("-e", "--max-bytes", metavar="SIZE", help="largest message (default: 16M on the CPU, 256M on GPUs)")
-    add("-f", "--factor", type=int, help="ratio between sizes (default: 4)")
+    add_size_flags(parser, "16K; for chunk and sm, the largest", "16M on the CPU, 256M on GPUs")
     add("-n", "--iterations", type=int, help="timed samples per point (default: 20; for overlap, 10)")
     add("-w", "--warmup", type=int, help="samples discarded first (default: 3; for overlap, 2)")
     add("-d", "--dtype", type=comma_list(str), metavar="A,B", help="bf16 (default), fp16, fp32")
     add("--op", help="sum (default) or avg")
     add("--collective", type=comma_list(str), metavar="A,B", help=", ".join(COLLECTIVES))
-    add("--ranks", type=int, help="default: one per GPU, and at least 2")
-    add("--device", help="cpu or cuda (default: cuda if there is a GPU)")
+    add_rank_flags(parser)
     add("--graph", action="store_true", default=None, help="time CUDA graph replays")
     add("--input", nargs="+", metavar="FILE", help=".pt or .npy tensors: one file per rank, or one with ranks stacked")
     add("--out", type=Path, metavar="FILE.csv", help="default: a new file in results/")
@@ -51,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(kind: str, out: Path | None, **flags: Any) -> None:
-    options = {name: value for name, value in flags.items() if value is not None}
+    options = given(flags)
     replaces = options["append"] or options["overwrite"]
     if out is None and replaces:
         raise ValueError("--append and --overwrite need --out")

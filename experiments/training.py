@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 import thinreduce as tr
 from thinreduce.configs.checks import require_positive_int
 from thinreduce.configs.results import Row, rounded
+from thinreduce.experiments.flags import add_rank_flags
 from thinreduce.experiments.provenance import measured_row
 from thinreduce.experiments.running import Experiment, choose_device, count_ranks, is_first_rank, run_experiment
 from thinreduce.experiments.table import table_title
@@ -140,8 +141,7 @@ def main() -> None:
     add("--codec", default="fp8_e4m3,int8,int8_hadamard,int4,int4+feedback", help="beside none (default: %(default)s)")
     add("--steps", type=int, default=300)
     add("--text", type=Path, metavar="FILE", help="read as bytes")
-    add("--ranks", type=int, help="default: one per GPU, and at least 2")
-    add("--device", help="cpu or cuda (default: cuda if there is a GPU)")
+    add_rank_flags(parser)
     add("--out", type=Path, metavar="FILE.csv", help="default: a new file in results/")
     try:
         run(**vars(parser.parse_args()))

@@ -20,6 +20,8 @@ ALGORITHMS = MappingProxyType({algorithm.name: algorithm for algorithm in (TWO_S
 
 
 def codec_of(config: CommConfig) -> Codec:
+    if config.codec == "auto":
+        raise ValueError("codec='auto' is a communicator's choice: name a codec here, or pass comm.explain(x).config")
     return CODECS[config.codec] if isinstance(config.codec, str) else config.codec
 
 

@@ -49,6 +49,7 @@ class Resources:
     transport_reason: str = ""
     island_size: int | None = None  # What "auto" uses: the communicator's own setting, or the ranks of a machine.
     numa_size: int | None = None  # What "hierarchical" uses without that.
+    machines: int = 1
 
     @property
     def half_bytes(self) -> int:

@@ -10,7 +10,7 @@ import torch
 from ..configs.comm import CommConfig, config_or_default
 from ..kernels.arguments import require_alike, require_op, require_tensor
 from ..kernels.packed import dequantize, quantize
-from ..kernels.plan import Plan, Resources, plan_call
+from ..kernels.plan import Plan, plan_call
 from ..kernels.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel, rows_per_program
 from ..kernels.specializations import rmsnorm_arguments, specialize_call
 from ..toolchain.launcher import launch
@@ -19,16 +19,16 @@ from .feedback import ErrorFeedback, shard_length
 from .link import Link
 from .signature import make_signature
 from .staged import StagedTransport
+from .tuning import Tuning
 
 Kernel = Callable[..., None]
 _MOST_CACHED = 1024
 
 
 class Calls:
-    def __init__(
-        self, transport: Link | StagedTransport, resources: Resources, config: CommConfig, timeout_s: float
-    ) -> None:
-        self._transport, self._resources, self._config, self._timeout_s = transport, resources, config, timeout_s
+    def __init__(self, transport: Link | StagedTransport, tuning: Tuning, config: CommConfig, timeout_s: float) -> None:
+        self._transport, self._tuning, self._config, self._timeout_s = transport, tuning, config, timeout_s
+        self._resources = tuning.resources
         self._kernels: dict[tuple[Any, ...], Kernel] = {}
         self.refusals = 0
 
@@ -40,12 +40,26 @@ class Calls:
     def forget(self) -> None:
         self._kernels.clear()
 
-    def resolve(self, config: CommConfig | None) -> CommConfig:
+    def resolve(
+        self, config: CommConfig | None, size_bytes: int, dtype: torch.dtype
+    ) -> tuple[CommConfig, tuple[str, ...]]:
+        """With its timeout and its codec settled, and the reason for the latter."""
         config = self._config if config is None else config_or_default(config)
-        return replace(config, timeout_s=config.timeout_s or self._timeout_s)
+        return self._tuning.with_codec(
+            replace(config, timeout_s=config.timeout_s or self._timeout_s), size_bytes, dtype
+        )
 
-    def plan(self, collective: str, numel: int, dtype: torch.dtype, config: CommConfig | None) -> Plan:
-        return plan_call(self.resolve(config), numel, dtype, self._resources, collective)
+    def plan(
+        self, collective: str, numel: int, dtype: torch.dtype, config: CommConfig | None, tuned: bool = False
+    ) -> Plan:
+        """Only a plain all-reduce is `tuned`. In the fused RMSNorm, the tile decides the order of a sum."""
+        larger = numel * (self._resources.world_size if collective == "all_gather" else 1)
+        config, reasons = self.resolve(config, larger * dtype.itemsize, dtype)
+        if tuned and collective == "all_reduce":
+            plan = self._tuning.all_reduce_plan(config, numel, dtype)
+        else:
+            plan = plan_call(config, numel, dtype, self._resources, collective)
+        return replace(plan, reasons=(*reasons, *plan.reasons))
 
     def collective(
         self,
@@ -71,6 +85,7 @@ class Calls:
         if not isinstance(feedback, ErrorFeedback):
             raise TypeError(f"feedback must be an ErrorFeedback, not {type(feedback).__name__}")
         require_op(op)
+        config, _ = self.resolve(config, x.nbytes, x.dtype)
         wire, ranks = self.plan("all_reduce", x.numel(), x.dtype, config)._wire, self._resources.world_size
         if ranks == 1 or wire.codec.bits is None:
             return None
@@ -135,7 +150,7 @@ class Calls:
     ) -> Kernel:
         """`fed_back` is the length and dtype of the all-reduce with error feedback that this is one half of."""
         require_op(op)
-        plan = self.plan(name, numel, dtype, config)
+        plan = self.plan(name, numel, dtype, config, tuned=True)
         described = ("all_reduce with feedback", *fed_back) if fed_back else (name, numel, dtype)
         return self._bind_plan(plan, op, aligned, self._signature(*described, op, plan, f"{name} {targets}"), targets)
 

@@ -30,6 +30,7 @@ class Communicator(Endpoint):
         config: The settings of calls that bring none of their own.
         workspace_bytes: The memory that each rank sets aside. It limits `chunk_bytes` times `num_sm`, and never the
             length of a message. By default it is enough for `config`.
+        tuning: The table that `thinreduce tune` wrote: True for the default one, its path, or False. Rank 0's counts.
     """
 
     def all_reduce(
@@ -95,7 +96,7 @@ class Communicator(Endpoint):
             shape = self._output_shape("all_reduce", x) or torch.Size([1])
             return self._calls.gemm_plan(collective, shape, x.dtype, config)
         self._output_shape(collective, x)
-        return self._calls.plan(collective, x.numel(), x.dtype, config)
+        return self._calls.plan(collective, x.numel(), x.dtype, config, tuned=True)
 
     def prepare(
         self,

@@ -44,7 +44,11 @@ class DDPState:
 def ddp_hook(state: Communicator | DDPState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Averages gradients beside the backward pass: `ddp.register_comm_hook(comm, tr.ddp_hook)`."""
     state = state if isinstance(state, DDPState) else DDPState(state)
-    buffer, gradients = bucket.buffer(), bucket.gradients()
+    if (buffer := bucket.buffer()).is_sparse:
+        group = getattr(state.comm._team, "group", None)
+        work = dist.all_reduce(buffer.div_(state.comm.world_size), group=group, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+    gradients = bucket.gradients()
     exempt = [bool(state._is_exempt(parameter)) for parameter in bucket.parameters()]
     copies = []
     for is_exact in sorted(set(exempt)):

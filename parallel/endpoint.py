@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from ..configs.checks import require_positive_int
 from ..configs.comm import CommConfig, config_or_default
+from ..configs.files import FilePath
 from .errors import CommError
 from .gemm_calls import GemmCalls
 from .observers import OBSERVERS, Action, IssuedCall, observed
@@ -21,6 +22,7 @@ from .setup import connect
 from .signature import make_signature
 from .teams import ProcessTeam, Team, ThreadTeam
 from .topology import resolve_device
+from .tuning import load_tuning, require_table_choice
 
 # A call that is ready to run: its action, its result, and the tensors that it touches.
 Bound = tuple[Action, Any, tuple[torch.Tensor, ...]]
@@ -35,12 +37,14 @@ class Endpoint:
         device: torch.device | str | None = None,
         config: CommConfig | None = None,
         workspace_bytes: int | None = None,
+        tuning: FilePath | bool = True,
     ) -> None:
         self._team: Team = group if isinstance(group, ThreadTeam) else ProcessTeam(group)
 
         def settings() -> tuple[torch.device, CommConfig, int | None]:
             if workspace_bytes is not None:
                 require_positive_int("workspace_bytes", workspace_bytes)
+            require_table_choice(tuning)
             default = "cuda" if torch.cuda.is_available() else "cpu"
             return resolve_device(device, default), config_or_default(config), workspace_bytes
 
@@ -51,7 +55,8 @@ class Endpoint:
         on_cpu = self._device.type == "cpu"
         self._queue = CpuQueue(self.abort, self._raise_failure) if on_cpu else CudaQueue(self._device, self.abort)
         self._lock = threading.RLock()
-        self._calls = GemmCalls(self._transport, self._resources, self._config, self._timeout_s)
+        tuned = load_tuning(self._team, self._device, self._resources, tuning, self._timeout_s)
+        self._calls = GemmCalls(self._transport, tuned, self._config, self._timeout_s)
         self._name = f"communicator {next(_numbers)}"
         BY_NAME[self._name] = self
 
@@ -131,10 +136,10 @@ class Endpoint:
             self._reported = True
             self._transport.raise_if_failed()
 
-    def _sibling(self, config: CommConfig) -> Self:
+    def _sibling(self, config: CommConfig, tuning: bool = True) -> Self:
         """A new communicator between the same ranks."""
         group: Any = self._team.group if isinstance(self._team, ProcessTeam) else self._team
-        return type(self)(group, self._device, config)
+        return type(self)(group, self._device, config, tuning=tuning)
 
     def _gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, through the host."""

@@ -25,7 +25,8 @@ COLLECTIVE_OF = {
 class GemmCalls(Calls):
     def gemm_plan(self, name: str, shape: torch.Size, dtype: torch.dtype, config: CommConfig | None) -> GemmPlan:
         """`shape` is that of the collective's input."""
-        arguments = self.resolve(config), math.prod(shape[:-1]), shape[-1], dtype, self._resources
+        config, _ = self.resolve(config, shape.numel() * dtype.itemsize, dtype)
+        arguments = config, math.prod(shape[:-1]), shape[-1], dtype, self._resources
         if name == "all_gather_matmul":
             return plan_gather_gemm(*arguments)
         return plan_gemm_reduce(*arguments, COLLECTIVE_OF[name])

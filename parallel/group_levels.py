@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ class GlooLevel(_GroupLevel):
         gloo: Any = dist.ProcessGroupGloo
         self._backend = gloo(dist.PrefixStore(self._name, store), self.rank, self.size, options)
         self._tags = (count % _UNUSED_TAG for count in itertools.count())
-        self._latest: Future[None] | None = None
+        self._unfinished: dict[int, list[Any]] = {}  # By tag.
 
     def all_to_all(self, packets: torch.Tensor, wire: Wire, timeout_s: float) -> Pending:
         out = torch.empty_like(packets)
@@ -79,7 +79,7 @@ class GlooLevel(_GroupLevel):
     ) -> Pending:
         """Contiguous tensors by peer, which may be this rank. The result is `out`."""
         tag = next(self._tags)
-        works: list[Any] = []
+        works = self._unfinished[tag] = []
 
         def start() -> None:
             for transfer, tensors in ((self._backend.recv, received), (self._backend.send, sent)):
@@ -88,31 +88,32 @@ class GlooLevel(_GroupLevel):
                 works.extend(transfer([tensors[peer]], peer, tag) for peer in peers)
 
         self._blaming_the_missing(start)
-        self._latest = future = self._waiter.submit(_wait_for_all, works, _backend_timeout(timeout_s))
+        future = self._waiter.submit(_wait_for_all, works, _backend_timeout(timeout_s))
         if self.rank in sent:
             received[self.rank].copy_(sent[self.rank])
 
         def result() -> torch.Tensor:
             self._watch.wait(lambda seconds: future.done() or bool(wait([future], seconds).done), timeout_s)
             self._blaming_the_missing(future.result)
+            del self._unfinished[tag]
             return out
 
         return result
 
     def cancel(self) -> None:
         """Ends the transfers under way, so that nothing arrives in a caller's tensor after its call has failed."""
-        if self._latest is None or self._latest.done():
+        if not self._unfinished:
             return
         # Gloo has no call for it, but closes every connection when a wait times out.
         for peer in set(range(self.size)) - {self.rank}:
             with contextlib.suppress(RuntimeError):
                 self._backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
-        wait([self._latest])
+        self._waiter.submit(self._unfinished.clear).result()  # After the waits, which now fail at once.
 
     def release(self) -> None:
         self.cancel()
         self._waiter.shutdown()
-        self._backend = self._latest = None
+        self._backend = None
 
 
 class NcclLevel(_GroupLevel):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ..configs.comm import ClusteredConfig, name_of
+from ..configs.comm import AUTO_QUANTIZER, ClusteredConfig, name_of
 from ..configs.overlap import PipelineOverlapCfg, RingExchangeOverlapCfg, TPOverlapCfg
 from ..kernels.gemm_plan import GemmPlan
 from ..kernels.plan import Plan
@@ -30,6 +30,8 @@ class OverlappedGemm:
         settings = dict(vars(comm.config))
         if not getattr(cfg, "fp8_buf", False):
             settings |= {"codec": "none", "group_size": None}
+        elif comm.config.codec == "auto":
+            settings["codec"] = AUTO_QUANTIZER  # fp8_buf has made the choice.
         if self._cfg:
             settings |= {"num_sm": self._cfg.num_sm, "cga_size": self._cfg.cga_size}
         self.traffic = ClusteredConfig(**settings)

@@ -62,7 +62,12 @@ class _Connector:
         island_size = config.ranks_per_numa or equal_runs([place.machine for place in places])
         if name_of(config.algorithm) == "hierarchical":
             island_size = island_size or numa_size
-        resources = replace(resources_of(places), island_size=island_size, numa_size=numa_size)
+        resources = replace(
+            resources_of(places),
+            island_size=island_size,
+            numa_size=numa_size,
+            machines=len({place.machine for place in places}),
+        )
 
         obstacle = "it was asked for" if config.transport == "process_group" else obstacle_to_sharing(places)
         if obstacle is None:
@@ -118,12 +123,13 @@ class _Connector:
 
     def _checked(self, resources: Resources) -> Resources:
         """Sizes the workspace, and refuses on every rank a config that any rank cannot run."""
+        config = replace(self._config, codec="none") if self._config.codec == "auto" else self._config  # The widest.
         try:
             if resources.workspace_bytes is None:
-                size = self._workspace_bytes or workspace_for(self._config, resources)
+                size = self._workspace_bytes or workspace_for(config, resources)
                 resources = replace(resources, workspace_bytes=size)
             for dtype in DTYPES:
-                plan_call(self._config, 0, dtype, resources)
+                plan_call(config, 0, dtype, resources)
         except ValueError as error:
             self._team.gather({"refusal": str(error)}, self._timeout_s)
             raise

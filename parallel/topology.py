@@ -12,7 +12,7 @@ import torch
 from ..kernels.layout import MAX_PROGRAMS, MAX_RANKS
 from ..kernels.plan import Resources
 
-_DEFAULT_SM = {"cpu": 8, "cuda": 64}
+DEFAULT_SM = {"cpu": 8, "cuda": 64}
 
 
 class Place(NamedTuple):
@@ -109,7 +109,7 @@ def resources_of(places: Sequence[Place]) -> Resources:
     device_type, processors = places[0].device_type, processors_per_rank(places)
     # On the CPU, programs beyond the cores become fibers, so any number of them is resident.
     max_sm = MAX_PROGRAMS.value if device_type == "cpu" else min(MAX_PROGRAMS.value, processors)
-    return Resources(device_type, len(places), min(processors, _DEFAULT_SM[device_type]), max_sm)
+    return Resources(device_type, len(places), min(processors, DEFAULT_SM[device_type]), max_sm)
 
 
 def gpu_islands() -> dict[int, list[int]]:

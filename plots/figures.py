@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..configs.results import PathLike, Row
-from .selection import CONDITIONS, SETTINGS, describe, distinct, gather_rows, require_column, split, varying
+from .selection import CONDITIONS, FILE, SETTINGS, describe, distinct, gather_rows, require_column, split, varying
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +38,7 @@ def plot(
     where: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
 ) -> "Figure":
-    """Draws rows, or the result files at these paths, and saves the figure to `out` if that is given.
+    """Draws rows, result files or nccl-tests logs, and saves the figure to `out` if that is given.
 
     By default it shows bus bandwidth against what the sweep varied, a heat map where both chunk size and SM count
     did, the error too for a user's own input, and the timelines of an overlap sweep. Rows that differ in any setting
@@ -102,17 +102,23 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
     on_axes = _HEAT_AXES if is_heat_map else [x, f"requested_{x}"]
     conditions = [column for column in CONDITIONS if column not in (*on_axes, by)]
     settings = [column for column in SETTINGS if column not in on_axes and column not in (f"requested_{by}", by)]
+    files = split(rows, [FILE])
+    if is_overlay := len(files) > 1 and not is_heat_map and facet != FILE:
+        # What differs only from file to file tells curves apart, and not panels.
+        per_file = [name for name in varying(rows, conditions) if not any(varying(each, [name]) for each in files)]
+        conditions = [name for name in conditions if name not in per_file or name == "collective"]
     facets = [*([facet] if facet else []), *varying(rows, conditions)]
     shown = list(dict.fromkeys([*(name for name in ("ranks", "dtype", "size_bytes") if name in conditions), *facets]))
 
     if is_heat_map:
-        facets += ["codec", *varying(rows, settings)]
+        facets += ["codec", *varying(rows, [*settings, FILE])]
         groups = split([row for row in rows if row["chunk_bytes"] and row["num_sm"]], facets)
         return [_Panel(group, describe(group[0], dict.fromkeys(shown + facets)), y or "busbw_gbps") for group in groups]
 
     panels = []
     for group in split(rows, facets):
         curves = [*([by] if by and by not in ("codec", "implementation") else []), *varying(group, settings)]
+        curves = list(dict.fromkeys([*curves, *[FILE] * is_overlay]))
         own_input = group[0]["input"] not in ("gaussian", None)
         title = describe(group[0], dict.fromkeys([*shown, *["input"] * own_input]))
         for column in [y] if y else ["busbw_gbps", *["relative_error"] * own_input]:
@@ -145,8 +151,20 @@ def _draw(panels: Sequence[_Panel], rows: Sequence[Row]) -> "Figure":
                 axes.legend(ncols=2)
     if any(panel.y == "timeline" for panel in panels):
         figure.legend(handles=KEYS, loc="outside upper center", ncols=len(KEYS))
-    origins = list(dict.fromkeys(f"{str(row['source']).capitalize()} on {row['hardware']}." for row in rows))
+    origins = _origins(rows)
     if any(panel.x for panel in panels) and distinct(rows, "time_p10_us"):
         origins.append("Bands: 10th to 90th percentile.")
     figure.supxlabel(textwrap.fill(" ".join(origins), 80 * columns), fontsize=7.5, color="#444444")
     return figure
+
+
+def _origins(rows: Sequence[Row]) -> list[str]:
+    def origin(row: Row) -> str:
+        source = str(row["source"])
+        place = f"{ {'imported': 'from', 'modelled': 'for'}.get(source, 'on') } {row['hardware']}"
+        if not has_files or not row.get(FILE):
+            return f"{source.capitalize()} {place}."
+        return f"{row[FILE]}: {describe(row, ['ranks', 'dtype'])}, {source} {place}."
+
+    has_files = len(distinct(rows, FILE)) > 1
+    return list(dict.fromkeys(map(origin, rows)))

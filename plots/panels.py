@@ -41,7 +41,9 @@ def draw_curves(axes: Axes, rows: Sequence[Row], x: str, y: str, by: Sequence[st
         ticks = _spaced(ticks)
         axes.set_xticks(ticks, [_tick(x, value) for value in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
-    if y.startswith(("time", "relative_error", "wire", "kl")) and any(row[y] > 0 for row in rows):
+    peaks = [max(row[y] for row in each) for each in split(rows, ["hardware"])]
+    is_wide = bool(peaks) and max(peaks) > 30 * min(peaks)  # As when a CPU's curve lies under a GPU's.
+    if (is_wide or y.startswith(("time", "relative_error", "wire", "kl"))) and any(row[y] > 0 for row in rows):
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.yaxis.set_minor_formatter(FuncFormatter(lambda value, _: _minor_label(axes, value)))

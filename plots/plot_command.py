@@ -8,7 +8,13 @@ from .figures import plot
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="*", type=Path, metavar="FILE", help="result files (default: the newest in results/)")
+    add(
+        "files",
+        nargs="*",
+        type=Path,
+        metavar="FILE",
+        help="result files or nccl-tests logs (default: the newest in results/)",
+    )
     add("--x", metavar="COLUMN", help="default: what the sweep varied")
     add("--y", metavar="COLUMN", help="default: busbw_gbps")
     add("--by", metavar="COLUMN", help="one curve for each of its values")

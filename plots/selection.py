@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..configs.checks import require_choice
+from ..configs.nccl_log import is_nccl_log, read_nccl_log
 from ..configs.results import COLUMNS, CONFIG_COLUMNS, Row, read_results
 from ..configs.units import format_bytes, parse_bytes
 
+FILE = "file"  # A column that rows get from the file that they were read from.
 # What makes two rows different points. Resolved settings are left out: they follow from these.
 SETTINGS = [f"requested_{name}" for name in CONFIG_COLUMNS if name != "codec"]
 SETTINGS += ["method", "num_splits", "atomic_gemm"]
@@ -19,10 +22,16 @@ def gather_rows(source: Any, where: Mapping[str, Any] | None) -> list[Row]:
     """The timed rows of some files or lists of rows that match `where`."""
     items = [source] if isinstance(source, str | os.PathLike) else list(source)
     rows: list[Row] = []
+    names = _file_names([item for item in items if isinstance(item, str | os.PathLike)])
     for item in items:
         if not isinstance(item, str | os.PathLike | Mapping):
             raise TypeError(f"plot takes result rows or the paths of result files, not {type(item).__name__}")
-        rows += [{**dict.fromkeys(COLUMNS), **item}] if isinstance(item, Mapping) else read_results(item)
+        if isinstance(item, Mapping):
+            rows.append({**dict.fromkeys(COLUMNS), **item})
+        else:
+            rows += [row | {FILE: names[item]} for row in (read_nccl_log if is_nccl_log(item) else read_results)(item)]
+    # It is one series, whichever codec it took at each size.
+    rows = [row | {"codec": "auto"} if row["requested_codec"] == "auto" else row for row in rows]
     rows = [row for row in rows if row["status"] in ("ok", None)]
     if not rows:
         raise ValueError("there are no timed rows to plot")
@@ -34,6 +43,11 @@ def gather_rows(source: Any, where: Mapping[str, Any] | None) -> list[Row]:
         if not rows:
             raise ValueError(f"no row has {column}={wanted}; there are {', '.join(map(str, present))}")
     return rows
+
+
+def _file_names(paths: Sequence[Any]) -> dict[Any, str]:
+    are_distinct = len({Path(path).stem for path in paths}) == len(set(paths))
+    return {path: Path(path).stem if are_distinct else str(path) for path in paths}
 
 
 def require_column(rows: Sequence[Row], role: str, column: str, numeric: bool = False) -> None:

@@ -1,4 +1,6 @@
+import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -7,6 +9,9 @@ from hypothesis import HealthCheck, settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
+# No test may read or change the user's tuning table.
+_data_home = tempfile.TemporaryDirectory()
+os.environ["XDG_DATA_HOME"] = _data_home.name
 # Tests fork their ranks, which is safe only while PyTorch has started no thread pool.
 torch.set_num_threads(1)
 # A shell ignores Ctrl-C in its background jobs, and the tests that send one would inherit that.

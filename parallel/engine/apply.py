@@ -2,12 +2,12 @@
 
 import hashlib
 import itertools
+import os
 import warnings
 from dataclasses import replace
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +20,7 @@ from .context import plan_context_parallel
 from .data import plan_data_parallel
 from .experts import plan_experts
 from .layout import Layout, fit_sizes
+from .replicas import copy_weights_at_first_call, copy_weights_from_first_rank, share_random_state
 from .state import STATE_ATTRIBUTE, ParallelState
 from .steps import Planning
 from .tensor import plan_tensor_parallel
@@ -33,8 +34,8 @@ def parallelize(
     """Spreads `model` over the default process group, in place, and returns it. Make the optimizer afterwards.
 
     It is collective, and all ranks get rank 0's weights. A config that cannot work is refused before anything changes.
-    `device` is by default the current GPU, or the CPU if there is none. With `verbose`, rank 0 prints
-    `parallel_state(model)`.
+    `device` is by default the GPU that was set, or else that of LOCAL_RANK, or the CPU if there is none. With
+    `verbose`, rank 0 prints `parallel_state(model)`.
     """
     world = ProcessTeam(None)
     try:
@@ -49,12 +50,17 @@ def parallelize(
     if planning.device.type == "cuda":
         torch.cuda.set_device(planning.device)  # The meshes and FSDP take the current one.
     layout = Layout(planning.sizes, planning.device)
-    _copy_from_first_rank(model, planning.device)
+    is_meta = any(each.is_meta for each in model.parameters())
+    copy_weights_from_first_rank(model, planning.device)
+    share_random_state(layout)
     for step in planning.steps:
         step.apply(layout)
-    # Sharding has moved its own tensors, so the device never holds the whole model.
-    if not any(each.is_meta for each in model.parameters()):
-        model.to(planning.device)
+    # Sharding has placed its own tensors, so the device never holds the whole model.
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        if not (tensor.is_meta or isinstance(tensor, DTensor)):
+            tensor.data = tensor.data.to(planning.device)
+    if is_meta:
+        copy_weights_at_first_call(model, layout)
     state = ParallelState(model, layout, planning.steps)
     setattr(model, STATE_ATTRIBUTE, state)
     if verbose and world.rank == 0:
@@ -72,7 +78,7 @@ def plan_model(
     if hasattr(model, STATE_ATTRIBUTE) or any(isinstance(each, DTensor) for each in model.parameters()):
         raise ValueError("this model is already parallelized")
     config = replace(config)  # Checks what was assigned since it was made.
-    place = resolve_device(device, "cuda" if torch.cuda.is_available() else "cpu")
+    place = resolve_device(device, _own_device())
     planning = Planning(dict(model.named_modules()), config, fit_sizes(config, world_size), place)
     plan_tensor_parallel(planning)
     experts = plan_experts(planning)
@@ -81,6 +87,12 @@ def plan_model(
     plan_recomputation(planning)
     plan_data_parallel(planning, experts)
     return planning
+
+
+def _own_device() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    return f"cuda:{torch.cuda.current_device() or int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
 
 
 def _require_agreement(world: ProcessTeam, planning: Planning) -> None:
@@ -95,12 +107,3 @@ def _require_agreement(world: ProcessTeam, planning: Planning) -> None:
     for rank, report in enumerate(reports):
         if report != reports[0]:
             raise CallMismatchError(f"ranks 0 and {rank} have different models or configs")
-
-
-@torch.no_grad()
-def _copy_from_first_rank(model: nn.Module, device: torch.device) -> None:
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        if not tensor.is_meta and tensor.numel():
-            values = tensor.detach().to(device).contiguous()
-            dist.broadcast(values.view(-1).view(torch.uint8), 0)
-            tensor.copy_(values)

@@ -17,7 +17,7 @@ from torch import nn
 
 from .exchange import start_all_to_all, wait_for
 from .layout import Layout
-from .steps import Planning, Step, change_input, parent_of
+from .steps import Planning, Step, change_input, is_within, parent_of
 
 _PREFIX = "thinreduce_ulysses_"
 _IGNORED_LABEL = -100
@@ -36,6 +36,14 @@ def plan_context_parallel(planning: Planning) -> None:
         raise ValueError(
             f"context_parallel_size={ranks} needs a Hugging Face decoder with one attention module in every layer, "
             "which takes rotary position_embeddings"
+        )
+    for name, module in modules.items():
+        if isinstance(module, nn.Conv1d) and is_within(name, blocks):
+            raise ValueError(f"context_parallel_size={ranks}: {name} mixes tokens, and would see only a part of them")
+    model = modules[""]
+    if stack not in model.children() and getattr(model, "get_output_embeddings", lambda: None)() is None:
+        raise ValueError(
+            f"context_parallel_size={ranks} needs a language-model head or none, not {type(model).__name__}'s"
         )
     split_by_tp = {parent_of(step.name) for step in planning.steps if step.description.startswith("column-wise")}
     for name in attentions:
@@ -79,8 +87,16 @@ def _split_labels(model: nn.Module, is_pack: bool, layout: Layout) -> None:
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         kwargs = dict(zip(names, args, strict=False)) | kwargs
-        if kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):
+        keeps_all = isinstance(kept := kwargs.get("logits_to_keep", 0), int) and kept == 0
+        if (
+            kwargs.get("use_cache")
+            or not keeps_all
+            or any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+        ):
             raise ValueError("context_parallel_size is for whole sequences: it cannot generate, or use a cache")
+        balances = kwargs.get("output_router_logits", getattr(model.config, "output_router_logits", False))
+        if balances and kwargs.get("attention_mask") is not None:
+            raise ValueError("context_parallel_size: the routers' balancing loss cannot take an attention_mask")
         if is_pack and (kwargs.get("position_ids") is None or kwargs.get("attention_mask") is not None):
             raise ValueError(
                 "cp_plan.is_pack needs position_ids that restart with each sequence, and no attention_mask"

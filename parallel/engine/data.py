@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_map_only
 
 from ...configs.comm import CommConfig, name_of
 from ...configs.engine_plans import DTYPE_OF, FSDPPlanConfig
@@ -38,6 +39,9 @@ def plan_data_parallel(planning: Planning, experts: list[str]) -> None:
             _average_whole_gradients, planning.modules[""], planning.modules[name], traffic.gradients
         )
         planning.steps.append(Step(name, "left whole by FSDP, with gradients averaged", apply))
+        if plan.param_dtype:
+            apply = functools.partial(_cast_around, planning.modules[name], DTYPE_OF[str(plan.param_dtype)])
+            planning.steps.insert(0, Step(name, "computes in its own dtype", apply))
 
     units = _units(planning, ignored, experts)
     for name in reversed(units):  # Children before their parents.
@@ -88,6 +92,9 @@ def _shard(
     policy = MixedPrecisionPolicy(param, reduce, None if name else output, plan.cast_forward_inputs)
     left_whole = {each for other in ignored for each in planning.modules[other].parameters()}
     fully_shard(module, mesh=layout.axis(shards), ignored_params=left_whole, **{"mp_policy": policy} | keywords)
+    if hasattr(module, "set_reduce_scatter_unused_params"):
+        # Otherwise ranks that used different parameters would add one's gradient to another's.
+        module.set_reduce_scatter_unused_params(True, recurse=False)
     if comm := layout.communicator(shards, traffic.gradients):
         send_gradients(module, comm)
     if comm := layout.communicator(shards, traffic.parameters):
@@ -133,6 +140,15 @@ def _average_whole_gradients(model: nn.Module, module: nn.Module, traffic: CommC
 
     # At every call, because `to` and `to_empty` replace parameters, and one may be unfrozen later.
     model.register_forward_pre_hook(attach)
+
+
+def _cast_around(module: nn.Module, outside: torch.dtype, layout: Layout) -> None:
+    def cast(values: Any, dtype: torch.dtype) -> Any:
+        return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
+
+    own = next((each.dtype for each in module.parameters()), outside)
+    module.register_forward_pre_hook(lambda _, *inputs: cast(inputs, own), with_kwargs=True)
+    module.register_forward_hook(lambda _, args, output: cast(output, outside))
 
 
 def _plan_prefetch(planning: Planning, units: list[str]) -> None:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,6 +35,13 @@ class ParallelState:
             actions[step.name].append(step.description)
         self.actions = {name: done for name, done in actions.items() if done}
 
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """For the optimizer, whose fused and foreach updates cannot mix DTensors with plain tensors."""
+        groups: dict[Any, list[nn.Parameter]] = {}
+        for parameter in self._model.parameters():
+            groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        return [{"params": parameters} for parameters in groups.values()]
+
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Like PyTorch's, which cannot mix meshes. It is collective, and returns the 2-norm before clipping."""
@@ -47,11 +55,11 @@ class ParallelState:
             if grad is not None:
                 pieces.append(grad)
                 norm = torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32))
-                total += norm.double().square() * shards / dist.get_world_size()
+                total += norm.to(total).square() * shards / dist.get_world_size()
         dist.all_reduce(total)
         norm = total.sqrt().float()
         for piece in pieces:
-            piece.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+            piece.mul_((max_norm / (norm + 1e-6)).clamp(max=1).to(piece.device))
         return norm
 
     def close(self) -> None:

@@ -60,6 +60,16 @@ def test_the_ddp_hook_averages_exempts_and_feeds_back():
     assert all(with_feedback < without / 10 for with_feedback, without in zip(fed_back, plain, strict=True))
 
 
+def test_the_ddp_hook_leaves_sparse_gradients_exact():
+    def rank(rank):
+        ddp = DistributedDataParallel(model := nn.Embedding(3, 1, sparse=True))
+        ddp.register_comm_hook(tr.Communicator(device="cpu"), tr.ddp_hook)
+        ddp(torch.tensor([rank])).sum().backward()
+        return model.weight.grad.to_dense().flatten().tolist()
+
+    assert in_processes(rank, 2) == [[0.5, 0.5, 0]] * 2
+
+
 def test_a_failure_in_the_hook_reaches_backward_with_its_cause():
     def rank(rank):
         model, x = mlp()
@@ -145,10 +155,8 @@ def test_the_ops_have_the_gradients_of_the_sum_of_the_ranks_losses(op, whole, de
     (expected,) = torch.autograd.grad(y, x, weights)
 
     def rank(comm):
-        # Ranks that share a GPU would otherwise share autograd's one thread for it.
-        with torch.autograd.set_multithreading_enabled(False):
-            own = x.detach()[comm.rank].requires_grad_()
-            return torch.autograd.grad(op(own, comm), own, weights[comm.rank])[0]
+        own = x.detach()[comm.rank].requires_grad_()
+        return torch.autograd.grad(op(own, comm), own, weights[comm.rank])[0]
 
     torch.testing.assert_close(torch.stack(tr.run_ranks(rank, 3, device, EXACT)), expected)
 

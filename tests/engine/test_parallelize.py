@@ -24,6 +24,9 @@ MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 KINDS = {
     "llama": (transformers.LlamaForCausalLM, {"attention_bias": True, "mlp_bias": True}),
     "tied": (transformers.LlamaForCausalLM, {"tie_word_embeddings": True, "num_key_value_heads": 2}),
+    "fused": (transformers.Phi3ForCausalLM, {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}),
+    "learnt activation": (transformers.ApertusForCausalLM, {}),
+    "classifier": (transformers.LlamaForSequenceClassification, {}),
     "moe": (transformers.Qwen3MoeForCausalLM, MOE),
     "gpt-oss": (
         transformers.GptOssForCausalLM,
@@ -77,6 +80,7 @@ CASES = {
         "fsdp, cp, tp and sp": fsdp(2) | cp(2) | tp(2, **NORMS),
     },
     "tied": {"fsdp": fsdp(4), "cp over more ranks than key heads": fsdp(4) | cp(4)},
+    "fused": {"tp": tp(4, colwise_parallel=["*.qkv_proj", "*.gate_up_proj"], **NORMS)},
     "moe": {
         "dp": {},
         "fsdp": fsdp(4),
@@ -108,7 +112,9 @@ def errors_of(kind, settings, batch=None):
     state = tr.parallel_state(tr.parallelize(model, tr.ParallelEngineConfig(**settings), device="cpu"))
     tokens = torch.randint(64, (4, 32), generator=torch.Generator().manual_seed(1))
     batch = batch or {"input_ids": tokens, "labels": tokens}
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (reference, model)]
+    optimizers = [
+        torch.optim.SGD(each, lr=0.1, foreach=True) for each in (reference.parameters(), state.parameter_groups())
+    ]
     for _ in range(2):
         for optimizer in optimizers:
             optimizer.step()
@@ -182,12 +188,11 @@ def test_each_lossy_setting_takes_effect_and_stays_close():
         "gradients of shards": ("llama", fsdp(4) | {"comm_plan": {"gradients": "int8"}}),
         "parameters": ("llama", fsdp(2) | {"comm_plan": {"parameters": "int8", "gradients": "int8"}}),
         "experts' gradients": ("moe", ep(2) | {"comm_plan": {"gradients": "int8"}}),
-        "bf16": ("llama", fsdp(4, param_dtype="bf16", reduce_dtype="fp32")),
+        "bf16": ("llama", fsdp(4, param_dtype="bf16", reduce_dtype="fp32", ignored_modules=["lm_head"])),
         "mxfp8": ("llama", fsdp(2) | mxfp8),
         "mxfp8 with tp": ("llama", tp(2, **NORMS) | mxfp8),
     }
     errors = on_four(cases)
-    print(errors)
     # A lost or doubled term would give an error of a half or more. E5M2 keeps 3 bits, and the others about 8.
     assert not {name: each for name, each in errors.items() if not 1e-4 < each[1] < (0.4 if "mxfp8" in name else 0.2)}
 
@@ -238,6 +243,13 @@ def test_it_prints_what_it_did_and_the_settings_show_in_the_model():
         ("gpt-oss", tp(2, "moe"), "sinks"),
         ("llama", cp(16), "context_parallel_size=16 does not divide the 8 heads"),
         ("llama", cp(8) | tp(2), "context_parallel_size=8 does not divide the 4 heads"),
+        ("llama", tp(2, colwise_parallel=["*.up_proj"], rowwise_parallel=["*.down_proj"]), "gate_proj is left whole"),
+        (
+            "learnt activation",
+            tp(2, colwise_parallel=["*.up_proj"], rowwise_parallel=["*.down_proj"]),
+            "act_fn is left",
+        ),
+        ("classifier", cp(2), "needs a language-model head"),
         ("llama", cp(3), "context_parallel_size=3"),
         (
             "llama",
@@ -267,6 +279,41 @@ def test_a_refusal_reaches_every_rank_and_leaves_the_model_as_it_was():
     errors = in_processes(rank, 2)[1]
     expected = ["fsdp_plan.ignored_modules", "ep_plan: dispatcher", "rank 0 refused", "different models or configs"]
     assert all(text in error for text, error in zip(expected, errors, strict=True)), errors
+
+
+class TwoHeads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.drop = torch.nn.Embedding(8, 16), torch.nn.Dropout(0.5)
+        self.first, self.second = torch.nn.Linear(16, 8), torch.nn.Linear(16, 8)
+
+    def forward(self, head):
+        return getattr(self, head)(self.drop(self.embed(torch.arange(8))))
+
+
+def test_replicas_agree_whatever_their_seeds_and_the_parameters_that_they_use():
+    def rank(rank):
+        torch.manual_seed(rank)
+        with torch.device("meta"):
+            model = tr.parallelize(TwoHeads(), tr.ParallelEngineConfig(), device="cpu")
+        for parameter in model.to_empty(device="cpu").parameters():
+            parameter.detach().to_local().normal_()
+        model(("first", "second")[rank]).mul(1 + rank).sum().backward()
+        plan = {"colwise_parallel": ["first"], "rowwise_parallel": ["embed"]}
+        split = tr.parallelize(TwoHeads(), tr.ParallelEngineConfig(**tp(2, **plan)), device="cpu")
+        biases = [whole(head.bias.grad)[0].item() for head in (model.first, model.second)]
+        return biases, model.first.weight.to_local().tolist(), split("second").tolist(), split("first").shape
+
+    first, second = in_processes(rank, 2)
+    assert first == second and first[0] == [4, 8] and first[3] == (8, 8)
+
+
+def test_context_parallelism_refuses_to_generate():
+    def rank(_):
+        model = tr.parallelize(make("llama"), tr.ParallelEngineConfig(**cp(2)), device="cpu")
+        return str(outcome_of(lambda: model.generate(torch.ones(1, 4).long(), use_cache=False, max_new_tokens=1)))
+
+    assert "cannot generate" in in_processes(rank, 2)[0]
 
 
 def test_a_setting_with_no_effect_is_named():

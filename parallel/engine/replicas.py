@@ -1,0 +1,50 @@
+"""Makes the ranks that hold copies of something agree on it: weights, and random numbers."""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from .layout import Layout
+
+
+def copy_weights_from_first_rank(model: nn.Module, device: torch.device) -> None:
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        if not tensor.is_meta:
+            _broadcast(tensor, dist.group.WORLD, device)
+
+
+def copy_weights_at_first_call(model: nn.Module, layout: Layout) -> None:
+    """For a model on the meta device, which each rank will initialize by itself."""
+
+    def copy(*_: Any) -> None:
+        handle.remove()
+        for parameter in model.parameters():
+            mesh, local, split = layout.mesh, parameter.detach(), set()
+            if isinstance(local, DTensor):
+                names = local.device_mesh.mesh_dim_names or ()
+                split = {name for name, each in zip(names, local.placements, strict=True) if not each.is_replicate()}
+                mesh, local = layout.expert_mesh if "efsdp" in names and layout.expert_mesh else mesh, local.to_local()
+            for name in mesh.mesh_dim_names or ():
+                if name not in split:
+                    _broadcast(local, layout.group(name), layout.device)
+
+    handle = model.register_forward_pre_hook(copy, prepend=True)  # Before FSDP gathers them.
+
+
+def share_random_state(layout: Layout) -> None:
+    """Tensor-parallel ranks compute the same activations, so they must drop out, and sample, alike."""
+    for generators in [torch, *[torch.cuda] * (layout.device.type == "cuda")]:
+        _broadcast(state := generators.get_rng_state(), layout.group("tp"), layout.device)
+        generators.set_rng_state(state)
+
+
+@torch.no_grad()
+def _broadcast(tensor: torch.Tensor, group: Any, device: torch.device) -> None:
+    if group.size() > 1 and tensor.numel():
+        values = tensor.detach().to(device).contiguous()
+        dist.broadcast(values.view(-1).view(torch.uint8), group=group, group_src=0)
+        tensor.copy_(values)

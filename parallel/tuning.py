@@ -1,0 +1,92 @@
+"""Fills in what a config leaves open from the tuning table. Only rank 0 reads that, so all ranks choose alike."""
+
+import os
+import warnings
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..configs.comm import AUTO_QUANTIZER, CommConfig
+from ..configs.files import FilePath
+from ..configs.tuning import Machine, Tuned, default_table_path, nearest, read_table
+from ..kernels.plan import Plan, Resources, plan_call
+from .hardware import describe_hardware, processor_name
+from .teams import Team
+
+_LEAST_GAIN = 1.1  # Rounding is not worth less.
+_LEAST_BYTES_BETWEEN_MACHINES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Tuning:
+    resources: Resources
+    settings: tuple[Tuned, ...] = ()
+
+    def with_codec(self, config: CommConfig, size_bytes: int, dtype: torch.dtype) -> tuple[CommConfig, tuple[str, ...]]:
+        """Settles `codec="auto"`, and gives the reason."""
+        if config.codec != "auto":
+            return config, ()
+        exact, quantized = (
+            self._measured(replace(config, codec=each), size_bytes, dtype) for each in ("none", AUTO_QUANTIZER)
+        )
+        if exact and quantized and exact.size_bytes == quantized.size_bytes:
+            pays = (gain := exact.time_us / quantized.time_us) >= _LEAST_GAIN
+            reason = (
+                f"{AUTO_QUANTIZER} was measured at {gain:.2f} times the speed of none, for {exact.size_bytes} bytes"
+            )
+        else:
+            pays = self.resources.machines > 1 and size_bytes >= _LEAST_BYTES_BETWEEN_MACHINES
+            reason = "without `thinreduce tune`, auto quantizes only from 1 MiB, and between machines"
+        return replace(config, codec=AUTO_QUANTIZER if pays else "none"), (f"codec: {reason}",)
+
+    def all_reduce_plan(self, config: CommConfig, numel: int, dtype: torch.dtype) -> Plan:
+        """Settings are tuned together, so they apply only where the config leaves all of them open."""
+        plan = plan_call(config, numel, dtype, self.resources)
+        is_open = config._is_portable and not (config.chunk_bytes or config.num_sm)
+        tuned = self._measured(config, numel * dtype.itemsize, dtype) if is_open else None
+        if tuned is None or config.algorithm not in ("auto", tuned.algorithm):
+            return plan
+        config = replace(config, algorithm=tuned.algorithm, chunk_bytes=tuned.chunk_bytes, num_sm=tuned.num_sm)
+        try:
+            plan, reason = plan_call(config, numel, dtype, self.resources), f"as tuned for {tuned.size_bytes} bytes"
+        except ValueError as error:
+            reason = f"not as tuned, because {error}"
+        return replace(plan, reasons=(*plan.reasons, f"algorithm, chunk_bytes, num_sm: {reason}"))
+
+    def _measured(self, config: CommConfig, size_bytes: int, dtype: torch.dtype) -> Tuned | None:
+        """The nearest size that was measured with the same codec and the same islands, which decide the bits."""
+        if not self.settings:
+            return None
+        path = plan_call(replace(config, chunk_bytes=None, num_sm=None), 0, dtype, self.resources).config
+        wanted = path.codec, path.group_size, path.ranks_per_numa if path.algorithm == "hierarchical" else None
+        alike = [each for each in self.settings if (each.codec, each.group_size, each.ranks_per_numa) == wanted]
+        return nearest([each for each in alike if getattr(torch, each.dtype).itemsize == dtype.itemsize], size_bytes)
+
+
+def require_table_choice(tuning: object) -> None:
+    if not isinstance(tuning, bool | str | os.PathLike):
+        raise TypeError(f"tuning must be True, False or the path of a table, not {tuning!r}")
+
+
+def load_tuning(
+    team: Team, device: torch.device, resources: Resources, tuning: FilePath | bool, timeout_s: float
+) -> Tuning:
+    """Collective."""
+    settings: list[Tuned] = []
+    path, problem = default_table_path() if isinstance(tuning, bool) else tuning, None
+    if team.rank == 0 and team.size > 1 and tuning and (tuning is not True or os.path.exists(path)):
+        machine = Machine(describe_hardware(team, device, resources), team.size, resources.transport)
+        try:
+            table = read_table(path)
+        except (OSError, ValueError) as error:
+            problem = str(error)
+        else:
+            settings = table.get(machine, [])
+            # One's own table need not cover every way in which one runs ranks here.
+            is_own = tuning is True and any(processor_name(device) in each.hardware for each in table)
+            if not (settings or is_own):
+                problem = f"{path} has nothing for {machine.ranks} ranks over {machine.transport} on {machine.hardware}"
+    shared = team.gather(settings, timeout_s)[0]
+    if problem:
+        warnings.warn(f"the tuning table is ignored: {problem}", stacklevel=3)
+    return Tuning(resources, tuple(Tuned(*each) for each in shared))
