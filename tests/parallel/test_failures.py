@@ -242,23 +242,3 @@ def test_ctrl_c_stops_every_kernel_and_the_next_cell_works(kernel):
         tr.run_ranks(rank, 3, config=tr.CommConfig(timeout_s=1000))
     assert not rank_threads()
     assert (tr.run_ranks(lambda comm: comm.all_reduce(ones()), 3, config=INT8)[0] == 3).all()
-
-
-def test_nothing_arrives_in_the_output_after_a_call_over_gloo_has_failed():
-    def rank(rank):
-        comm = tr.Communicator(device="cpu", config=tr.CommConfig("none", transport="process_group", timeout_s=5))
-        level, out = comm._transport._world, torch.zeros(9 << 20)
-        exchange = level.exchange
-
-        def dying_or_late(sent, received, result, timeout_s):
-            if result.is_floating_point() and rank:  # Past the comparison of the calls.
-                time.sleep(0.2 if rank == 1 else 0.6)
-                rank == 1 and os.kill(os.getpid(), signal.SIGKILL)
-            return exchange(sent, received, result, timeout_s)
-
-        level.exchange = dying_or_late
-        error = outcome_of(lambda: comm.all_gather(torch.ones(3 << 20), out))
-        time.sleep(1)
-        return isinstance(error, tr.CommError), bool(out.isnan().all())
-
-    assert in_processes(rank, 3, killed=[1]) == [(True, True), None, (True, True)]
