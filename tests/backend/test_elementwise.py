@@ -1,6 +1,9 @@
 """Each elementwise op of the CPU backend, against PyTorch."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,17 +18,26 @@ FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n"
 
 
+BLOCK = 64
+
+
+@pytest.fixture(autouse=True, params=[64, pytest.param(4, marks=pytest.mark.integration)], ids=["vectors", "scalars"])
+def block(request, monkeypatch):
+    """A tile of fewer than eight elements takes the scalar form of every op."""
+    monkeypatch.setitem(globals(), "BLOCK", request.param)
+
+
 def evaluate(folder, expressions, *inputs, dtype):
     """One kernel that stores each expression of a, b and c in its own row."""
     names = "abc"[: len(inputs)]
     lines = ["@triton.jit", f"def kernel(out, n, {', '.join(f'{name}_ptr' for name in names)}):"]
-    lines += ["    i = tl.program_id(0) * 64 + tl.arange(0, 64)"]
+    lines += [f"    i = tl.program_id(0) * {BLOCK} + tl.arange(0, {BLOCK})"]
     lines += [f"    {name} = tl.load({name}_ptr + i, mask=i < n)" for name in names]
     lines += [f"    tl.store(out + {row} * n + i, {code}, mask=i < n)" for row, code in enumerate(expressions)]
     kernel = import_source(folder, "generated", HEADER + "\n".join(lines)).kernel
     count = len(inputs[0])
     out = torch.zeros(len(expressions), count, dtype=dtype)
-    tr.launch(kernel, triton.cdiv(count, 64), out, count, *inputs)
+    tr.launch(kernel, triton.cdiv(count, BLOCK), out, count, *inputs)
     return dict(zip(expressions, out, strict=True))
 
 
@@ -225,3 +237,13 @@ def test_constants(dtype):
     out = torch.zeros(4, dtype=dtype)
     tr.launch(constants_kernel, 1, out)
     assert_same_bits(out, torch.tensor([0.1, 0.1, -torch.inf, 5e-6], dtype=dtype))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("block", [64], indirect=True)
+def test_the_vectors_of_other_processors(tmp_path):
+    environment = {**os.environ, "CC": "gcc -DPORTABLE_LANES", "TRITON_CACHE_DIR": str(tmp_path)}
+    chosen = "vectors and (cast or conver or round or torch.int8 or torch.int16)"
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen], env=environment, check=True, timeout=200
+    )

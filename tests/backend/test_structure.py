@@ -38,6 +38,11 @@ ON_A_CUBE = {
     "tl.gather(x, (k * 5 + i + j) % 64, 2)": lambda x: x.gather(
         2, (torch.arange(64) * 5 + torch.arange(4)[:, None, None] + torch.arange(8)[:, None]) % 64
     ),
+    "tl.flip(x + 1, 0) - tl.flip(x * 2, 1)": lambda x: (x + 1).flip(0) - (x * 2).flip(1),
+    "tl.sum(tl.reshape(x + 1, (128, 4, 4)), 1)": lambda x: (x + 1).reshape(128, 4, 4).sum(1),
+    "tl.sum(tl.reshape(x * 2, (8, 256)), 1)": lambda x: (x * 2).reshape(8, 256).sum(1),
+    "tl.min(tl.reshape(x.to(tl.int8) * 9, (128, 16)), 1)": lambda x: (x.to(torch.int8) * 9).reshape(128, 16).amin(1),
+    "tl.split(tl.reshape(x - 1, (1024, 2)))[0] + 1": lambda x: x.reshape(1024, 2)[:, 0],
     "tl.flip(x, 2)": lambda x: x.flip(2),
     "tl.sort(x, 2)": lambda x: x.sort(2).values,
 }

@@ -80,7 +80,7 @@ class _WatchingEmitter(Emitter):
         return "(((watched *)self)->clock += 100)"
 
     def settle(self, value: Value, formula: Tile) -> Tile:
-        formula.unwrapped = None  # An offset that overflows must go astray, as it does on a GPU.
+        formula.unwrapped = formula.strides = None  # An offset that overflows must go astray, as it does on a GPU.
         return super().settle(value, formula)
 
     def _call_hook(self, site: Site, addresses: str = "0") -> None:

@@ -41,6 +41,7 @@ _FLAGS = [
     # Every operation rounds on its own, as on the GPU. Nothing reads errno or the floating-point flags.
     *("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"),
 ]
+_HEADERS = ("prelude.h", "vectors.h")
 _COMPILE_TIMEOUT_S = 600
 
 
@@ -76,7 +77,7 @@ def load_library(key: str, generate: Callable[[], tuple[str, dict[str, Any]]]) -
         library, notes = cache.get_file("host.so"), cache.get_file("host.json")
         if library is None or notes is None:
             code, details = generate()
-            source = cache.put((_HERE / "prelude.h").read_text() + code, "host.c", binary=False)
+            source = cache.put("".join((_HERE / name).read_text() for name in _HEADERS) + code, "host.c", binary=False)
             with tempfile.TemporaryDirectory() as folder:
                 _run_compiler([*_FLAGS, source, "-o", f"{folder}/host.so", "-lm"])
                 library = cache.put(Path(folder, "host.so").read_bytes(), "host.so")

@@ -9,17 +9,21 @@ from ..ir import Block, Module, Op, Value
 from .dot import emit_dot
 from .formulas import FORMULAS
 from .fusion import is_short_reduction, values_to_store
+from .idioms import name_flips
 from .memory import emit_access
 from .reductions import emit_reduce, emit_scan, short_reduce
 from .scalars import c_type, from_bits, is_supported, signed, widened
-from .writer import Tile, Writer
+from .strides import strides_of
+from .vectors import VectorWriter, add_vector_form, has_vector_form
+from .writer import Tile
 
 
 class Emitter:
     """The race checker overrides the public methods to watch a kernel run."""
 
     def __init__(self, module: Module) -> None:
-        self.out = Writer()
+        name_flips(module)
+        self.out = VectorWriter()
         self.tiles: dict[Value, Tile] = {}
         self.assertions: list[str] = []
         self._module = module
@@ -86,16 +90,26 @@ class Emitter:
         if access := access_of(op):
             results: Sequence[Tile] = [self._storage(value) for value in op.results]
             self.access(op, access, results[0] if results else None)
-        elif op.name in FORMULAS:
-            results = list(map(self.settle, op.results, FORMULAS[op.name](self.out, op, operands)))
-        elif is_short_reduction(op):
-            formula = short_reduce(self.out, op, operands[0], lambda args: self._combine(op, args))
-            results = [self.settle(op.result, formula)]
+        elif op.name in FORMULAS or is_short_reduction(op):
+            results = list(map(self.settle, op.results, self._formulas(op, operands)))
         elif op.name in self._handlers:
+            # Control flow and reductions see to their own operands.
+            operands = operands if op.regions else list(map(self.out.for_scalar_loops, operands))
             results = self._handlers[op.name](op, operands) or []
         else:
             raise UnsupportedOpError(op)
         self.tiles.update(zip(op.results, results, strict=True))
+
+    def _formulas(self, op: Op, operands: list[Tile]) -> list[Tile]:
+        if not has_vector_form(op, operands):
+            operands = list(map(self.out.for_scalar_loops, operands))
+        if op.name in FORMULAS:
+            results = FORMULAS[op.name](self.out, op, operands)
+        else:
+            results = [short_reduce(self.out, op, operands[0], lambda args: self._combine(op, args))]
+        add_vector_form(self.out, op, operands, results)
+        results[0].strides = strides_of(op, operands)
+        return results
 
     def _require_types(self, op: Op, values: Sequence[Value]) -> None:
         for value in values:

@@ -1,10 +1,12 @@
 """Ops that emit no loop of their own: they compose the formulas of their operands."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ..errors import UnsupportedOpError
 from ..ir import Op, Type
 from .elementwise import ELEMENTWISE
+from .lanes import LANES, axis_bits
 from .scalars import byte_width, literal, signed
 from .writer import Index, Tile, Writer, flat_index, stored_tile
 
@@ -84,7 +86,14 @@ def _reshape(out: Writer, op: Op, operands: Sequence[Tile]) -> list[Tile]:
     source, type_ = operands[0], op.result.type
     if len(source.type.shape) == 1 and source.storage is None:
         return [_view(out, type_, source, lambda index: [flat_index(index, type_.shape)])]
-    # Taking a flat index apart would defeat the vectorizer, while an array has any shape for free.
+    if source.lanes and type_.size >= LANES:
+
+        def source_index(index: Index) -> list[str]:
+            position = flat_index(index, type_.shape)
+            return [f"(({position}) >> {bits.start} & {2 ** len(bits) - 1})" for bits in axis_bits(source.type.shape)]
+
+        return [replace(_view(out, type_, source, source_index), is_reshaped=True)]
+    # Taking a flat index apart would defeat the C compiler's vectorizer, while an array has any shape for free.
     storage = source.storage or out.copy(source).storage
     assert storage is not None
     return [stored_tile(type_, storage)]
@@ -99,6 +108,13 @@ def _split(out: Writer, op: Op, operands: Sequence[Tile]) -> list[Tile]:
         return _view(out, op.result.type, operands[0], lambda index: [*index, position])
 
     return [half("0"), half("1")]
+
+
+def _flip(out: Writer, op: Op, operands: Sequence[Tile]) -> list[Tile]:
+    source, axis = operands[0], op.integer("axis")
+    return [
+        _view(out, op.result.type, source, lambda index: [*index[:axis], f"(1 - ({index[axis]}))", *index[axis + 1 :]])
+    ]
 
 
 def _join(out: Writer, op: Op, operands: Sequence[Tile]) -> list[Tile]:
@@ -139,6 +155,7 @@ FORMULAS: dict[str, Formula] = {
     "tt.trans": _transpose,
     "tt.reshape": _reshape,
     "tt.split": _split,
+    "flip": _flip,
     "tt.join": _join,
     "tt.gather": _gather,
 }

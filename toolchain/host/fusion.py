@@ -1,12 +1,13 @@
 """Decides which tensor values get an array. The others are recomputed inside the loops that use them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from ..ir import Block, Op, Value
 from .elementwise import ELEMENTWISE
+from .lanes import BLOCK, axis_bits
 from .writer import SHORT_AXIS
 
-VIEWS = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans", "tt.split")
+VIEWS = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans", "tt.split", "flip")
 _SOURCES = ("arith.constant", "tt.make_range", "tt.splat")
 _WORTH_STORING = 3  # Ops per element from which an array is cheaper than computing twice.
 _LONGEST_CHAIN = 48  # Keeps the emitter's recursion, and the compiler's loop bodies, bounded.
@@ -18,6 +19,14 @@ def values_to_store(function: Op) -> set[Value]:
     for block in function.regions[0]:
         _record_depths(block, 0, loop_depth)
     ops = list(loop_depth)
+    branches = {
+        inner: (op, at)
+        for op in ops
+        if op.name == "scf.if"
+        for at, region in enumerate(op.regions)
+        for block in region
+        for inner in block.ops
+    }
     stored: set[Value] = set()
 
     # The ops that feed each value from memory. Index arithmetic is not counted: it is cheap, and the C compiler can
@@ -43,7 +52,7 @@ def values_to_store(function: Op) -> set[Value]:
     for op in reversed(ops):
         for result in op.results:
             in_inner_loop = any(loop_depth[user] > loop_depth[op] for user in loops[result])
-            is_shared = len(loops[result]) > 1 or in_inner_loop
+            is_shared = _most_that_run(loops[result], branches) > 1 or in_inner_loop
             cost = len(work.get(result, ()))
             if (is_shared and cost >= _WORTH_STORING) or (result in repeated and cost and op.name not in VIEWS):
                 stored.add(result)
@@ -51,9 +60,19 @@ def values_to_store(function: Op) -> set[Value]:
         for operand in op.operands:
             loops[operand] |= set().union(*(loops[result] for result in op.results)) if is_fused else {op}
             multiplies = op.name == "tt.broadcast" and op.result.type.size > SHORT_AXIS * operand.type.size
+            # A partner in another block would be computed twice.
+            is_far = op.name == "flip" and 1 << axis_bits(operand.type.shape)[op.integer("axis")].start >= BLOCK
+            if is_far:
+                stored.add(operand)
             if multiplies or (is_fused and repeated.intersection(op.results)):
                 repeated.add(operand)
     return stored
+
+
+def _most_that_run(users: set[Op], branches: dict[Op, tuple[Op, int]]) -> int:
+    """Of the two branches of an `if`, only one does."""
+    counts = Counter(branches.get(user, (user, 0)) for user in users)
+    return sum(max(counts[op, 0], counts[op, 1]) for op in {op for op, _ in counts})
 
 
 def is_short_reduction(op: Op) -> bool:

@@ -4,19 +4,32 @@ from collections.abc import Mapping
 
 from ..accesses import Access
 from ..ir import Value
+from .lanes import BLOCK, LANES, Lanes
 from .scalars import byte_width, c_type, from_bits, narrowed, signed, to_bits, widened
+from .strides import contiguous_run
+from .vectors import VectorWriter, is_worth_lanes
 from .writer import Index, Tile, Writer, flat_index
 
 _ORDERS = {"relaxed": "RELAXED", "acquire": "ACQUIRE", "release": "RELEASE", "acq_rel": "ACQ_REL"}
 _SMALLEST_STREAM = 512
 
 
-def emit_access(out: Writer, access: Access, tiles: Mapping[Value, Tile], result: Tile | None) -> None:
+def emit_access(out: VectorWriter, access: Access, tiles: Mapping[Value, Tile], result: Tile | None) -> None:
     """Performs the access for every element, and leaves what was read in `result`."""
     address = tiles[access.address]
     shape = address.type.shape
 
     streams = _streams_to_prefetch(out, access, address)
+    is_plain_store = (
+        access.kind == "store" and not access.is_atomic and access.value and contiguous_run(address) >= LANES
+    )
+    if is_plain_store and access.value and is_worth_lanes(tiles[access.value]):
+        if access.mask is None:
+            _store_vectors(out, address, tiles[access.value], streams)
+            return
+        tiles = {**tiles, access.value: out.copy(tiles[access.value])}  # Only the copying then goes by the mask.
+    used = filter(None, (access.value, access.mask, access.expected))
+    tiles = {value: out.for_scalar_loops(tiles[value]) for value in used}
 
     def operand(value: Value | None, index: Index) -> str:
         return out.element(tiles[value], index) if value else "0"
@@ -53,6 +66,20 @@ def emit_access(out: Writer, access: Access, tiles: Mapping[Value, Tile], result
         loop(None)
     with out.block("else"):
         loop(access.mask)
+
+
+def _store_vectors(out: VectorWriter, address: Tile, values: Tile, streams: list[tuple[str, int]]) -> None:
+    size, run, width = address.type.size, min(BLOCK, contiguous_run(address)), byte_width(values.type.element)
+
+    def address_of(lanes: Lanes) -> str:
+        start = lanes._replace(fixed=(lanes.fixed[0] // run * run,) * LANES)
+        return f"{out.element(address, start.index(address.type.shape))} + {lanes.fixed[0] % run * width}"
+
+    with out.blocks(size) as block:
+        for start, length in streams:
+            share = length * min(size, BLOCK) // size
+            out.line(f"prefetch({start} + {block[0].counter} * {share}, {share});")
+        out.store(values, block, address_of, run)
 
 
 def _streams_to_prefetch(out: Writer, access: Access, address: Tile) -> list[tuple[str, int]]:

@@ -32,6 +32,7 @@ typedef i32 (*kernel_function)(program *, const u64 *arguments);
 #endif
 
 #define UNROLLED _Pragma("GCC unroll 4")
+#define ROLLED _Pragma("GCC unroll 1")
 #define INLINE static inline __attribute__((always_inline))
 #define BITCAST(name, from, to) INLINE to name(from x) { to y; memcpy(&y, &x, sizeof y); return y; }
 BITCAST(f32_from_bits, u32, float)

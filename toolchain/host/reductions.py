@@ -4,18 +4,28 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..ir import Op
-from .scalars import bit_width
+from ..ir import Op, Type
+from .lanes import BLOCK, LANES
+from .scalars import bit_width, byte_width
+from .vectors import VectorWriter, has_lanes, vector_combiner
 from .writer import Index, Tile, Writer
 
 # Emits the op's combining function for C operands, and returns C for its results.
 Combine = Callable[[Sequence[str]], list[str]]
-_LANES = 16
+_PARTIAL_SUMS = 16
+# Each round takes two vectors apart into two others, which are combined. These orders cost one instruction each.
+_HALVES = [("0, 2, 8, 10, 4, 6, 12, 14", "1, 3, 9, 11, 5, 7, 13, 15")] * 2
+_HALVES += [("0, 1, 2, 3, 8, 9, 10, 11", "4, 5, 6, 7, 12, 13, 14, 15")]
 
 
-def emit_reduce(out: Writer, op: Op, operands: Sequence[Tile], combine: Combine) -> list[Tile]:
+def emit_reduce(out: VectorWriter, op: Op, operands: Sequence[Tile], combine: Combine) -> list[Tile]:
     axis, shape = op.integer("axis"), operands[0].type.shape
     results = [out.declare(result.type) for result in op.results]
+    is_of_rows = axis == len(shape) - 1 and min(shape[axis], results[0].type.size) >= LANES
+    if is_of_rows and _identity(op) is not None and has_lanes(operands[0]) and (on_vectors := vector_combiner(out, op)):
+        _reduce_rows(out, operands[0], results[0], on_vectors)
+        return results
+    operands = list(map(out.for_scalar_loops, operands))
 
     def elements(outer: Index, position: str, inner: Index) -> list[str]:
         return [out.element(tile, (*outer, position, *inner)) for tile in operands]
@@ -32,7 +42,7 @@ def emit_reduce(out: Writer, op: Op, operands: Sequence[Tile], combine: Combine)
 
         # It may not reorder anything else, so spell out independent lanes, and then a tree over them.
         rest = shape[axis + 1 :]
-        lanes = 1 if rest else min(_LANES, shape[axis])
+        lanes = 1 if rest else min(_PARTIAL_SUMS, shape[axis])
         partial = [out.declare(replace(result.type, shape=(lanes, *rest))) for result in op.results]
         with out.loops((lanes, *rest)) as index:
             _set(out, partial, index, elements(outer, index[0], index[1:]))
@@ -46,6 +56,28 @@ def emit_reduce(out: Writer, op: Op, operands: Sequence[Tile], combine: Combine)
         with out.loops(rest) as index:
             _set(out, results, (*outer, *index), [tile.at(("0", *index)) for tile in partial])
     return results
+
+
+def _reduce_rows(out: VectorWriter, source: Tile, result: Tile, combine: Callable[[str, str], str]) -> None:
+    """In any order: each row down to one vector, and then eight rows at once, by transposing as they are combined."""
+    length = source.type.shape[-1]
+    together, blocks = min(length, BLOCK) // LANES, max(1, length // BLOCK)
+    partial = out.declare(Type("i32", (result.type.size, LANES))).storage
+    with out.blocks(source.type.size) as block:
+        for at in range(0, len(block), together):
+            total = functools.reduce(combine, [out.vector(source, lanes) for lanes in block[at : at + together]])
+            row = f"{partial} + {block[at].index((result.type.size, length))[0]} * {LANES}"
+            if blocks > 1:
+                merged = combine(f"load_u32({row})", total)
+                total = f"{block[0].counter} % {blocks} ? {merged} : {total}"
+            out.line(f"store_8_u32({row}, {total});")
+    with out.loops((result.type.size // LANES,), unrolled=False) as (step,):
+        rows = [f"load_u32({partial} + ({step} * {LANES} + {row}) * {LANES})" for row in range(LANES)]
+        for halves in _HALVES:
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [combine(*(f"SHUFFLE({a}, {b}, {half})" for half in halves)) for a, b in pairs]
+        total = rows[0] + " & 1" * (result.type.element == "i1")
+        out.line(f"store_8_u{8 * byte_width(result.type.element)}({result.storage} + {step} * {LANES}, {total});")
 
 
 def short_reduce(out: Writer, op: Op, source: Tile, combine: Combine) -> Tile:

@@ -7,9 +7,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from ..ir import Type
+from .lanes import Lanes
 from .scalars import byte_width, c_type
 
 Index = tuple[str, ...]
+VectorFormula = Callable[[Lanes, str], str]  # The string says how to extend narrow elements.
 SHORT_AXIS = 4  # Too short to vectorize along. It is unrolled, so that the axes around it can be.
 
 
@@ -24,6 +26,10 @@ class Tile:
     unwrapped: Callable[[Index], str] | None = None
     reads: frozenset[str] = frozenset()  # Storage that `at` reads.
     reads_elsewhere: frozenset[str] = frozenset()  # The part of it read at another index than the one asked for.
+    lanes: VectorFormula | None = None  # The same formula for eight elements, if there is one.
+    is_view: bool = False  # Whether `lanes` only picks another tile's elements.
+    is_reshaped: bool = False  # Whether `at` must take a position apart, so that scalar loops want a copy first.
+    strides: tuple[int | None, ...] | None = None  # How an offset or address grows along each axis, where known.
 
 
 def flat_index(index: Sequence[str], shape: Sequence[int]) -> str:
@@ -48,7 +54,7 @@ class Writer:
         self.frame_bytes = 0
         self.streams: list[tuple[str, int]] = []  # Start and size of memory that is still to be prefetched.
         self._numbers = itertools.count()
-        self._computed: list[dict[tuple[object, Index], str]] = [{}]
+        self._computed: list[dict[tuple[object, object], str]] = [{}]
 
     def name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -65,7 +71,7 @@ class Writer:
         self.line("}")
 
     @contextmanager
-    def loops(self, shape: Sequence[int], independent: bool = False) -> Iterator[Index]:
+    def loops(self, shape: Sequence[int], independent: bool = False, unrolled: bool = True) -> Iterator[Index]:
         """A loop nest. `independent` promises that no iteration reads what another writes."""
         with ExitStack() as nest:
             index = []
@@ -73,7 +79,9 @@ class Writer:
                 index.append(self.name("k") if size > 1 else "0")
                 if size > 1:
                     # Only the innermost few, or a nest of many short axes would take the compiler minutes.
-                    if size <= SHORT_AXIS and math.prod(shape[axis:]) <= 2 * SHORT_AXIS:
+                    if not unrolled:
+                        self.line("ROLLED")
+                    elif size <= SHORT_AXIS and math.prod(shape[axis:]) <= 2 * SHORT_AXIS:
                         self.line("UNROLLED")
                     elif independent:
                         self.line("INDEPENDENT")
