@@ -56,6 +56,9 @@ class CommConfig:
             if not 0 < self.timeout_s <= _LONGEST_TIMEOUT_S:
                 raise ValueError(f"timeout_s must be above 0 and at most {_LONGEST_TIMEOUT_S:g}, not {self.timeout_s}")
 
+    def __hash__(self) -> int:
+        return hash((self.codec, self.chunk_bytes, self.num_sm))  # Every call looks its config up, so not all fields.
+
     @property
     def _is_portable(self) -> bool:
         """Whether another process could use it. Codecs and algorithms made in this one cannot be sent."""

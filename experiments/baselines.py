@@ -1,5 +1,6 @@
 """The all-reduces that users would otherwise call."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ def baselines(x: torch.Tensor, op: str, collective: str) -> dict[str, Baseline |
     reduce_op = dist.ReduceOp.AVG if op == "avg" else dist.ReduceOp.SUM
     if collective.startswith("all_reduce"):
         timed = Timed(lambda: dist.all_reduce(buffer, reduce_op), lambda: buffer.copy_(x))
-        return {name: Baseline(timed, buffer), **(_symmetric_memory_baselines(x, op) if x.is_cuda else {})}
+        return {name: Baseline(timed, buffer), **(_symmetric_memory_baselines if x.is_cuda else _mpi_baseline)(x, op)}
     if len(x) % ranks:
         return {name: f"{len(x)} elements cannot be split over {ranks} ranks"}
     shard = x[: len(x) // ranks].clone()
@@ -40,6 +41,16 @@ def baselines(x: torch.Tensor, op: str, collective: str) -> dict[str, Baseline |
         return {name: Baseline(Timed(lambda: scatter(shard, x, reduce_op)), shard)}
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
     return {name: Baseline(Timed(lambda: gather(buffer, shard)), buffer)}
+
+
+def _mpi_baseline(x: torch.Tensor, op: str) -> dict[str, Baseline | str]:
+    """Only where the caller's ranks are MPI's too. It has no 16-bit floats, so it sums as many fp32 values."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or (mpi.COMM_WORLD.size, op) != (dist.get_world_size(), "sum"):
+        return {}
+    values, out = x.float(), torch.empty(len(x))
+    arrays = values.numpy(), out.numpy()
+    return {mpi.get_vendor()[0].lower(): Baseline(Timed(lambda: mpi.COMM_WORLD.Allreduce(*arrays)), out)}
 
 
 def _symmetric_memory_baselines(x: torch.Tensor, op: str) -> dict[str, Baseline | str]:

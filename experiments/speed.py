@@ -1,32 +1,71 @@
-"""The headline benchmark: speed against the baseline, scaling with length, and the first call's compile time.
+"""The headline benchmark: speed beside Gloo and MPICH, Python's share of a call, scaling, and the first call.
 
-python experiments/speed.py [--out FILE.csv]
+    python experiments/speed.py [--out FILE.csv]
+
+MPICH runs too if it is installed: pip install ".[mpi]"
 """
 
 import argparse
+import ctypes
+import importlib.util
 import os
+import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 import thinreduce as tr
 from thinreduce.configs.units import format_bytes
 from thinreduce.experiments.processes import on_processes
 from thinreduce.experiments.timer import Timed, time_in_turn
+from thinreduce.toolchain.host import executable
 
 _INT8 = tr.CommConfig(codec="int8")
+_CODECS = ("int8", "fp8_e4m3", "int8_hadamard", "none")
+_SIZES = (16 << 10, 1 << 20, 16 << 20)
 
 
-def against_baseline(out: str | None) -> None:
-    rows = tr.sweep("size", device="cpu", ranks=2, iterations=60, out=out, progress=False)
-    print(f"2 processes, bf16, measured on {rows[0]['hardware']}\n{rows[0]['versions']}\n")
-    for baseline in (row for row in rows if row["implementation"] == "gloo"):
-        ours = [row for row in rows if row["size_bytes"] == baseline["size_bytes"] and row["codec"]]
-        ratios = [f"{row['codec']} {baseline['time_us'] / row['time_us']:5.2f}x" for row in ours]
-        print(f"{format_bytes(baseline['size_bytes']):>8}: Gloo {baseline['time_us']:8.0f} us   " + "   ".join(ratios))
+def against_peers(out: str | None) -> None:
+    """Joins the ranks that there are, or else starts two."""
+    rows = []
+    for size in _SIZES:
+        sizes = {"min_bytes": size, "max_bytes": size, "out": out, "append": bool(out and rows)}
+        rows += tr.sweep(device="cpu", ranks=2, codec=_CODECS, iterations=60, progress=False, **sizes)  # type: ignore[arg-type]
+    if dist.is_initialized() and dist.get_rank():
+        return
+    print(f"2 processes, bf16, measured on {rows[0]['hardware']}\n{rows[0]['versions']}")
+    for peer in sorted((row for row in rows if not row["codec"]), key=lambda row: row["implementation"]):
+        ours = [row for row in rows if row["size_bytes"] == peer["size_bytes"] and row["codec"]]
+        ratios = "   ".join(f"{row['codec']} {peer['time_us'] / row['time_us']:5.2f}x" for row in ours)
+        print(f"{format_bytes(peer['size_bytes']):>8}: {peer['implementation']:<6}{peer['time_us']:8.1f} us   {ratios}")
+
+
+def as_mpi_rank(store: str, out: str | None) -> None:
+    from mpi4py import MPI
+
+    dist.init_process_group("gloo", f"file://{store}", rank=MPI.COMM_WORLD.rank, world_size=MPI.COMM_WORLD.size)
+    against_peers(out)
+    dist.destroy_process_group()
+
+
+def python_time(comm: tr.Communicator) -> Iterator[str]:
+    """A whole call, except that the C function which runs the kernel returns at once."""
+    x = torch.randn(8192).bfloat16()
+    out, returns_zero = torch.empty_like(x), ctypes.CDLL(None).sched_get_priority_min
+    with mock.patch.object(executable._runtime(), "tr_start", lambda *words: returns_zero(os.SCHED_OTHER, *words)):
+        calls = [
+            Timed(lambda: comm.all_reduce(x, out=out, config=_INT8)),
+            Timed(lambda: comm.all_reduce(x, config=_INT8)),
+        ]
+        given, new = time_in_turn(comm, calls, x.nbytes, iterations=500, warmup=50)
+    yield f"Python in a warm call: {given.median_us:.1f} us with out=, and {new.median_us:.1f} us with a new output"
 
 
 def scaling(comm: tr.Communicator) -> Iterator[str]:
@@ -58,8 +97,29 @@ def first_call(comm: tr.Communicator) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", help="where to save the rows of the comparison")
-    against_baseline(parser.parse_args().out)
-    print("", *on_processes(scaling, 2, "cpu"), "", sep="\n")
+    parser.add_argument("--mpi-store", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.mpi_store:
+        as_mpi_rank(options.mpi_store, options.out)
+        return
+    if options.out and Path(options.out).exists():
+        sys.exit(f"{options.out} exists: choose another name")
+    mpiexec = shutil.which("mpiexec.gforker", path=f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}")
+    if mpiexec and importlib.util.find_spec("mpi4py"):
+        threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                sys.executable,
+                __file__,
+                "--mpi-store",
+                f"{folder}/store",
+                *["--out", options.out] * bool(options.out),
+            ]
+            environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": threads, **os.environ}
+            subprocess.run([mpiexec, "-n", "2", *command], env=environment, check=True)
+    else:
+        against_peers(options.out)
+    print("", *on_processes(python_time, 2, "cpu"), "", *on_processes(scaling, 2, "cpu"), "", sep="\n")
     for ranks in (2, 8):
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
             print(*on_processes(first_call, ranks, "cpu"))

@@ -16,33 +16,33 @@ _SECOND_MIX = tl.constexpr(0x297A2D39)
 @triton.jit
 def rotate(values: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
     if WIRE.ROTATED:
-        values = _butterflies(_flip_signs(values, WIRE), WIRE)
+        values = _butterflies(values * _signs(WIRE, 1.0), WIRE)
     return values
 
 
 @triton.jit
 def unrotate(values: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
     if WIRE.ROTATED:
-        values = _flip_signs(_butterflies(values, WIRE) * (1.0 / WIRE.GROUP), WIRE)
+        values = _butterflies(values, WIRE) * _signs(WIRE, 1.0 / WIRE.GROUP)
     return values
 
 
 @triton.jit
-def _flip_signs(values: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
+def _signs(WIRE: tl.constexpr, MAGNITUDE: tl.constexpr) -> tl.tensor:
     mixed = (tl.arange(0, WIRE.GROUP) + 1).to(tl.uint32) * _FIRST_MIX
-    signs = ((mixed ^ (mixed >> 15)) * _SECOND_MIX) >> 31 << 31
-    return (values.to(tl.uint32, bitcast=True) ^ signs[None, :]).to(tl.float32, bitcast=True)
+    is_negative = ((mixed ^ (mixed >> 15)) * _SECOND_MIX) >> 31 != 0
+    return tl.where(is_negative, -MAGNITUDE, MAGNITUDE)[None, :]
 
 
 @triton.jit
 def _butterflies(values: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
-    is_first = tl.arange(0, 2)[None, :, None] == 0
+    signs = tl.where(tl.arange(0, 2)[None, :, None] == 0, 1.0, -1.0)
     for level in tl.static_range(tl.constexpr(WIRE.GROUP_LOG2)):
         values = tl.reshape(values, (WIRE.TILE >> (level + 1), 2, 1 << level))
         # On a GPU this finds each value's partner with a shuffle at most. A split would go through shared memory.
         bits = values.to(tl.int32, bitcast=True)
         partner = (bits ^ tl.xor_sum(bits, 1, keep_dims=True)).to(tl.float32, bitcast=True)
-        values = tl.where(is_first, values + partner, partner - values)
+        values = tl.fma(values, signs, partner)  # The product is exact, so this rounds as a plain sum does.
     return tl.reshape(values, (WIRE.ROWS, WIRE.GROUP))
 
 

@@ -168,7 +168,10 @@ class Communicator(Endpoint):
     ) -> Bound:
         shape = self._output_shape(name, x)
         if out is None:
-            target = x.new_empty(shape)
+            # Of the two, the first is quicker.
+            target = (
+                torch.empty_like(x, memory_format=torch.contiguous_format) if shape == x.shape else x.new_empty(shape)
+            )
         else:
             require_output(target := out, x, shape)
         kernel = None if feedback is None else self._calls.with_feedback(x, op, config, feedback, self.rank)

@@ -36,7 +36,7 @@ class Link:
         self._rank = team.rank % resources.world_size  # A link may span just one island of the team.
         self.addresses = torch.tensor([workspace.data_ptr() for workspace in memory.workspaces], device=device)
         self.status = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-        self._status = self.status.numpy()
+        self._status = self.status.numpy().data  # Its items are plain integers, which are quick to read.
         self._error: CommError | None = None
         self._beats = 0
         self._failed_at = 0.0

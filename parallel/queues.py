@@ -99,12 +99,16 @@ class CudaQueue:
         self._last: torch.cuda.Stream | None = None
 
     def run(self, action: Callable[[], None]) -> None:
-        stream = torch.cuda.current_stream(self._device)
+        # Making a stream's object costs more than the rest of a call, and the stream seldom changes.
+        if self._last is None or self._last.cuda_stream != torch._C._cuda_getCurrentRawStream(self._device.index):
+            self._follow(torch.cuda.current_stream(self._device))
+        action()
+
+    def _follow(self, stream: torch.cuda.Stream) -> None:
         # A capture may not depend on work outside it, nor the reverse. Ordering a replay is the caller's job.
-        if self._last is not None and self._last != stream and _is_capturing(self._last) == _is_capturing(stream):
+        if self._last is not None and _is_capturing(self._last) == _is_capturing(stream):
             stream.wait_stream(self._last)
         self._last = stream
-        action()
 
     def submit(self, action: Callable[[], None], result: Any, tensors: Sequence[torch.Tensor]) -> Work:
         self._side.wait_stream(torch.cuda.current_stream(self._device))

@@ -56,5 +56,9 @@ class GpuExecutable:
         while_waiting: Callable[[], None] | None = None,
     ) -> None:
         """Enqueues the kernel on the device's current stream. The last two arguments concern only the CPU."""
+        run = self._compiled[grid[0] // self._cluster_size, grid[1], grid[2]]
+        if torch.cuda.current_device() == self._device.index:  # Switching costs microseconds even then.
+            run(*args)
+            return
         with torch.cuda.device(self._device):
-            self._compiled[grid[0] // self._cluster_size, grid[1], grid[2]](*args)
+            run(*args)

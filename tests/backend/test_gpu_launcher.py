@@ -37,6 +37,7 @@ def launch_through_the_stand_in():
     driver = CudaDriver()
     driver.get_current_device, driver.get_current_stream = lambda: 0, lambda index: 0
     driver.get_device_capability = torch.cuda.get_device_capability = lambda device: (9, 0)
+    torch.cuda.current_device = lambda: 0
     torch.cuda.device = lambda device: contextlib.nullcontext()
     triton.runtime.driver.set_active(driver)
     plan._DEFAULTS["cpu"] = plan._DEFAULTS["cuda"]

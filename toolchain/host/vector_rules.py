@@ -34,6 +34,8 @@ def vector_rule(op: Op) -> Rule | None:
         return None
     if "i1" in elements and op.name not in _TAKES_BOOLEANS:
         return None
+    if op.name == "math.fma" and elements[0] != "f32":
+        return None  # It would round twice.
     if op.name in ("arith.sitofp", "arith.uitofp") and elements[0] == "i32":
         # Rounding twice would be wrong, and the machine converts only signed integers.
         return _RULES[op.name] if (op.name, elements[1]) == ("arith.sitofp", "f32") else None
@@ -110,6 +112,7 @@ _RULES: dict[str, Rule] = {
     "arith.mulf": _float("{0} * {1}"),
     "arith.divf": _float("{0} / {1}"),
     "tt.precise_divf": _float("{0} / {1}"),
+    "math.fma": _float("fused_multiply_add({0}, {1}, {2})"),
     "arith.negf": _float("-{0}"),
     "math.absf": _float("(floats)((lanes){0} & 0x7fffffff)"),
     "arith.cmpf": _compare_floats,

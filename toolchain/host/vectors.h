@@ -74,6 +74,15 @@ EXTREME(min_signed, pminsd, ints, <)
 EXTREME(max_unsigned, pmaxud, lanes, >)
 EXTREME(min_unsigned, pminud, lanes, <)
 
+INLINE floats fused_multiply_add(floats a, floats b, floats c) {
+#if defined(__FMA__) && !defined(__clang__) && !defined(PORTABLE_LANES)
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+  for (int lane = 0; lane < 8; lane++) c[lane] = fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#endif
+}
+
 INLINE lanes is_nan(floats x) { return (lanes)(x != x); }
 
 INLINE floats lanes_from_bf16(lanes x) { return (floats)(x << 16); }
