@@ -127,7 +127,11 @@ def _search_size(comm: Communicator, job: TuneJob, workload: Workload, untuned: 
 
     # The least of many noisy times is too low, so the winners are timed afresh, and beside each other.
     final, rows = timings(winners + untuned), []
-    for config, timing, before in zip(winners, final, final[len(winners) :], strict=False):
+    for winner, default, after, before in zip(winners, untuned, final, final[len(winners) :], strict=False):
+        config = fewest_sms_near_the_best(
+            [winner, comm.explain(x, default).config], [after.median_us, before.median_us]
+        )
+        timing = after if config is winner else before
         cells = {name: getattr(config, name) for name in CONFIG_COLUMNS} | timing.cells()
         cells["ranks_per_numa"] = config.ranks_per_numa if config.algorithm == "hierarchical" else None
         cells["requested_ranks_per_numa"] = cells["ranks_per_numa"]

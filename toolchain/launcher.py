@@ -80,7 +80,12 @@ def launch(
     require_kernel(kernel)
     sizes, loader = full_grid(grid), replacement_loader.get()
     # Binding and specializing cost more than a small kernel, so a launch like an earlier one skips them.
-    key = None if kwargs or loader else (id(kernel), num_warps, maxnreg, *map(_likeness, args, kernel.params))
+    may_change = kernel.__module__ == "__main__"  # A notebook may have redefined what it calls.
+    key = (
+        None
+        if kwargs or loader or may_change
+        else (id(kernel), num_warps, maxnreg, *map(_likeness, args, kernel.params))
+    )
     if len(args) != len(kernel.params) or (executable := _recent.get(key, (None, None))[1]) is None:
         args = bind(kernel, args, kwargs)
         executable = load(specialize(kernel, args, num_warps, maxnreg), device_of(args))

@@ -29,9 +29,21 @@ class _Source(ASTSource):
             return super().make_ir(*args)
 
 
-def source_digest(function: JITFunction) -> str:
+def source_digest(function: JITFunction, callers: tuple[int, ...] = ()) -> str:
     """Changes with the source of a jit function and of all that it calls."""
     with _parser_lock:
+        if function.__module__ == "__main__":
+            # Triton keeps a function's digest for good, but a notebook may redefine what the function uses.
+            callers = (*callers, id(function))
+            named = [function.fn.__globals__.get(name) for name in function.fn.__code__.co_names]
+            used = [repr(each) for each in named if isinstance(each, tl.constexpr)]
+            used += [
+                source_digest(each, callers)
+                for each in named
+                if isinstance(each, JITFunction) and id(each) not in callers
+            ]
+            if vars(function).setdefault("_used", used) != used:
+                function._used, function.hash, function.used_global_vals = used, None, {}
         return function.cache_key
 
 
@@ -58,6 +70,7 @@ class Specialization:
     num_warps: int
     debug: bool
     maxnreg: int | None
+    digests: tuple[str, ...]  # Of the functions' sources.
 
     def source(self) -> ASTSource:
         signature = dict(zip(self.kernel.arg_names, self.types, strict=True))
@@ -139,11 +152,10 @@ def specialize(
         return mangle_type(value)
 
     types = describe(tuple(args), ())
-    for function in (kernel, *(value for _, value in constants if isinstance(value, JITFunction))):
-        source_digest(function)  # Triton keeps it, so that hashing the result needs no parser.
-    return Specialization(
-        kernel, types, tuple(constants), tuple(aligned), num_warps, debug or bool(kernel.debug), maxnreg
-    )
+    # Triton keeps the digests, so hashing the result needs no parser.
+    digests = tuple(map(source_digest, (kernel, *(value for _, value in constants if isinstance(value, JITFunction)))))
+    debug = debug or bool(kernel.debug)
+    return Specialization(kernel, types, tuple(constants), tuple(aligned), num_warps, debug, maxnreg, digests)
 
 
 def leaves(nested: Sequence[Any]) -> Iterator[Any]:

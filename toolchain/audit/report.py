@@ -33,6 +33,7 @@ class KernelAudit:
     access_widths: dict[int, int]  # Plain global loads and stores, by their bytes per thread.
     hot_loops: list[HotLoop]
     violations: list[Violation]
+    layout_conversions: int = 0  # In Triton's GPU IR. Most go through shared memory, between two barriers.
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,4 +96,5 @@ def _audit(name: str, specialization: Specialization, architecture: int) -> Kern
         access_widths=dict(Counter(instruction.width for instruction in ptx if instruction.is_plain)),
         hot_loops=hot_loops(code.instructions, payload_by_line(evidence)),
         violations=violations(evidence),
+        layout_conversions=compiled.asm["ttgir"].count("ttg.convert_layout"),
     )
