@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..toolchain.intrinsics import load_in_place, store_in_place
+
 
 @triton.jit
 def packet_at(packets_ptr: tl.tensor, index: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
@@ -23,7 +25,7 @@ def store_packet(packet_ptr: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIR
         if WIRE.BITS == 6:
             _store_plane(packet_ptr + WIRE.TILE // 2, codes >> 4, 2, WIRE)
     if WIRE.SCALE_DTYPE is not None:
-        tl.store(_scale_pointers(packet_ptr, WIRE), scales)
+        store_in_place(_scale_pointers(packet_ptr, WIRE), scales)
 
 
 @triton.jit
@@ -36,7 +38,7 @@ def load_packet(packet_ptr: tl.tensor, WIRE: tl.constexpr) -> tuple[tl.tensor, t
         if WIRE.BITS == 6:
             codes |= _load_plane(packet_ptr + WIRE.TILE // 2, 2, WIRE) << 4
     if WIRE.SCALE_DTYPE is not None:
-        scales = tl.load(_scale_pointers(packet_ptr, WIRE))
+        scales = load_in_place(_scale_pointers(packet_ptr, WIRE))
     else:
         scales = tl.full((WIRE.ROWS,), 1.0, tl.float32)
     return codes, scales

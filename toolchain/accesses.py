@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from .intrinsics import LOAD_ASM, STORE_ASM
+from .intrinsics import LOAD_ASM, PLAIN_LOAD_ASM, PLAIN_STORE_ASM, STORE_ASM
 from .ir import Module, Op, Value
 
 BARRIERS = ("gpu.barrier", "ttg.barrier")
@@ -18,6 +18,12 @@ _ASSEMBLY = {
     for scope in _SCOPES.values()
 }
 
+_PLAIN_ASSEMBLY = {
+    template.format(bits=bits): (kind, f"i{bits}")
+    for kind, template in (("load", PLAIN_LOAD_ASM), ("store", PLAIN_STORE_ASM))
+    for bits in (8, 16, 32)
+}
+
 
 @dataclass(frozen=True)
 class Access:
@@ -29,6 +35,7 @@ class Access:
     expected: Value | None = None
     order: str | None = None  # None for a plain access.
     scope: str | None = None
+    in_place: bool = False  # Whether several threads may make it for one element, however large the tile.
 
     @property
     def reads(self) -> bool:
@@ -54,6 +61,8 @@ class Access:
 def access_of(op: Op) -> Access | None:
     """What `op` does to memory, or None if it does nothing."""
     if op.name == "tt.elementwise_inline_asm":
+        if plain := _PLAIN_ASSEMBLY.get(op.string("asm_string")):
+            return Access(*plain, op.operands[0], value=op.operands[1] if plain[0] == "store" else None, in_place=True)
         if (known := _ASSEMBLY.get(op.string("asm_string"))) is None:
             return None
         kind, order, scope = known

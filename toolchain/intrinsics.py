@@ -1,4 +1,4 @@
-"""The few things that a signalling kernel needs and Triton's language lacks. The CPU backend implements them too.
+"""The few things that our kernels need and Triton's language lacks. The CPU backend implements them too.
 
 Triton's vector atomics are read-modify-write operations, which PCIe may not carry between peers. So ordered loads and
 stores are inline assembly. Triton runs assembly in every thread that holds a copy of an element: index these with
@@ -12,6 +12,9 @@ import triton.language as tl
 
 LOAD_ASM = "{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b64 $0, 0; @p ld.{order}.{scope}.global.b64 $0, [$1]; }}"
 STORE_ASM = "{{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.{order}.{scope}.global.b64 [$1], $2; mov.b32 $0, 0; }}"
+# Plain accesses to one element, with the value in a 32-bit register whatever its width.
+PLAIN_LOAD_ASM = "ld.global.u{bits} $0, [$1];"
+PLAIN_STORE_ASM = "{{ st.global.u{bits} [$1], $2; mov.b32 $0, 0; }}"
 CLOCK_ASM = "mov.u64 $0, %globaltimer;"
 
 _LOAD_ACQUIRE = tl.constexpr(LOAD_ASM.format(order="acquire", scope="sys"))
@@ -31,6 +34,36 @@ def store_release(word_ptr: tl.tensor, value: tl.tensor, mask: tl.tensor) -> Non
     """Stores int64 words with release order at system scope."""
     operands = [word_ptr.to(tl.int64), tl.cast(value, tl.int64), mask.to(tl.int32)]
     tl.inline_asm_elementwise(_STORE_RELEASE, "=r,l,l,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@tl.core.builtin
+def load_in_place(pointers: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """Like `tl.load`, but each thread loads the elements that it will use, even if others load the same ones.
+
+    Triton would give each element to one thread, and pass them round through shared memory, between two barriers.
+    """
+    dtype, word = _element_and_word(pointers)
+    address = _semantic.cast(pointers, tl.int64)
+    template = PLAIN_LOAD_ASM.format(bits=word.primitive_bitwidth)
+    bits = tl.inline_asm_elementwise(template, "=r,l", [address], tl.uint32, False, 1, _semantic=_semantic)
+    return _semantic.bitcast(_semantic.cast(bits, word), dtype)
+
+
+@tl.core.builtin
+def store_in_place(pointers: tl.tensor, values: tl.tensor, _semantic: Any = None) -> None:
+    """Like `tl.store`, but every thread that holds an element stores it. For values that are few, such as scales."""
+    dtype, word = _element_and_word(pointers)
+    bits = _semantic.cast(_semantic.bitcast(_semantic.cast(values, dtype), word), tl.uint32)
+    template, operands = (
+        PLAIN_STORE_ASM.format(bits=word.primitive_bitwidth),
+        [_semantic.cast(pointers, tl.int64), bits],
+    )
+    tl.inline_asm_elementwise(template, "=r,l,r", operands, tl.int32, False, 1, _semantic=_semantic)
+
+
+def _element_and_word(pointers: tl.tensor) -> tuple[tl.dtype, tl.dtype]:
+    dtype = pointers.dtype.element_ty
+    return dtype, tl.core.get_int_dtype(dtype.primitive_bitwidth, signed=False)
 
 
 @triton.jit

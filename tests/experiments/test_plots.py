@@ -37,7 +37,7 @@ def test_curves_have_their_spread_hardware_and_source():
     (axes,) = figure.axes
     assert curves(axes) == {"int8": [1, 4], "gloo": [1, 4]}
     assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {0.5, 2, 8}
-    assert "Modelled on a $5 box" in figure.get_supxlabel()
+    assert "Modelled for a $5 box" in figure.get_supxlabel()
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 

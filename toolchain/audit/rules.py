@@ -49,7 +49,9 @@ class Evidence:
         plain = [
             (op, access)
             for op, access in self.accesses()
-            if not access.is_atomic and op not in tails and not (access.mask and access.element == "i64")
+            if not (access.is_atomic or access.in_place)
+            and op not in tails
+            and not (access.mask and access.element == "i64")
         ]
         largest = max((access.address.type.size for _, access in plain), default=0)
         smallest = max(2, min(largest, self.threads + 1))

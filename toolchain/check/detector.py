@@ -46,7 +46,8 @@ class Detector:
         active = addresses[addresses >= 0]
         if not active.size:
             return
-        timeline, pattern, replicated = actor.timeline, hash((addresses << 1).tobytes()), site.elements < actor.threads
+        timeline, pattern = actor.timeline, hash((addresses << 1).tobytes())
+        replicated = site.in_place or site.elements < actor.threads
         event = Event(site, actor.rank, actor.who, timeline.column, timeline.time, pattern, replicated)
         self._events.append(event)
         for region, runs in self._by_region(actor, event, to_runs(active, site.element_bytes)):

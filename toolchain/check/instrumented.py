@@ -49,6 +49,7 @@ class Site:
     releases: bool = False
     order: str | None = None
     scope: str | None = None
+    in_place: bool = False
 
 
 class _WatchingEmitter(Emitter):
@@ -60,6 +61,7 @@ class _WatchingEmitter(Emitter):
         out, address = self.out, self.tiles[access.address]
         site = Site(access.kind, op.stack, address.type.size, byte_width(access.element), access.reads, access.writes)
         site = replace(site, acquires=access.acquires, releases=access.releases, order=access.order, scope=access.scope)
+        site = replace(site, in_place=access.in_place)
         with out.block():
             addresses = out.declare(Type("i64", address.type.shape))
             with out.loops(address.type.shape) as index:

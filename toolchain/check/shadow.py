@@ -45,7 +45,7 @@ class Event:
     column: int
     time: int
     pattern: int  # Equal for accesses that give each element the same address.
-    replicated: bool  # Whether several threads hold each element, because there are fewer elements than threads.
+    replicated: bool  # Whether several threads hold each element, as when there are fewer elements than threads.
 
     def __str__(self) -> str:
         site = self.site

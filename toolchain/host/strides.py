@@ -40,6 +40,8 @@ def strides_of(op: Op, operands: Sequence[Tile]) -> Strides | None:
 
 def contiguous_run(address: Tile) -> int:
     """How many consecutive elements are sure to be neighbours in memory."""
+    if not address.type.pointee:
+        return 1
     run, width = 1, byte_width(address.type.pointee)
     for size, stride in zip(reversed(address.type.shape), reversed(address.strides or ()), strict=False):
         if size > 1 and stride != run * width:
