@@ -38,6 +38,17 @@ def steps(device: str, folder: Path) -> dict[str, list[str]]:
         ],
         "Stages beside a device copy": [str(_ROOT / "experiments" / "stages.py"), "--device", device],
         "Message size": [*sweep, "size", "--out", str(folder / "size.csv")],
+        "Overlap": [
+            *command,
+            "sweep",
+            "overlap",
+            "--device",
+            device,
+            "--gemm",
+            "fc1_fprop,fc2_fprop",
+            "--out",
+            str(folder / "overlap.csv"),
+        ],
         "Chunk size by SM count": [*sweep, "sm", *grid, "--out", str(folder / "chunk_by_sm.csv")],
     }
 
