@@ -88,7 +88,7 @@ def _cases(table: ShardingConfigs) -> Iterator[tuple[str, Callable[..., Any], li
     for row in table.self_attn_refs:
         for kind in table.self_attn_mask_types:
             bias = [] if row[3] == "none" else [random(".h..", 1, size, rows, rows)]
-            op = functools.partial(_attention, bias_type=row[3])
+            op = functools.partial(_attention, bias_type=str(row[3]))
             yield f"self-attention, bias {row[3]}, mask {kind}", op, [*qkv(rows), mask(kind, rows), *bias], row
     for row in table.cross_attn_refs:
         for kind in table.cross_attn_mask_types:
@@ -118,7 +118,7 @@ def _compare(
 ) -> tuple[dict[str, int], int, float]:
     split = {"dp": "b", "tp": "q" if sharding.name.endswith("ROW") else "h"}
 
-    def distributed(operand: _Operand) -> DTensor:
+    def distributed(operand: _Operand) -> torch.Tensor:
         dims = [operand.axes.find(split[name]) for name in mesh.mesh_dim_names or ()]
         placements = [Replicate() if dim < 0 else Shard(dim) for dim in dims]
         sharded = distribute_tensor(operand.values.detach(), mesh, placements, src_data_rank=None)

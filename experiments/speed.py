@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 import thinreduce as tr
+from thinreduce.configs.results import Row
 from thinreduce.configs.units import format_bytes
 from thinreduce.experiments.processes import on_processes
 from thinreduce.experiments.timer import Timed, time_in_turn
@@ -34,7 +35,7 @@ _SIZES = (16 << 10, 1 << 20, 16 << 20)
 
 def against_peers(out: str | None) -> None:
     """Joins the ranks that there are, or else starts two."""
-    rows = []
+    rows: list[Row] = []
     for size in _SIZES:
         sizes = {"min_bytes": size, "max_bytes": size, "out": out, "append": bool(out and rows)}
         rows += tr.sweep(device="cpu", ranks=2, codec=_CODECS, iterations=60, progress=False, **sizes)  # type: ignore[arg-type]

@@ -69,7 +69,7 @@ def tune(
     codecs, element = tuple(as_list("codec", [*as_list("codec", codec), "none"])), parse_dtype(dtype)
     chunks = None if chunk_bytes is None else list(map(parse_bytes, as_list("chunk_bytes", chunk_bytes)))
     sms = None if num_sm is None else as_list("num_sm", num_sm)
-    for name, chunk, programs in itertools.product(codecs, chunks or [None], sms or [None]):
+    for name, chunk, programs in itertools.product(codecs, _or_open(chunks), _or_open(sms)):
         if not replace(config, codec=name, chunk_bytes=chunk, num_sm=programs)._is_portable or name == "auto":
             raise ValueError("a table holds only the built-in codecs and algorithms, by name")
     if is_first_rank() and os.path.exists(table):
@@ -152,7 +152,7 @@ def _candidates(comm: Communicator, job: TuneJob, x: torch.Tensor, untuned: Comm
     algorithms = ["hierarchical"] if first.algorithm == "hierarchical" else ["two_shot", "one_shot"]
     most = resources.max_sm if x.is_cuda else 2 * resources.default_sm
     # Chunks beyond the message's size all act alike.
-    chunks = job.chunks or [size for size in _CHUNKS[resources.transport] if size < 2 * x.nbytes] or [None]  # type: ignore[list-item]
+    chunks = _or_open(job.chunks or [size for size in _CHUNKS[resources.transport] if size < 2 * x.nbytes])
     found = [first]
     for algorithm, chunk, programs in itertools.product(
         algorithms, chunks, job.sms or [each for each in _SMS if each <= most]
@@ -164,6 +164,10 @@ def _candidates(comm: Communicator, job: TuneJob, x: torch.Tensor, untuned: Comm
         except ValueError:
             continue  # It does not fit the workspace that communicators have by default.
     return list(dict.fromkeys(found))
+
+
+def _or_open(values: Sequence[int] | None) -> Sequence[int | None]:
+    return values or [None]
 
 
 def advice_on_islands(rows: Sequence[Row]) -> list[str]:

@@ -45,7 +45,8 @@ def against_flashinfer() -> tuple[Pairs, Pairs]:
 
 def _fit_timings(path: Path) -> Pairs:
     """Prints each curve. Returns every second size, as a fit to the others alone gives it."""
-    series, held_out = defaultdict(list), []
+    series = defaultdict(list)
+    held_out: Pairs = []
     for row in csv.DictReader(path.read_text().splitlines()):
         if row["system"] in SYSTEMS:
             series[row["system"], int(row["gpus"])].append((int(row["bytes"]), float(row["time_us"])))

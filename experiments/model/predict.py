@@ -75,9 +75,8 @@ def _with_changes(system: System, machine_size: int | None, gbps: float | None, 
         require_positive_int("ranks_per_machine", machine_size)
         if machine_size > (most := 16 if system.nccl else 1):
             raise ValueError(f"ranks_per_machine must be at most {most} on this system, not {machine_size}")
-    return replace(
-        system, **{name: value for name, value in (changes | {"machine_size": machine_size}).items() if value}
-    )
+    changes["machine_size"] = machine_size
+    return replace(system, **{name: value for name, value in changes.items() if value})
 
 
 def _rows(system: System, ranks: int, size: int, dtype: torch.dtype, configs: list[CommConfig]) -> list[Row]:

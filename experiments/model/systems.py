@@ -115,4 +115,4 @@ def system_from_log(path: PathLike, base: System | None) -> tuple[System, int]:
     latency = max(curve.latency_us - inside_us, 1) / (2 * math.ceil(math.log2(machines)))
     share = bus_bytes(1 / size, machines) / bus_bytes(1, ranks)
     changes = {"network_gbps": curve.bulk_gbps * share, "network_latency_us": latency}
-    return replace(base, name=name, machine_size=size, **changes), ranks  # type: ignore[arg-type]
+    return replace(base, name=name, machine_size=size, **changes), ranks

@@ -91,7 +91,8 @@ def _shard(
     # Only the model's own output changes dtype. An inner module's would meet parameters of another.
     policy = MixedPrecisionPolicy(param, reduce, None if name else output, plan.cast_forward_inputs)
     left_whole = {each for other in ignored for each in planning.modules[other].parameters()}
-    fully_shard(module, mesh=layout.axis(shards), ignored_params=left_whole, **{"mp_policy": policy} | keywords)
+    keywords = {"mp_policy": policy, **keywords}
+    fully_shard(module, mesh=layout.axis(shards), ignored_params=left_whole, **keywords)
     if hasattr(module, "set_reduce_scatter_unused_params"):
         # Otherwise ranks that used different parameters would add one's gradient to another's.
         module.set_reduce_scatter_unused_params(True, recurse=False)

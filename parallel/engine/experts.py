@@ -117,12 +117,10 @@ def _dispatch(
 ) -> torch.Tensor:
     """With several chunks of tokens, one chunk's exchanges run beside another's matmuls."""
     ranks, own, top_k = group.size(), len(next(module.parameters())), choices.shape[-1]
-    rows, choices = (
-        tokens.reshape(-1, tokens.shape[-1]).tensor_split(chunks),
-        choices.reshape(-1, top_k).tensor_split(chunks),
-    )
-    orders = [part.flatten().argsort(stable=True) for part in choices]
-    counts = torch.stack([part.flatten().bincount(minlength=ranks * own).view(ranks, own) for part in choices], 1)
+    rows = tokens.reshape(-1, tokens.shape[-1]).tensor_split(chunks)
+    wanted = [part.flatten() for part in choices.reshape(-1, top_k).tensor_split(chunks)]
+    orders = [part.argsort(stable=True) for part in wanted]
+    counts = torch.stack([part.bincount(minlength=ranks * own).view(ranks, own) for part in wanted], 1)
     incoming = wait_for(start_all_to_all(counts, group))  # Both are [ranks, chunks, experts of a rank].
     sent, received = counts.sum(2).T.tolist(), incoming.sum(2).T.tolist()
 

@@ -14,7 +14,7 @@ def name_flips(module: Module) -> None:
     for op in (op for block in blocks for op in block.ops if op.name == "arith.xori"):
         for value, other in (op.operands, op.operands[::-1]):
             chain = _made_by(other, "tt.broadcast", "tt.expand_dims", "tt.reduce")
-            if chain and _sums_pairs(*chain[1:], value) and all(uses[each.result] == 1 for each in chain):
+            if chain and _sums_pairs(chain[1], chain[2], value) and all(uses[each.result] == 1 for each in chain):
                 op.name, op.operands, op.attributes = "flip", [value], {"axis": chain[-1].attributes["axis"]}
                 unused.update(chain)
                 break

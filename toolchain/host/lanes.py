@@ -55,7 +55,7 @@ class Lanes(NamedTuple):
         overlaps = any(source is not None and self.fixed[lane] >> bit & 1 for bit, source in enumerate(self.sources))
         return f"(({' + '.join(terms) or 0}) {'^' if overlaps else '+'} {self.fixed[lane]})"
 
-    def index(self, shape: Sequence[int], lane: int = 0) -> tuple[str, ...]:
+    def indices(self, shape: Sequence[int], lane: int = 0) -> tuple[str, ...]:
         return tuple(self.through(bits).position(lane) for bits in axis_bits(shape))
 
 

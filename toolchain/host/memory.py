@@ -73,7 +73,7 @@ def _store_vectors(out: VectorWriter, address: Tile, values: Tile, streams: list
 
     def address_of(lanes: Lanes) -> str:
         start = lanes._replace(fixed=(lanes.fixed[0] // run * run,) * LANES)
-        return f"{out.element(address, start.index(address.type.shape))} + {lanes.fixed[0] % run * width}"
+        return f"{out.element(address, start.indices(address.type.shape))} + {lanes.fixed[0] % run * width}"
 
     with out.blocks(size) as block:
         for start, length in streams:

@@ -66,7 +66,7 @@ def _reduce_rows(out: VectorWriter, source: Tile, result: Tile, combine: Callabl
     with out.blocks(source.type.size) as block:
         for at in range(0, len(block), together):
             total = functools.reduce(combine, [out.vector(source, lanes) for lanes in block[at : at + together]])
-            row = f"{partial} + {block[at].index((result.type.size, length))[0]} * {LANES}"
+            row = f"{partial} + {block[at].indices((result.type.size, length))[0]} * {LANES}"
             if blocks > 1:
                 merged = combine(f"load_u32({row})", total)
                 total = f"{block[0].counter} % {blocks} ? {merged} : {total}"

@@ -68,7 +68,7 @@ class VectorWriter(Writer):
             code = f"load_{kind}({tile.storage} + {lanes.position()})"
             return self._kept(extended(f"-{code}", element, extension) if element == "i1" else code)
         # One element at a time, which as a rule is the same one.
-        indices = [lanes.index(tile.type.shape, lane) for lane in range(LANES)]
+        indices = [lanes.indices(tile.type.shape, lane) for lane in range(LANES)]
         words = [f"{'-' * (element == 'i1')}(u32){to_bits(self.element(tile, index), element)}" for index in indices]
         return self._kept(extended(f"(lanes){{{', '.join(words)}}}", element, extension))
 
