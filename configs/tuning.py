@@ -11,6 +11,7 @@ from .comm import ALGORITHM_NAMES, CommConfig
 from .files import FilePath, errors_in, read_document, require_mapping, write_document
 
 FORMAT_VERSION = 1
+_FARTHEST_RATIO, _BOUND_BY_BANDWIDTH = 4, 16 << 20
 
 
 class Machine(NamedTuple):
@@ -67,7 +68,13 @@ def merge_into_table(path: FilePath, machine: Machine, settings: Iterable[Tuned]
 
 
 def nearest(settings: Sequence[Tuned], size_bytes: int) -> Tuned | None:
-    return min(settings, key=lambda each: abs(math.log(each.size_bytes / max(size_bytes, 1))), default=None)
+    """None if all are far off. What is bound by bandwidth stands for every larger size too."""
+    found = min(settings, key=lambda each: abs(math.log(each.size_bytes / max(size_bytes, 1))), default=None)
+    if found is None or size_bytes * _FARTHEST_RATIO < found.size_bytes:
+        return None
+    return (
+        found if size_bytes <= found.size_bytes * _FARTHEST_RATIO or found.size_bytes >= _BOUND_BY_BANDWIDTH else None
+    )
 
 
 def _read_machine(data: Any) -> tuple[Machine, list[Tuned]]:

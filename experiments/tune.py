@@ -82,6 +82,8 @@ def tune(
         for size in message_sizes("size", place.type, min_bytes, max_bytes, factor, None)
         if size >= element.itemsize
     ]
+    if not sizes:
+        raise ValueError(f"max_bytes={max_bytes} is less than one element")
     job = TuneJob(config, codecs, tuple(sizes), element, chunks, sms, iterations, warmup)
 
     def save(rows: list[Row]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,11 +26,11 @@ COLLECTIVE_OF = {
 class GemmCalls(Calls):
     def gemm_plan(self, name: str, shape: torch.Size, dtype: torch.dtype, config: CommConfig | None) -> GemmPlan:
         """`shape` is that of the collective's input."""
-        config, _ = self.resolve(config, shape.numel() * dtype.itemsize, dtype)
+        config, reasons = self.resolve(config, shape.numel() * dtype.itemsize, dtype)
         arguments = config, math.prod(shape[:-1]), shape[-1], dtype, self._resources
-        if name == "all_gather_matmul":
-            return plan_gather_gemm(*arguments)
-        return plan_gemm_reduce(*arguments, COLLECTIVE_OF[name])
+        is_gather = name == "all_gather_matmul"
+        plan = plan_gather_gemm(*arguments) if is_gather else plan_gemm_reduce(*arguments, COLLECTIVE_OF[name])
+        return replace(plan, reasons=(*plan.reasons, *reasons))
 
     def gemm(
         self, name: str, a: torch.Tensor, b: torch.Tensor, config: CommConfig | None, outputs: list[torch.Tensor]

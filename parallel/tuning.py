@@ -26,24 +26,23 @@ class Tuning:
         """Settles `codec="auto"`, and gives the reason."""
         if config.codec != "auto":
             return config, ()
-        exact, quantized = (
-            self._measured(replace(config, codec=each), size_bytes, dtype) for each in ("none", AUTO_QUANTIZER)
-        )
-        if exact and quantized and exact.size_bytes == quantized.size_bytes:
-            pays = (gain := exact.time_us / quantized.time_us) >= _LEAST_GAIN
-            reason = (
-                f"{AUTO_QUANTIZER} was measured at {gain:.2f} times the speed of none, for {exact.size_bytes} bytes"
-            )
+        exact_us = {each.size_bytes: each.time_us for each in self._measured(replace(config, codec="none"), dtype)}
+        both = [
+            each for each in self._measured(replace(config, codec=AUTO_QUANTIZER), dtype) if each.size_bytes in exact_us
+        ]
+        if quantized := nearest(both, size_bytes):
+            pays = (gain := exact_us[quantized.size_bytes] / quantized.time_us) >= _LEAST_GAIN
+            reason = f"{AUTO_QUANTIZER} was measured at {gain:.2f} times none's speed, for {quantized.size_bytes} bytes"
         else:
             pays = self.resources.machines > 1 and size_bytes >= _LEAST_BYTES_BETWEEN_MACHINES
-            reason = "without `thinreduce tune`, auto quantizes only from 1 MiB, and between machines"
+            reason = "where `thinreduce tune` has not measured, auto quantizes only from 1 MiB, and between machines"
         return replace(config, codec=AUTO_QUANTIZER if pays else "none"), (f"codec: {reason}",)
 
     def all_reduce_plan(self, config: CommConfig, numel: int, dtype: torch.dtype) -> Plan:
         """Settings are tuned together, so they apply only where the config leaves all of them open."""
         plan = plan_call(config, numel, dtype, self.resources)
         is_open = config._is_portable and not (config.chunk_bytes or config.num_sm)
-        tuned = self._measured(config, numel * dtype.itemsize, dtype) if is_open else None
+        tuned = nearest(self._measured(config, dtype), numel * dtype.itemsize) if is_open else None
         if tuned is None or config.algorithm not in ("auto", tuned.algorithm):
             return plan
         config = replace(config, algorithm=tuned.algorithm, chunk_bytes=tuned.chunk_bytes, num_sm=tuned.num_sm)
@@ -53,14 +52,14 @@ class Tuning:
             reason = f"not as tuned, because {error}"
         return replace(plan, reasons=(*plan.reasons, f"algorithm, chunk_bytes, num_sm: {reason}"))
 
-    def _measured(self, config: CommConfig, size_bytes: int, dtype: torch.dtype) -> Tuned | None:
-        """The nearest size that was measured with the same codec and the same islands, which decide the bits."""
+    def _measured(self, config: CommConfig, dtype: torch.dtype) -> list[Tuned]:
+        """What was measured with the same codec and the same islands, which decide the bits."""
         if not self.settings:
-            return None
+            return []
         path = plan_call(replace(config, chunk_bytes=None, num_sm=None), 0, dtype, self.resources).config
         wanted = path.codec, path.group_size, path.ranks_per_numa if path.algorithm == "hierarchical" else None
         alike = [each for each in self.settings if (each.codec, each.group_size, each.ranks_per_numa) == wanted]
-        return nearest([each for each in alike if getattr(torch, each.dtype).itemsize == dtype.itemsize], size_bytes)
+        return [each for each in alike if getattr(torch, each.dtype).itemsize == dtype.itemsize]
 
 
 def require_table_choice(tuning: object) -> None:

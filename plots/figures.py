@@ -121,6 +121,8 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
         curves = list(dict.fromkeys([*curves, *[FILE] * is_overlay]))
         own_input = group[0]["input"] not in ("gaussian", None)
         title = describe(group[0], dict.fromkeys([*shown, *["input"] * own_input]))
+        if distinct(group, "source") == ["modelled"] and "source" not in shown:
+            title += ", modelled"
         for column in [y] if y else ["busbw_gbps", *["relative_error"] * own_input]:
             panels.append(_Panel(group, title, column, x, curves))
     return panels

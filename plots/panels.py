@@ -19,10 +19,12 @@ _MOST_MARKERS = 12
 def draw_curves(axes: Axes, rows: Sequence[Row], x: str, y: str, by: Sequence[str], styles: Styles) -> None:
     """One curve per implementation and value of `by`. A baseline that has no `x` is a horizontal line."""
     rows = [row for row in rows if row[y] is not None]
-    for series in split(rows, ["implementation", "codec", *by]):
+    for series in split(rows, ["implementation", "codec", "source", *by]):
         name, variant = name_of_row(series[0]), describe(series[0], by)
         style = styles.of(name, variant, is_baseline=series[0]["codec"] is None)
         label = ", ".join(filter(None, [name, variant]))
+        if len(distinct(rows, "source")) > 1 and series[0]["source"] != "measured":
+            label += f" ({series[0]['source']})"
         points = sorted(split([row for row in series if row[x] is not None], [x]), key=lambda point: point[0][x])
         if points:
             xs, (middle, low, high) = [point[0][x] for point in points], np.transpose([_summary(p, y) for p in points])

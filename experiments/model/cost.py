@@ -34,6 +34,8 @@ def count_machines(system: System, ranks: int) -> int:
 
 def baseline_us(system: System, ranks: int, size_bytes: int) -> float:
     """Between machines it is a tree of machines, and each rank's network link carries its share of the message."""
+    if ranks in system.logged:
+        return float(system.logged[ranks].time_us(bus_bytes(size_bytes, ranks)))
     machines = count_machines(system, ranks)
     inside = ranks // machines
     curve = system.nccl_curve(inside) if inside > 1 else None
@@ -75,7 +77,7 @@ def estimate(system: System, ranks: int, size_bytes: int, dtype: torch.dtype, co
     if not programs:
         # Over a process group the ranks first compare their calls, and then make two exchanges.
         latency_us += baseline_us(system, ranks, 0) + 2 * system.network_latency_us * (machines > 1)
-        stages["host"] = chunks * system.host_us
+        stages["host"] = chunks * (system.host_us + (machines - 1) * system.peer_us)
         if system.device_type == "cpu":
             stages["SMs"] += stages.pop("host")  # One core does both.
     slowest = max(stages, key=stages.__getitem__)

@@ -1,6 +1,7 @@
 """`thinreduce.predict`: would quantizing pay on this system?"""
 
 import math
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,7 @@ def predict(
     config: CommConfig | None = None,
     dtype: torch.dtype | str = "bf16",
     min_bytes: int | str = "16K",
-    max_bytes: int | str = "1G",
+    max_bytes: int | str | None = None,
     factor: int = 4,
     ranks_per_machine: int | None = None,
     network_gbps: float | None = None,
@@ -42,7 +43,7 @@ def predict(
     configs = [replace(config, codec=each) for each in as_list("codec", codec)]
     if not isinstance(config.algorithm, str):
         raise ValueError("the model knows only the built-in algorithms")
-    largest = max(parse_bytes(min_bytes), parse_bytes(max_bytes)) if max_bytes == "1G" else max_bytes
+    largest = max(parse_bytes(min_bytes), 1 << 30) if max_bytes is None else max_bytes
     sizes = [
         size for size in message_sizes("size", "cuda", min_bytes, largest, factor, None) if size >= element.itemsize
     ]
@@ -62,8 +63,11 @@ def _profile(name: str | None, log: PathLike | None) -> tuple[System, int | None
         require_choice("system", name, [key for key, each in SYSTEMS.items() if each.nccl or not log])
     if log:
         return system_from_log(log, SYSTEMS[name] if name else None)
-    own = system_for_gpu(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
-    return SYSTEMS[name] if name else own or SYSTEMS["h100_sxm"], None
+    if name or not torch.cuda.is_available():
+        return SYSTEMS[name or "h100_sxm"], None
+    if (own := system_for_gpu(gpu := torch.cuda.get_device_name())) is None:
+        warnings.warn(f"{gpu} has no profile, so this is for h100_sxm: give an nccl-tests log instead", stacklevel=3)
+    return own or SYSTEMS["h100_sxm"], None
 
 
 def _with_changes(system: System, machine_size: int | None, gbps: float | None, latency_us: float | None) -> System:
@@ -76,7 +80,8 @@ def _with_changes(system: System, machine_size: int | None, gbps: float | None, 
         if machine_size > (most := 16 if system.nccl else 1):
             raise ValueError(f"ranks_per_machine must be at most {most} on this system, not {machine_size}")
     changes["machine_size"] = machine_size
-    return replace(system, **{name: value for name, value in changes.items() if value})
+    changes = {name: value for name, value in changes.items() if value}
+    return replace(system, **changes, logged={}) if changes else system
 
 
 def _rows(system: System, ranks: int, size: int, dtype: torch.dtype, configs: list[CommConfig]) -> list[Row]:

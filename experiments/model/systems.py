@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -25,6 +25,9 @@ class System:
         network_gbps: Per rank.
         island_size: Ranks whose links to each other are faster than the one link to the machine's other ranks.
         host_us: The host's work for one chunk over a process group.
+        peer_us: What each other machine adds to that.
+        fastest_link_gbps: A limit on the bandwidth of our kernels, where `nccl` may come from adding in the switch.
+        logged: NCCL's curve over several machines, by the number of ranks, where a log gave it.
     """
 
     name: str
@@ -37,7 +40,10 @@ class System:
     machine_size: int = 8
     island_size: int | None = None
     host_us: float = 500.0
+    peer_us: float = 4.0
     device_type: str = "cuda"
+    fastest_link_gbps: float = math.inf
+    logged: Mapping[int, Curve] = field(default_factory=dict)
 
     def nccl_curve(self, ranks: int) -> Curve:
         """Latency grows with the steps of a ring. Bandwidth is that of the slowest link that the ranks cross."""
@@ -56,7 +62,7 @@ class System:
     @property
     def link_gbps(self) -> float:
         """From the fewest ranks, since with more NCCL may add inside the switch, which our kernels cannot."""
-        return self.nccl[min(self.nccl)].bulk_gbps
+        return min(self.nccl[min(self.nccl)].bulk_gbps, self.fastest_link_gbps)
 
     @property
     def between_islands_gbps(self) -> float:
@@ -85,10 +91,18 @@ SYSTEMS = {
     "cpu_1gbit": System("CPU core", {}, 0, 8, math.inf, 0.125, 100, machine_size=1, device_type="cpu"),
 }
 _FALLBACK = "h100_sxm"
+# The same chip on PCIe, or with an NVLink bridge, is another system.
+_GPU_NAMES = {
+    "a100_sxm": r"\bA100-SXM",
+    "h100_sxm": r"\bH100 80GB HBM3",
+    "h200_sxm": r"\bH200\b(?! NVL)",
+    "b200_sxm": r"\bB200\b",
+    "rtx_pro_6000_server": r"\bRTX PRO 6000\b",
+}
 
 
 def system_for_gpu(name: str) -> System | None:
-    return next((each for each in SYSTEMS.values() if re.split("[ -]", each.name)[0] in name), None)
+    return next((SYSTEMS[key] for key, pattern in _GPU_NAMES.items() if re.search(pattern, name)), None)
 
 
 def system_from_log(path: PathLike, base: System | None) -> tuple[System, int]:
@@ -109,10 +123,12 @@ def system_from_log(path: PathLike, base: System | None) -> tuple[System, int]:
     if machines == 1:
         # Ranks inside one island are missing from a log that spans several.
         inner = {min(base.nccl): base.nccl[min(base.nccl)]} if ranks > (base.island_size or ranks) else {}
+        # The profile's pair is faster than the log where the links are slow, and slower where the switch adds.
+        base = replace(base, fastest_link_gbps=base.link_gbps)
         return replace(base, name=name, nccl=inner | {ranks: curve}, machine_size=max(ranks, base.machine_size)), ranks
     size = -(-ranks // machines)
     inside_us = base.nccl_curve(size).latency_us if size > 1 else 0
     latency = max(curve.latency_us - inside_us, 1) / (2 * math.ceil(math.log2(machines)))
     share = bus_bytes(1 / size, machines) / bus_bytes(1, ranks)
-    changes = {"network_gbps": curve.bulk_gbps * share, "network_latency_us": latency}
-    return replace(base, name=name, machine_size=size, **changes), ranks
+    network = {"network_gbps": curve.bulk_gbps * share, "network_latency_us": latency}
+    return replace(base, name=name, machine_size=size, logged={ranks: curve}, **network), ranks

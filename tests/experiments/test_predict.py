@@ -77,7 +77,7 @@ def test_files_and_logs_share_a_panel_and_each_is_credited(tmp_path):
     figure = tr.plot(files, where={"collective": "all_reduce", "experiment": "size"})
     (axes,) = figure.axes
     labels = [line.get_label() for line in axes.lines]
-    assert "nccl, theirs" in labels and {"int8, before", "int8, after"} <= set(labels)
+    assert "nccl, theirs (imported)" in labels and {"int8, before", "int8, after"} <= set(labels)
     assert "imported from 4 x NVIDIA H200" in figure.get_supxlabel().replace("\n", " ")
     assert len(tr.plot(files, where={"experiment": "size"}, facet="file").axes) == 3
 
@@ -89,6 +89,18 @@ def test_a_profile_fitted_to_a_log_gives_that_log_back(ranks, machines, gbps, tm
     assert [row["time_us"] for row in rows] == pytest.approx(
         [time_of(row["size_bytes"], ranks, gbps) for row in rows], rel=0.15
     )
+
+
+def test_a_log_that_adds_in_the_switch_does_not_make_our_links_faster(tmp_path):
+    (tmp_path / "a.log").write_text(make_log(8, gbps=480))
+    ours = [
+        tr.predict(**system, codec="int8")[-1]["time_us"]
+        for system in ({"log": tmp_path / "a.log"}, {"system": "h200_sxm"})
+    ]
+    assert ours[0] == ours[1]
+    (tmp_path / "a.log").write_text(make_log(8, gbps=20).replace("H200", "H200 NVL"))
+    with pytest.warns(UserWarning, match="H200 NVL has no profile"):
+        assert tr.predict(log=tmp_path / "a.log", codec="int8")[-1]["time_us"] > 10 * ours[0]
 
 
 def test_the_model_is_near_flashinfers_published_times():

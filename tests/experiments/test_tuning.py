@@ -56,7 +56,7 @@ def test_the_nearest_size_fills_what_is_open_and_the_bits_stay():
     inputs = random_inputs(2, 40_001)
 
     def rank(comm):
-        paths = [path_of(comm, numel) for numel in (100_000, 200_000, 1 << 24)]
+        paths = [path_of(comm, numel) for numel in (100_000, 200_000, 1 << 21, 1 << 24)]
         others = [
             tr.CommConfig("int8", num_sm=1),
             tr.CommConfig("int8", "two_shot"),
@@ -66,7 +66,8 @@ def test_the_nearest_size_fills_what_is_open_and_the_bits_stay():
 
     for y, paths, others in tr.run_ranks(rank, 2, config=INT8):
         assert_same_bits(y, tr.reference_all_reduce(inputs, INT8))
-        assert paths == [("one_shot", 8192, 3), ("two_shot", 65536, 2), ("two_shot", 65536, 2)]
+        assert paths == [("one_shot", 8192, 3), ("two_shot", 65536, 2), ("two_shot", 65536, 2), paths[3]]
+        assert paths[3][:2] == ("two_shot", 256 << 10)  # Too far from anything that was measured.
         assert others == {("two_shot", 256 << 10)}
 
 
@@ -106,6 +107,7 @@ def test_the_auto_codec_is_exact_unless_quantizing_was_measured_to_pay():
     save(
         2, *(each for size, time in sizes.items() for each in (tuned("none", size), tuned("int8_hadamard", size, time)))
     )
+    save(2, tuned("none", 1 << 21), tuned("none", 3 << 18))
     assert tr.run_ranks(codecs, 2, config=AUTO) == [["none", "none", "int8_hadamard"]] * 2
     with pytest.raises(ValueError, match="explain"):
         tr.quantize(torch.ones(4), AUTO)
