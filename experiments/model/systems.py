@@ -87,7 +87,7 @@ SYSTEMS = {
     "rtx_pro_6000_server": System(
         "RTX PRO 6000 on PCIe", _NCCL["rtx_pro_6000_server"], 9.75, 59, 1360, 6.25, island_size=4
     ),
-    # One core per machine, with Gloo as the baseline. Its rate and its host's time are from runs on loopback.
+    # One core per machine, with Gloo as the baseline. Its rate is about int8's in shared memory.
     "cpu_1gbit": System("CPU core", {}, 0, 8, math.inf, 0.125, 100, machine_size=1, device_type="cpu"),
 }
 _FALLBACK = "h100_sxm"
