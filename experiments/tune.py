@@ -128,12 +128,13 @@ def _search_size(comm: Communicator, job: TuneJob, workload: Workload, untuned: 
         winners.append(fewest_sms_near_the_best(candidates, [each.median_us for each in timings(candidates)]))
 
     # The least of many noisy times is too low, so the winners are timed afresh, and beside each other.
-    final, rows = timings(winners + untuned), []
-    for winner, default, after, before in zip(winners, untuned, final, final[len(winners) :], strict=False):
-        config = fewest_sms_near_the_best(
-            [winner, comm.explain(x, default).config], [after.median_us, before.median_us]
-        )
-        timing = after if config is winner else before
+    # A setting is timed once, or a winner that is the default would seem to beat itself.
+    defaults = [comm.explain(x, config).config for config in untuned]
+    finalists = list(dict.fromkeys(winners + defaults))
+    final, rows = dict(zip(finalists, timings(finalists), strict=True)), []
+    for winner, default in zip(winners, defaults, strict=True):
+        config = fewest_sms_near_the_best([winner, default], [final[winner].median_us, final[default].median_us])
+        timing, before = final[config], final[default]
         cells = {name: getattr(config, name) for name in CONFIG_COLUMNS} | timing.cells()
         cells["ranks_per_numa"] = config.ranks_per_numa if config.algorithm == "hierarchical" else None
         cells["requested_ranks_per_numa"] = cells["ranks_per_numa"]

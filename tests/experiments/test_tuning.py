@@ -33,6 +33,12 @@ def path_of(comm, numel, config=None):
     return config.algorithm, config.chunk_bytes, config.num_sm
 
 
+def test_the_default_never_seems_to_beat_itself():
+    # No such chunk fits the workspace, which leaves the default as the only candidate.
+    rows = tr.tune(codec="int8", min_bytes="16K", max_bytes="256K", chunk_bytes="1G", iterations=2, device="cpu")
+    assert [(row["chunk_bytes"], row["note"]) for row in rows] == [(256 << 10, "1.00x the untuned speed")] * 6
+
+
 def test_the_command_saves_what_communicators_then_use(capsys):
     flags = "--codec int8 -b 32K -e 32K -n 2 --chunk-bytes 16K --num-sm 1,2 --device cpu"
     assert main(["tune", *flags.split()]) == 0 and "untuned speed" in capsys.readouterr().out
