@@ -5,10 +5,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 NOT_SOURCE = shutil.ignore_patterns(".*", "build", "results", "*.egg-info", "__pycache__")
 
 
+@pytest.mark.integration
 def test_a_wheel_holds_all_the_source_and_sweeps_from_any_folder(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=NOT_SOURCE)

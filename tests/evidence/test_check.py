@@ -24,7 +24,9 @@ from thinreduce.parallel.levels import IslandLevel
 ROOT = Path(tr.__file__).parent
 
 
-@pytest.mark.parametrize("world_size", range(2, 9))
+@pytest.mark.parametrize(
+    "world_size", [2, 3, 4, *(pytest.param(size, marks=pytest.mark.integration) for size in range(5, 9))]
+)
 def test_the_shipped_kernels_are_clean(world_size):
     codec = ["fp8_e4m3", "int8", "int6"][world_size % 3]
     calls = tr.check(mixed_calls, world_size, tr.CommConfig(codec=codec), seed=world_size)
@@ -36,14 +38,13 @@ def test_the_shipped_kernels_are_clean(world_size):
     [(3, {"algorithm": "one_shot"}), (4, {"ranks_per_numa": 2}), (6, {"ranks_per_numa": 2})],
     ids=str,
 )
+@pytest.mark.integration
 def test_the_other_algorithms_and_collectives_are_clean(world_size, fields):
     assert tr.check(all_collectives, world_size, tr.CommConfig("int8", **fields), seed=world_size % 4)[0] > 6
 
 
-@pytest.mark.parametrize(
-    ("world_size", "codec"),
-    [(2, "int8"), *(pytest.param(*each, marks=pytest.mark.integration) for each in ((3, "int4"), (4, "none")))],
-)
+@pytest.mark.parametrize(("world_size", "codec"), [(2, "int8"), (3, "int4"), (4, "none")])
+@pytest.mark.integration
 def test_the_rings_hop_and_the_fused_gemms_are_clean(world_size, codec):
     for seed in (0, 1):
         assert tr.check(overlapped_calls, world_size, tr.CommConfig(codec), seed) == [4] * world_size
@@ -219,6 +220,7 @@ def test_an_unchanged_copy_is_clean(edited):
 
 
 @pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.integration
 def test_a_broken_protocol_is_reported_for_the_right_reason(edited, name):
     *edit, kind, mentions = BROKEN[name]
     config = tr.CommConfig("int8", edited(*edit))

@@ -35,6 +35,7 @@ def test_check(mine, capsys):
     assert "x_ptr has 40 bytes, and this is bytes 0 to 44" in capsys.readouterr().out
 
 
+@pytest.mark.integration
 def test_audit(mine, capsys):
     assert main(["audit", f"{mine}:MINE", "--arch", "sm_90", "--algorithm", "two_shot"]) == 0
     assert "mine bfloat16 two_shot sum" in capsys.readouterr().out

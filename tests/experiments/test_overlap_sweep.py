@@ -13,6 +13,7 @@ from thinreduce.parallel.timeline import spans_from_text
 SMALL = ["--tokens", "64", "--hidden", "128", "-n", "2", "-w", "0", "--device", "cpu", "--codec", "int8"]
 
 
+@pytest.mark.integration
 def test_the_command_saves_rows_a_figure_and_the_best_config(tmp_path, capsys):
     (tmp_path / "mine.yaml").write_text("fc2_fprop: {method: pipeline, num_splits: 3, fp8_buf: 1, use_ce: 0}\n")
     flags = ["--overlap", str(tmp_path / "mine.yaml"), "--gemm", "fc2_fprop,fc1_dgrad,fc1_wgrad", "--num-splits", "2"]

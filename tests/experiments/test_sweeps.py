@@ -135,6 +135,7 @@ def is_running(pid):
 
 
 @pytest.mark.parametrize("victim", ["interrupted", "killed", "a rank killed"])
+@pytest.mark.integration
 def test_a_stopped_sweep_keeps_its_rows_and_leaves_no_process(tmp_path, victim):
     out = tmp_path / "r.csv"
     command = [sys.executable, SCRIPTS / "sweep_size.py", *QUICK_FLAGS, "-e", "256M", "-n", "50", "--out", out]
@@ -156,6 +157,7 @@ def test_a_stopped_sweep_keeps_its_rows_and_leaves_no_process(tmp_path, victim):
         time.sleep(0.05)
 
 
+@pytest.mark.integration
 def test_a_sweep_joins_the_ranks_of_torchrun(tmp_path):
     flags = [*QUICK_FLAGS, "-e", "64K", "--chunk-bytes", "8K,auto", "--out", "r.csv"]
     done = torchrun(2, str(SCRIPTS / "sweep_chunk.py"), *flags, cwd=tmp_path)

@@ -66,6 +66,7 @@ def test_kernels_that_signal_are_refused():
         tr.run_ranks(lambda comm: comm.launch(tr.ALGORITHMS["two_shot"].kernel, 1), 2, config=OVER_GLOO)
 
 
+@pytest.mark.integration
 def test_two_machines_under_torchrun():
     """Each machine is a process namespace, from which the other's memory cannot be opened."""
     if not succeeds([*OWN_PROCESS_NAMESPACE, "true"]):
@@ -84,6 +85,7 @@ def test_two_machines_under_torchrun():
         assert [machine.communicate(timeout=200)[0].count(b"passed") for machine in machines] == [2, 2]
 
 
+@pytest.mark.integration
 def test_the_shaped_link_benchmark_runs_and_removes_its_namespaces():
     if not (succeeds(["unshare", "--net", "tc", "qdisc", "add", "dev", "lo", "root", "pfifo"]) and shutil.which("ip")):
         pytest.skip("needs iproute2, and the privilege to make network namespaces")
