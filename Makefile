@@ -35,7 +35,7 @@ test-versions: $(TRITON_VERSIONS:%=.venv/triton-%/installed)
 	@for version in $(TRITON_VERSIONS); do \
 		export PYTHONPATH="$(CURDIR)/.venv/triton-$$version"; \
 		$(BIN)/python -c "import triton; assert triton.__version__ == '$$version'; print('Triton $$version')" && \
-		$(BIN)/pytest -q tests/backend tests/kernels tests/evidence/test_audit.py $(ARGS) || exit 1; \
+		$(BIN)/pytest -q -m "not slow" tests/backend tests/kernels tests/evidence/test_audit.py $(ARGS) || exit 1; \
 	done
 
 .venv/triton-%/installed: .venv/installed

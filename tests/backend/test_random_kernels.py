@@ -9,6 +9,7 @@ import random
 import subprocess
 import sys
 
+import pytest
 import torch
 from helpers import assert_same_bits, import_source
 
@@ -85,6 +86,7 @@ def random_kernel(seed):
     return f"@triton.jit\ndef kernel_{seed}(f_ptr, i_ptr, f_out, i_out):\n" + "".join(f"    {line}\n" for line in body)
 
 
+@pytest.mark.integration
 def test_random_kernels_match_the_interpreter(tmp_path):
     source = "import triton\nimport triton.language as tl\n\n" + "\n".join(map(random_kernel, range(KERNELS)))
     module = import_source(tmp_path, "random_kernels", source)

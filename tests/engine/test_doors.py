@@ -103,6 +103,7 @@ def test_fsdp_sends_what_is_asked_through_the_communicator():
     assert in_processes(rank, 2)[0] == [["exact"] * 4, ["int8"] * 4, ["int8"] * 4]
 
 
+@pytest.mark.integration
 def test_the_row_style_matches_an_unsharded_model_and_compiles_whole():
     def rank(rank):
         model, x = mlp()

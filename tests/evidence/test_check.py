@@ -50,6 +50,7 @@ def test_the_rings_hop_and_the_fused_gemms_are_clean(world_size, codec):
         assert tr.check(overlapped_calls, world_size, tr.CommConfig(codec), seed) == [4] * world_size
 
 
+@pytest.mark.integration
 def test_the_exchange_of_packets_is_clean():
     def rank(comm):
         level, wire = IslandLevel(comm._transport, comm._resources, None), comm.explain(torch.ones(1).half())._wire
@@ -213,6 +214,7 @@ def back_to_back(comm):
         comm.all_reduce(torch.ones(length, dtype=torch.bfloat16), config=config)
 
 
+@pytest.mark.integration
 def test_an_unchanged_copy_is_clean(edited):
     config = tr.CommConfig("int8", edited("two_shot", "Two-shot all-reduce", "A copy"))
     for seed in range(3):

@@ -28,6 +28,7 @@ def mine(tmp_path):
     return str(tmp_path / "mine.py")
 
 
+@pytest.mark.integration
 def test_check(mine, capsys):
     assert main(["check", f"{mine}:MINE", "--ranks", "2", "--seed", "5", "--algorithm", "one_shot"]) == 0
     assert capsys.readouterr().out == "mine one_shot, 2 ranks, seed 5: clean\n"
