@@ -112,7 +112,7 @@ def fewest_sms_near_the_best(configs: Sequence[CommConfig], times_us: Sequence[f
 
 
 def _search_size(comm: Communicator, job: TuneJob, workload: Workload, untuned: list[CommConfig]) -> list[Row]:
-    x, out, winners = workload.x, torch.empty_like(workload.x), []
+    x, out, winners, defaults = workload.x, torch.empty_like(workload.x), [], []
 
     def timings(configs: list[CommConfig]) -> list[Any]:
         runs = [Timed(functools.partial(comm.all_reduce, x, "sum", out, config)) for config in configs]
@@ -125,11 +125,11 @@ def _search_size(comm: Communicator, job: TuneJob, workload: Workload, untuned: 
         for candidate in candidates:
             if not torch.equal(comm.all_reduce(x, config=candidate), expected):
                 raise WrongResultError(f"{candidate} changes the result")
+        defaults.append(candidates[0])
         winners.append(fewest_sms_near_the_best(candidates, [each.median_us for each in timings(candidates)]))
 
     # The least of many noisy times is too low, so the winners are timed afresh, and beside each other.
     # A setting is timed once, or a winner that is the default would seem to beat itself.
-    defaults = [comm.explain(x, config).config for config in untuned]
     finalists = list(dict.fromkeys(winners + defaults))
     final, rows = dict(zip(finalists, timings(finalists), strict=True)), []
     for winner, default in zip(winners, defaults, strict=True):
