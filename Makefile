@@ -2,51 +2,79 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := results/$(shell date +%Y%m%d-%H%M%S)
 
-TRITON_VERSIONS := 3.6.0 3.9.0
+TRITON_VERSIONS := 3.6.0 $(if $(SHORT),,3.8.0) 3.9.0
+VERSION_TARGETS := $(TRITON_VERSIONS:%=test-triton-%)
+# What depends on Triton's version: its IR, its launcher, and the PTX that it emits.
+VERSION_TESTS = tests/toolchain/host --ignore tests/toolchain/host/test_clang.py $(KERNEL_TESTS) \
+	tests/toolchain/test_gpu_launcher.py tests/toolchain/audit/test_audit.py \
+	$(patsubst %,tests/toolchain/emulate/test_%.py,collectives faults foreign_kernels)
+KERNEL_TESTS := tests/kernels
 
-.PHONY: sweep test test-integration lint audit soak test-gpu test-versions
+# What CI leaves out to stay under an hour on two cores.
+ifdef SHORT
+audit: AUDIT_FILTER := -k "not (80] or 89] or 120])"
+test-triton-3.9.0: KERNEL_TESTS :=
+endif
 
-# Flags for every sweep go in ARGS, as in: make sweep ARGS="--ranks 4"
+.PHONY: install-versions sweep test test-integration lint audit soak emulate test-models test-gpu test-versions $(VERSION_TARGETS)
+
+# Flags for every measured sweep go in ARGS, as in: make sweep ARGS="--ranks 4"
+# Without a GPU, it adds modelled sweeps of an NVLink and a PCIe system.
 sweep: .venv/installed
 	$(BIN)/thinreduce sweep size --out $(RUN)/size.csv $(ARGS)
 	$(BIN)/thinreduce sweep chunk --out $(RUN)/chunk.csv $(ARGS)
 	$(BIN)/thinreduce sweep sm --out $(RUN)/sm.csv $(ARGS)
 	$(BIN)/thinreduce sweep sm --chunk-bytes 32K,128K,512K --num-sm 1,4,16,32 --codec int8 -n 5 -w 1 \
 		--out $(RUN)/chunk_by_sm.csv $(ARGS)
+	@$(BIN)/python -c "import torch; exit(not torch.cuda.is_available())" || \
+	for kind in size chunk sm; do \
+		model="$(BIN)/thinreduce sweep $$kind --codec fp8_e4m3"; \
+		$$model --system h100_sxm --out $(RUN)/$${kind}_nvlink.csv && \
+		$$model --system rtx_pro_6000_server --ranks 4 --out $(RUN)/$${kind}_pcie.csv || exit 1; \
+	done
 	@echo "Tables and figures are in $(RUN)"
 
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto $(ARGS)
 
 test-integration: .venv/installed
 	$(BIN)/pytest -m integration $(ARGS)
 
 audit: .venv/installed
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow $(AUDIT_FILTER) $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python experiments/soak.py $(ARGS)
+
+emulate: .venv/installed
+	$(BIN)/pytest -m integration --exhaustive tests/toolchain/emulate/test_collectives.py $(ARGS)
+
+test-models: .venv/installed
+	$(BIN)/pytest -m integration --exhaustive -s tests/parallel/engine/test_every_model.py $(ARGS)
 
 test-gpu: .venv/installed
 	$(BIN)/python experiments/gpu_report.py $(ARGS)
 
 # Each other Triton goes in a folder of its own, which shadows the pinned one.
-test-versions: $(TRITON_VERSIONS:%=.venv/triton-%/installed)
-	@for version in $(TRITON_VERSIONS); do \
-		export PYTHONPATH="$(CURDIR)/.venv/triton-$$version"; \
-		$(BIN)/python -c "import triton; assert triton.__version__ == '$$version'; print('Triton $$version')" && \
-		$(BIN)/pytest -q -m "not slow" tests/backend tests/kernels tests/evidence/test_audit.py $(ARGS) || exit 1; \
-	done
+install-versions: $(TRITON_VERSIONS:%=.venv/triton-%/installed)
+
+test-versions: $(VERSION_TARGETS)
+
+$(VERSION_TARGETS): test-triton-%: .venv/triton-%/installed
+	@export PYTHONPATH="$(CURDIR)/$(<D)" && \
+		$(BIN)/python -c "import triton; assert triton.__version__ == '$*'; print('Triton $*')" && \
+		$(BIN)/pytest -q -m "not slow" $(VERSION_TESTS) $(ARGS)
 
 .venv/triton-%/installed: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) triton==$*
 	@touch $@
 
-# The root is the package, so mypy looks at it through a link with the package's name.
+# The root is the package, so import-linter and mypy look at it through a link with the package's name.
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && ln -s "$(CURDIR)" "$$folder/thinreduce" && cd "$$folder" && \
+		"$(CURDIR)/$(BIN)/lint-imports" --config thinreduce/pyproject.toml --no-cache --no-logo && \
 		"$(CURDIR)/$(BIN)/mypy" --config-file thinreduce/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" thinreduce
 
 .venv/installed: pyproject.toml requirements.txt

@@ -5,10 +5,11 @@ import typing as _typing
 
 from . import _platform  # noqa: F401
 from .configs.algorithm import Algorithm
+from .configs.backend import BackendOptions
 from .configs.codec import Codec
 from .configs.comm import CommConfig
-from .configs.engine import ParallelEngineConfig
-from .configs.engine_plans import (
+from .configs.engine.config import ParallelEngineConfig
+from .configs.engine.plans import (
     CommPlanConfig,
     CPPlanConfig,
     EPPlanConfig,
@@ -16,48 +17,55 @@ from .configs.engine_plans import (
     QuantizeConfig,
     TPPlanConfig,
 )
-from .configs.nccl_log import read_nccl_log
-from .configs.overlap import (
+from .configs.formats.nccl_log import read_nccl_log
+from .configs.formats.results import read_results
+from .configs.overlap.layer import (
     BulkOverlapCfg,
     PipelineOverlapCfg,
     RingExchangeOverlapCfg,
     TPOverlapCfg,
     TransformerLayerTPOverlapCfg,
 )
-from .configs.overlap_presets import OVERLAP_PRESETS, overlap_preset
-from .configs.results import read_results
+from .configs.overlap.presets import OVERLAP_PRESETS, overlap_preset
 from .configs.sharding import ShardingConfigs, ShardingType
+from .experiments.harness.workload import WrongResultError
 from .experiments.model.predict import predict
-from .experiments.model_accuracy import accuracy
-from .experiments.overlap_best import best_overlap
-from .experiments.overlap_sweep import sweep_overlap
-from .experiments.sweeps import sweep
-from .experiments.tune import tune
-from .experiments.workload import WrongResultError
-from .kernels.auditing import audit, audit_kernel
+from .experiments.sweeps.accuracy import accuracy
+from .experiments.sweeps.bandwidth import sweep
+from .experiments.sweeps.overlap import sweep_overlap
+from .experiments.sweeps.overlap_best import best_overlap
+from .experiments.sweeps.tune import tune
+from .kernels.calibration import channel_scales
 from .kernels.catalog import ALGORITHMS, CODECS
+from .kernels.launch.audit import audit, audit_kernel
+from .kernels.launch.plan import Plan
 from .kernels.packed import Packed, dequantize, quantize, reduce_packed
-from .kernels.plan import Plan
 from .kernels.reference import (
     error_bound,
     reference_all_gather,
     reference_all_reduce,
     reference_all_reduce_rmsnorm,
+    reference_all_to_all,
     reference_matmul_all_reduce,
     reference_reduce_scatter,
 )
 from .kernels.signalling import signal, wait, workspace
-from .parallel.checking import check, traffic
+from .kernels.tagged import receive_tagged, send_tagged
+from .parallel.checking import check, emulate, traffic
 from .parallel.communicator import Communicator
-from .parallel.ddp import DDPState, ddp_hook
+from .parallel.error_feedback import ErrorFeedback
 from .parallel.errors import CallMismatchError, CommAbortedError, CommError, CommSetupError, CommTimeoutError
-from .parallel.feedback import ErrorFeedback
-from .parallel.linear import ColumnParallelLinear, RowParallelLinear
+from .parallel.exactness import exact
+from .parallel.integrations.backend import registration as _backend
+from .parallel.integrations.backend.registration import backend_report
+from .parallel.integrations.backend.report import BackendReport
+from .parallel.integrations.custom_ops import all_gather, all_reduce, all_to_all, reduce_scatter
+from .parallel.integrations.ddp import DDPState, ddp_hook
+from .parallel.layers.linear import ColumnParallelLinear, RowParallelLinear
+from .parallel.layers.transformer import ParallelTransformerLayer
 from .parallel.mapping import Mapping
-from .parallel.ops import all_gather, all_reduce, reduce_scatter
-from .parallel.queues import Work
-from .parallel.ranks import run_ranks
-from .parallel.transformer import ParallelTransformerLayer
+from .parallel.run_ranks import run_ranks
+from .parallel.transport.streams import Work
 from .plots.figures import plot
 from .toolchain.audit.report import AuditReport
 from .toolchain.check.errors import CheckError, DeadlockError, RaceError
@@ -65,21 +73,27 @@ from .toolchain.errors import ToolchainError, UnsupportedOpError
 from .toolchain.launcher import launch
 
 if _typing.TYPE_CHECKING:
-    from .parallel.counter import CollectiveCounts, count_collectives
-    from .parallel.engine.apply import parallelize
+    from .parallel.engine.parallelize import parallelize
     from .parallel.engine.state import ParallelState, parallel_state
-    from .parallel.fsdp import quantize_fsdp
-    from .parallel.styles import QuantizedRowwiseParallel
+    from .parallel.integrations.calibration import calibrate, load_channel_scales, save_channel_scales
+    from .parallel.integrations.count_collectives import CollectiveCounts, count_collectives
+    from .parallel.integrations.dtensor_styles import QuantizedRowwiseParallel
+    from .parallel.integrations.fsdp import quantize_fsdp
+
+_backend.register()
 
 # These need DTensor, whose import would add a second to the start of every rank.
 _MODULE_OF = {
-    "CollectiveCounts": "counter",
-    "count_collectives": "counter",
-    "parallelize": "engine.apply",
+    "calibrate": "integrations.calibration",
+    "load_channel_scales": "integrations.calibration",
+    "save_channel_scales": "integrations.calibration",
+    "CollectiveCounts": "integrations.count_collectives",
+    "count_collectives": "integrations.count_collectives",
+    "parallelize": "engine.parallelize",
     "ParallelState": "engine.state",
     "parallel_state": "engine.state",
-    "quantize_fsdp": "fsdp",
-    "QuantizedRowwiseParallel": "styles",
+    "quantize_fsdp": "integrations.fsdp",
+    "QuantizedRowwiseParallel": "integrations.dtensor_styles",
 }
 
 __all__ = [
@@ -88,6 +102,8 @@ __all__ = [
     "OVERLAP_PRESETS",
     "Algorithm",
     "AuditReport",
+    "BackendOptions",
+    "BackendReport",
     "BulkOverlapCfg",
     "CPPlanConfig",
     "CallMismatchError",
@@ -131,15 +147,22 @@ __all__ = [
     "accuracy",
     "all_gather",
     "all_reduce",
+    "all_to_all",
     "audit",
     "audit_kernel",
+    "backend_report",
     "best_overlap",
+    "calibrate",
+    "channel_scales",
     "check",
     "count_collectives",
     "ddp_hook",
     "dequantize",
+    "emulate",
     "error_bound",
+    "exact",
     "launch",
+    "load_channel_scales",
     "overlap_preset",
     "parallel_state",
     "parallelize",
@@ -149,14 +172,18 @@ __all__ = [
     "quantize_fsdp",
     "read_nccl_log",
     "read_results",
+    "receive_tagged",
     "reduce_packed",
     "reduce_scatter",
     "reference_all_gather",
     "reference_all_reduce",
     "reference_all_reduce_rmsnorm",
+    "reference_all_to_all",
     "reference_matmul_all_reduce",
     "reference_reduce_scatter",
     "run_ranks",
+    "save_channel_scales",
+    "send_tagged",
     "signal",
     "sweep",
     "sweep_overlap",

@@ -1,12 +1,21 @@
 """How ranks exchange and add their values."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .checks import require_callable, require_jit, require_positive_int
+from .checks import require_callable, require_choice, require_jit, require_positive_int
+
+FEATURES = ("gather_codec", "context", "channel_scales")
+
+
+class _Features(tuple[str, ...]):
+    """Knows which kernel they were declared for, so that `dataclasses.replace` does not pass them on to another."""
+
+    kernel: Any
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -17,25 +26,48 @@ class Algorithm:
         name: Labels results and figures.
         kernel: `kernel(comm, x_ptr, out_ptr, message, AVERAGE, WIRE)`; see docs/kernels.md.
         reference: `reference(inputs, config, op)` gives the kernel's bits from one tensor per rank. The config holds a
-            `Codec` object and a group size.
+            `Codec` object and a group size. If the function has a parameter named `shards`, it gets the slices of the
+            flattened tensors that the kernel's shards cover. With None, results are checked against a tolerance.
         slots: How many slots of workspace each program needs. A slot holds an encoded piece from every rank.
         error_bound: `error_bound(inputs, config, op)`, like `reference`. Only `thinreduce.error_bound` needs it.
         sharded: Whether a chunk is a piece for each rank, or a single piece that goes to all of them.
+        tagged: Whether its slots are tagged words instead. A piece is then a single small tile.
+        features: Those of "gather_codec", "context" and "channel_scales" that the kernel is written for. A copy
+            with another kernel has none, unless it lists them again.
     """
 
     name: str
     kernel: Any
-    reference: Callable[[Sequence[torch.Tensor], Any, str], torch.Tensor]
+    reference: Callable[..., torch.Tensor] | None = None
     slots: int
-    error_bound: Callable[[Sequence[torch.Tensor], Any, str], torch.Tensor] | None = None
+    error_bound: Callable[..., torch.Tensor] | None = None
     sharded: bool = True
+    tagged: bool = False
+    features: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise ValueError(f"an algorithm needs a name, not {self.name!r}")
         require_jit("kernel", self.kernel)
-        require_callable("reference", self.reference)
+        for field in ("reference", "error_bound"):
+            if getattr(self, field) is not None:
+                require_callable(field, getattr(self, field))
         require_positive_int("slots", self.slots)
+        if not isinstance(self.features, tuple):
+            raise TypeError(f"features must be a tuple of names, not {self.features!r}")
+        for feature in self.features:
+            require_choice("a feature", feature, FEATURES)
+        features = _Features(self.features if getattr(self.features, "kernel", self.kernel) is self.kernel else ())
+        features.kernel = self.kernel
+        object.__setattr__(self, "features", features)
 
     def __repr__(self) -> str:
         return f"Algorithm({self.name!r})"
+
+
+def takes_shards(function: Callable[..., Any] | None) -> bool:
+    """Whether an algorithm's reference or error bound depends on how the message is cut."""
+    try:
+        return function is not None and "shards" in inspect.signature(function).parameters
+    except ValueError:  # A compiled function need not have a signature.
+        return False

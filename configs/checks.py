@@ -1,7 +1,7 @@
 """Field checks shared by the config classes."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -10,9 +10,35 @@ def require_choice(field: str, value: Any, choices: Iterable[str]) -> None:
     if not isinstance(value, str):
         raise TypeError(f"{field} must be one of {', '.join(choices)}, not {value!r}")
     if value not in choices:
-        nearest = difflib.get_close_matches(value.lower(), choices, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        hint = f" Did you mean {nearest!r}?" if (nearest := nearest_name(value, choices)) else ""
         raise ValueError(f"{field} must be one of {', '.join(choices)}, not {value!r}.{hint}")
+
+
+def as_bool(field: str, value: Any) -> bool:
+    """Takes true, false, 0 and 1."""
+    if isinstance(value, int) and value in (0, 1):
+        return bool(value)
+    kind = ValueError if isinstance(value, int) else TypeError
+    raise kind(f"{field} must be true, false, 0 or 1, not {value!r:.60}")
+
+
+def require_mapping(field: str, value: Any) -> None:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{field} must hold keys and values, not {value!r:.60}")
+
+
+def nearest_name(name: Any, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(str(name)[:200].lower(), list(valid), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def require_known_keys(keys: Iterable[Any], valid: Iterable[str], kind: str = "key") -> None:
+    valid = list(valid)
+    for key in keys:
+        if key not in valid:
+            nearest = nearest_name(key, valid)
+            hint = f"Did you mean {nearest!r}?" if nearest else f"The valid ones are {', '.join(valid)}."
+            raise ValueError(f"unknown {kind} {key!r:.80}. {hint}")
 
 
 def require_positive_int(field: str, value: Any) -> None:

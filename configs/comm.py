@@ -6,10 +6,23 @@ from .algorithm import Algorithm
 from .checks import require_choice, require_group_size, require_positive_int
 from .codec import Codec
 
-CODEC_NAMES = ("fp8_e4m3", "int8", "none", "fp8_e5m2", "mxfp8", "int8_hadamard", "int6", "int4")
+CODEC_NAMES = (
+    "fp8_e4m3",
+    "int8",
+    "none",
+    "fp8_e5m2",
+    "mxfp8",
+    "int8_hadamard",
+    "int6",
+    "int4",
+    "int5",
+    "int3",
+    "mxfp4",
+)
 AUTO_QUANTIZER = "int8_hadamard"  # What codec="auto" takes where quantizing pays.
-ALGORITHM_NAMES = ("auto", "two_shot", "one_shot", "hierarchical")
+ALGORITHM_NAMES = ("auto", "two_shot", "one_shot", "hierarchical", "low_latency", "two_shot_pcie")
 TRANSPORT_NAMES = ("auto", "symmetric_memory", "process_group")
+MOST_LOCAL_RANKS = 16  # That can share memory, and that `run_ranks` starts.
 _LONGEST_TIMEOUT_S = 1e9  # Still fits a 64-bit count of nanoseconds.
 
 
@@ -26,6 +39,8 @@ class CommConfig:
         num_sm: Programs per rank. It never changes the result.
         ranks_per_numa: Consecutive ranks in each island of fast links. With it, "auto" is hierarchical.
         timeout_s: The longest wait for a peer. Time that a peer spends compiling does not count.
+        gather_codec: Another codec for the all-gather phase of an all-reduce, and for `all_gather`. It keeps its own
+            group size.
     """
 
     codec: str | Codec = "fp8_e4m3"
@@ -36,10 +51,15 @@ class CommConfig:
     num_sm: int | None = None
     ranks_per_numa: int | None = None
     timeout_s: float | None = None
+    gather_codec: str | Codec | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.codec, Codec):
             require_choice("codec", self.codec, (*CODEC_NAMES, "auto"))
+        if not isinstance(self.gather_codec, Codec | None):
+            require_choice("gather_codec", self.gather_codec, CODEC_NAMES)
+        if self.gather_codec is not None and self.codec == "auto":
+            raise ValueError("codec='auto' chooses for both phases, so it cannot go with a gather_codec")
         if not isinstance(self.algorithm, Algorithm):
             require_choice("algorithm", self.algorithm, ALGORITHM_NAMES)
         require_choice("transport", self.transport, TRANSPORT_NAMES)
@@ -59,11 +79,6 @@ class CommConfig:
     def __hash__(self) -> int:
         return hash((self.codec, self.chunk_bytes, self.num_sm))  # Every call looks its config up, so not all fields.
 
-    @property
-    def _is_portable(self) -> bool:
-        """Whether another process could use it. Codecs and algorithms made in this one cannot be sent."""
-        return isinstance(self.codec, str) and isinstance(self.algorithm, str)
-
 
 @dataclass(frozen=True)
 class ClusteredConfig(CommConfig):
@@ -80,5 +95,15 @@ def config_or_default(config: CommConfig | None) -> CommConfig:
     return config
 
 
+def is_portable(config: CommConfig) -> bool:
+    """Whether another process could use it. Codecs and algorithms made in this one cannot be sent."""
+    return all(isinstance(each, str | None) for each in (config.codec, config.gather_codec, config.algorithm))
+
+
 def name_of(choice: str | Codec | Algorithm) -> str:
     return choice if isinstance(choice, str) else choice.name
+
+
+def name_codecs(config: CommConfig) -> str:
+    """For a reader."""
+    return name_of(config.codec) + (f" then {name_of(config.gather_codec)}" if config.gather_codec else "")

@@ -15,6 +15,11 @@ def parse_bytes(size: int | str) -> int:
     return int(count)
 
 
+def cdiv(count: int, unit: int) -> int:
+    """Division that rounds up. On the host, Triton's own takes several microseconds."""
+    return (count + unit - 1) // unit
+
+
 def format_bytes(count: float) -> str:
     suffix = [name for name, unit in _SUFFIXES.items() if unit <= max(count, 1)][-1]
     return f"{count / _SUFFIXES[suffix]:.4g} {suffix}{'i' if suffix else ''}B"

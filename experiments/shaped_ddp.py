@@ -1,4 +1,4 @@
-"""A DDP step that is bound by a slow link, with our hook beside PyTorch's bf16 compression and beside no hook.
+"""A DDP step that is bound by a slow link, with our hook vs. PyTorch's bf16 compression and vs. no hook.
 
     sudo .venv/bin/python experiments/shaped_ddp.py [--rate 1gbit] [--out FILE.csv]
 
@@ -16,10 +16,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import thinreduce as tr
-from thinreduce.configs.results import Row
-from thinreduce.experiments.provenance import measured_row
+from thinreduce.configs.formats.results import Row
+from thinreduce.experiments.harness.provenance import measured_row
+from thinreduce.experiments.harness.timer import Timed, time_round_robin
 from thinreduce.experiments.shaped_link import link_parser, run_script, shaped_rows
-from thinreduce.experiments.timer import Timed, time_in_turn
+from thinreduce.parallel.communicator import sibling
 
 _LAYERS, _WIDTH, _BATCH = 8, 1024, 8
 _BASELINE = "bf16_compress_hook"
@@ -30,12 +31,10 @@ def time_steps(world: tr.Communicator, codecs: list[str], iterations: int) -> It
 
     def step_with(state: Any, hook: Any) -> Timed:
         model = nn.Sequential(*(nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Tanh()) for _ in range(_LAYERS)))
-        ddp, optimizer = (
-            DistributedDataParallel(model, gradient_as_bucket_view=True),
-            torch.optim.SGD(model.parameters()),
-        )
+        ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        optimizer = torch.optim.SGD(model.parameters())
         if hook:
-            # DDP refuses the bf16 hook by its name unless NCCL is there, although Gloo sums bf16 too.
+            # DDP rejects the bf16 hook by its name unless NCCL is there, although Gloo sums bf16 too.
             ddp.register_comm_hook(state, lambda state, bucket: hook(state, bucket))
         x = torch.randn(_BATCH, _WIDTH)
 
@@ -46,13 +45,13 @@ def time_steps(world: tr.Communicator, codecs: list[str], iterations: int) -> It
 
         return Timed(step)
 
-    communicators = [world._sibling(tr.CommConfig(codec, transport="process_group")) for codec in codecs]
+    communicators = [sibling(world, tr.CommConfig(codec, transport="process_group")) for codec in codecs]
     labels = [{"implementation": _BASELINE}, {"implementation": "no_hook"}]
     labels += [{"implementation": "thinreduce", "codec": codec} for codec in codecs]
     steps = [step_with(None, bf16_compress_hook), step_with(None, None)]
     steps += [step_with(comm, tr.ddp_hook) for comm in communicators]
     common = {"size_bytes": 4 * _LAYERS * _WIDTH * (_WIDTH + 1), "dtype": "float32", "iterations": iterations}
-    timings = zip(labels, time_in_turn(world, steps, None, iterations, warmup=2), strict=True)
+    timings = zip(labels, time_round_robin(world, steps, None, iterations, warmup=2), strict=True)
     yield [measured_row(world, "ddp", **common, **label, **timing.cells()) for label, timing in timings]
     for comm in communicators:
         comm.close()

@@ -1,6 +1,6 @@
-"""The all-reduce over a slow network: two ranks in network namespaces, joined by a link shaped with `tc tbf`.
+"""A collective over a slow network: two ranks in network namespaces, joined by a link shaped with `tc tbf`.
 
-    sudo .venv/bin/python experiments/shaped_link.py [--rate 1gbit] [--out FILE.csv]
+    sudo .venv/bin/python experiments/shaped_link.py [--rate 1gbit] [--collective all_reduce] [--out FILE.csv]
 
 It needs root and iproute2. It touches only the namespaces that it makes, and removes them.
 """
@@ -9,7 +9,6 @@ import argparse
 import functools
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -17,14 +16,16 @@ from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
+from thinreduce.__main__ import run_command
 from thinreduce.configs.comm import CODEC_NAMES, CommConfig
-from thinreduce.configs.results import ResultsFile, Row
+from thinreduce.configs.formats.results import ResultsFile, Row
 from thinreduce.configs.units import format_bytes, parse_bytes
-from thinreduce.experiments.job import Batch, Job
-from thinreduce.experiments.measure import measure
-from thinreduce.experiments.processes import Task, on_processes
+from thinreduce.experiments.harness.arguments import require_memory, require_samples
+from thinreduce.experiments.harness.processes import Task, on_processes
+from thinreduce.experiments.sweeps.bandwidth import Batch, Job, measure
 
 _DEVICE = "shaped"
+_COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 
 
 @contextmanager
@@ -50,7 +51,7 @@ def _run(command: str, *more: str) -> None:
     done = subprocess.run([*command.split(), *more], capture_output=True, text=True)
     if done.returncode:
         denied = "not permitted" in done.stderr or "denied" in done.stderr
-        advice = " This benchmark lacks the privileges to make network namespaces: run it as root." * denied
+        advice = " This benchmark lacks the privileges to make network namespaces: run it as root." if denied else ""
         raise OSError(f"`{' '.join([command, *more])}` failed: {done.stderr.strip()}.{advice}")
 
 
@@ -77,22 +78,28 @@ def link_parser(description: str | None, iterations: int) -> argparse.ArgumentPa
 
 
 def run_script(benchmark: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, lambda number, frame: sys.exit(128 + number))  # So that the namespaces are removed.
-    try:
-        benchmark(parser.parse_args())
-    except (OSError, ValueError) as error:
-        sys.exit(str(error))
+    def run(options: argparse.Namespace) -> None:
+        require_samples(options.iterations, warmup=0)
+        benchmark(options)
+
+    sys.exit(run_command(parser.prog, lambda: run(parser.parse_args())))
 
 
 def compare(options: argparse.Namespace) -> None:
     configs = tuple(CommConfig(codec, transport="process_group") for codec in options.codec.split(","))
-    batch = Batch(options.size, torch.bfloat16, configs, with_baselines=True)
+    if options.size < 2:
+        raise ValueError("--size is less than one element")
+    require_memory((2 + len(configs)) * options.size, 2, torch.device("cpu"), "--size")
+    batch = Batch(options.size, torch.bfloat16, configs, with_baselines=True, collective=options.collective)
     job = Job("size", (batch,), "sum", options.iterations, warmup=2, graph=False, inputs=None, input_name="gaussian")
     *_, baseline = rows = shaped_rows(functools.partial(measure, job=job), options.rate, options.out)
-    print(f"{format_bytes(options.size)} of bf16, measured on {baseline['hardware']}\n{baseline['versions']}")
+    if skipped := [row["note"] for row in rows if row["status"] != "ok"]:
+        raise ValueError(skipped[0])
+    subject = f"{options.collective} of {format_bytes(options.size)} of bf16"
+    print(f"{subject}, measured on {baseline['hardware']}\n{baseline['versions']}")
+    exact_bytes = options.size if options.collective == "all_reduce" else options.size / 2  # That a rank must send.
     for row in rows:
-        limit = f" of a possible {options.size / row['wire_bytes']:.2f}" if row["wire_bytes"] else ""
+        limit = f" of a possible {exact_bytes / row['wire_bytes']:.2f}" if row["wire_bytes"] else ""
         speed = f"{row['time_us'] / 1e3:6.1f} ms  {baseline['time_us'] / row['time_us']:.2f}x{limit}"
         print(f"{row['codec'] or 'gloo':<14}{speed}")
 
@@ -100,6 +107,7 @@ def compare(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = link_parser(__doc__, iterations=15)
     parser.add_argument("--size", type=parse_bytes, default=16 << 20)
+    parser.add_argument("--collective", choices=_COLLECTIVES, default="all_reduce")
     parser.add_argument("--codec", default=",".join(CODEC_NAMES))
     run_script(compare, parser)
 

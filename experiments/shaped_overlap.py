@@ -10,21 +10,26 @@ from dataclasses import replace
 
 import torch
 
+from thinreduce.configs.checks import require_positive_int
 from thinreduce.configs.comm import CommConfig
-from thinreduce.configs.overlap import TransformerLayerTPOverlapCfg
-from thinreduce.experiments.overlap_job import METHODS, LayerShape, OverlapJob, make_trials
-from thinreduce.experiments.overlap_sweep import overlap_experiment
+from thinreduce.configs.overlap.layer import TransformerLayerTPOverlapCfg
 from thinreduce.experiments.shaped_link import link_parser, run_script, shaped_rows
+from thinreduce.experiments.sweeps.overlap import overlap_experiment
+from thinreduce.experiments.sweeps.overlap_measure import METHODS, OverlapJob, make_trials
+from thinreduce.experiments.sweeps.overlap_shapes import LayerShape
 
 _GEMMS = ("fc1_fprop", "fc1_dgrad", "fc1_wgrad", "fc2_fprop")
 
 
 def compare(options: argparse.Namespace) -> None:
+    require_positive_int("tokens", options.tokens)
+    require_positive_int("hidden", options.hidden)
     trials = make_trials(TransformerLayerTPOverlapCfg(), _GEMMS, METHODS[:3], splits=[4, 8], sms=[1])
     # A process group has no programs, so one value of num_sm stands for all.
     trials = tuple(replace(trial, cfgs=tuple(cfg for cfg in trial.cfgs if cfg.num_sm == 1)) for trial in trials)
     shape, config = LayerShape(options.tokens, options.hidden, ffn_hidden=1024), CommConfig(transport="process_group")
     job = OverlapJob("defaults", shape, torch.float32, config, trials, options.iterations, warmup=1)
+    job.require_memory(2, torch.device("cpu"))
 
     probe = overlap_experiment(replace(job, trials=trials[:1], iterations=3))
     first = shaped_rows(probe.measure, options.rate)[0]
@@ -34,7 +39,7 @@ def compare(options: argparse.Namespace) -> None:
     print(experiment.header(rows[0]))
     for row in rows:
         alone = f"  GEMM alone {row['gemm_us']:.0f} us, collective alone {row['collective_us']:.0f} us"
-        print(experiment.line(row) + alone * (row["method"] == "none"))
+        print(experiment.line(row) + (alone if row["method"] == "none" else ""))
 
 
 if __name__ == "__main__":

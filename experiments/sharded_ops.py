@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from thinreduce.__main__ import run_command
 from thinreduce.configs.sharding import ShardingConfigs, ShardingType
-from thinreduce.experiments.processes import on_processes
+from thinreduce.experiments.harness.processes import on_processes
 from thinreduce.parallel.communicator import Communicator
-from thinreduce.parallel.counter import count_collectives
+from thinreduce.parallel.integrations.count_collectives import count_collectives
 
 _KEYS, _HEAD_SIZE, _SCALE = 6, 4, 0.5
 _TOLERANCE = 1e-12  # The values are fp64, and only the order of their sums differs.
@@ -148,15 +149,19 @@ def _without_partial_sums(x: DTensor) -> DTensor:
     return DTensor.from_local(total, mesh, [Replicate()] * mesh.ndim)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ranks", type=int, default=4, choices=range(2, 9))
-    ranks, failures = parser.parse_args().ranks, 0
+def run(ranks: int) -> int:
+    failures = 0
     for outcome in on_processes(run_table, ranks, "cuda" if torch.cuda.device_count() >= ranks else "cpu"):
         verdict = "ok" if outcome.ok else f"WRONG: expected {outcome.expected}, error {outcome.error:.1e}"
         print(f"{outcome.label:<66}{outcome.counts} {outcome.nbytes:6} bytes  {verdict}")
         failures += not outcome.ok
-    sys.exit(bool(failures))
+    return 1 if failures else 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ranks", type=int, default=4, choices=range(2, 9))
+    sys.exit(run_command(parser.prog, lambda: run(parser.parse_args().ranks)))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
-"""Looks for rare faults: many random calls with random stalls, then many runs in which a rank is killed.
+"""Looks for rare faults: many random calls with random stalls, then runs in which a rank is killed, or raises.
 
-    python experiments/soak.py [--calls 100000] [--kills 100] [--seed 0]
+    python experiments/soak.py [--calls 100000] [--kills 100] [--faults 100] [--seed 0]
 
 It fails on a wrong result, a hang, a rank that is not named, or anything left behind.
 """
 
 import argparse
+import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import random
@@ -15,8 +17,8 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -26,16 +28,18 @@ import torch
 import torch.distributed as dist
 
 import thinreduce as tr
+from thinreduce.__main__ import run_command
 
 RANKS = 4
 # Each pair is a kernel to compile, so these cover every algorithm and every kind of packet, and not every pairing.
 _PATHS = [
-    *(tr.CommConfig(codec) for codec in ("fp8_e4m3", "int8", "none", "int6")),
-    tr.CommConfig("int8", "one_shot"),
+    *(tr.CommConfig(codec, "two_shot") for codec in ("fp8_e4m3", "int8", "none", "int6")),
+    *(tr.CommConfig("int8", algorithm) for algorithm in ("one_shot", "low_latency", "two_shot_pcie")),
     tr.CommConfig("int8", "hierarchical", ranks_per_numa=2),
 ]
 _LONGEST = 1 << 18
 _KILL_TIMEOUT_S = 1.0
+_FAULT_TIMEOUT_S = 30.0  # No wait should expire, because a rank that raises tells its peers.
 _SILENCE_S = 300  # A rank that reports nothing for this long hangs.
 _REPORT_EVERY = 1000
 
@@ -45,6 +49,7 @@ class Case(NamedTuple):
     config: tr.CommConfig
     in_place: bool
     async_op: bool
+    split_seed: int | None  # With one, the call is an all-to-all.
 
 
 class Answers:
@@ -60,6 +65,12 @@ class Answers:
         tail = tr.reference_all_reduce(self.inputs[:, whole:stop], case.config)
         return torch.cat([self._sums[case.config.codec, case.config.algorithm][start:whole], tail])
 
+    def exchanged(self, case: Case, sizes: list[list[int]], rank: int) -> torch.Tensor:
+        """From the parts that come to this rank alone, since no part depends on another."""
+        parts = [x[case.part].split(sent)[rank] for x, sent in zip(self.inputs, sizes, strict=True)]
+        alone = [[len(part) if peer == rank else 0 for peer in range(RANKS)] for part in parts]
+        return tr.reference_all_to_all(parts, case.config, alone)[rank]
+
 
 def random_case(choose: random.Random, timeout_s: float | None = None) -> Case:
     length = int(2 ** choose.uniform(0, 18)) - 1
@@ -70,23 +81,39 @@ def random_case(choose: random.Random, timeout_s: float | None = None) -> Case:
         num_sm=choose.choice([None, choose.randint(1, 8)]),
         timeout_s=timeout_s,
     )
-    return Case(slice(start, start + length), config, choose.random() < 0.3, choose.random() < 0.1)
+    split_seed = choose.getrandbits(32) if choose.random() < 0.15 else None
+    return Case(slice(start, start + length), config, choose.random() < 0.3, choose.random() < 0.1, split_seed)
+
+
+def random_splits(case: Case) -> list[list[int]]:
+    """What each rank sends to each. A cut that falls outside the message makes an empty part."""
+    choose, length = random.Random(case.split_seed), case.part.stop - case.part.start
+
+    def sizes() -> list[int]:
+        cuts = sorted(min(max(choose.randint(-length // 2, 3 * length // 2), 0), length) for _ in range(RANKS - 1))
+        return [stop - start for start, stop in itertools.pairwise([0, *cuts, length])]
+
+    return [sizes() for _ in range(RANKS)]
 
 
 def run_case(comm: tr.Communicator, answers: Answers, case: Case) -> None:
     x = answers.inputs[comm.rank, case.part].clone()
-    out = x if case.in_place else None
-    if case.async_op:
-        result = comm.all_reduce(x, out=out, config=case.config, async_op=True).wait()
+    if case.split_seed is None:
+        result = comm.all_reduce(x, out=x if case.in_place else None, config=case.config, async_op=case.async_op)
+        expected = answers.expected(case)
     else:
-        result = comm.all_reduce(x, out=out, config=case.config)
-    if not torch.equal(result, answers.expected(case)):
+        sizes = random_splits(case)
+        received = [sent[comm.rank] for sent in sizes]
+        result = comm.all_to_all(x, received, sizes[comm.rank], config=case.config, async_op=case.async_op)
+        expected = answers.exchanged(case, sizes, comm.rank)
+    if not torch.equal(result.wait() if case.async_op else result, expected):
         raise tr.WrongResultError(f"rank {comm.rank} got a wrong result for {case}")
 
 
 def warm_up(comm: tr.Communicator) -> None:
     for path in _PATHS:
         comm.all_reduce(torch.zeros(8).bfloat16(), config=path, async_op=True).wait()
+        comm.all_to_all(torch.zeros(8).bfloat16(), config=path)
 
 
 def usage() -> dict[str, int]:
@@ -119,13 +146,45 @@ def until_killed(comm: tr.Communicator, report: Connection, answers: Answers, se
         report.send(error.ranks)
 
 
-@contextmanager
-def ranks_running(task: Callable[[tr.Communicator, Connection], None]) -> Iterator[list[tuple[Any, Connection]]]:
+def until_fault(comm: tr.Communicator, report: Connection, answers: Answers, seed: int) -> None:
+    """A timer raises somewhere inside one rank's call. That rank carries on, as an out-of-memory handler does."""
+    shared = random.Random(seed)
+    victim, error = shared.randrange(RANKS), shared.choice([MemoryError, KeyboardInterrupt])
+
+    def raise_inside_a_call(_: int, frame: Any) -> None:
+        # Ctrl-C can come anywhere, but the standard library does not expect other exceptions out of nowhere.
+        may_raise = error is KeyboardInterrupt or frame.f_globals.get("__name__", "").startswith("thinreduce")
+        if may_raise and any(each.f_code.co_name == "_call" for each, _ in traceback.walk_stack(frame.f_back or frame)):
+            raise error
+        signal.setitimer(signal.ITIMER_REAL, 1e-3)
+
+    warm_up(comm)
+    report.send(os.getpid())
+    case, delay_s = random_case(shared, _FAULT_TIMEOUT_S), shared.uniform(1e-3, 0.1)
+    if comm.rank == victim:
+        signal.signal(signal.SIGALRM, raise_inside_a_call)
+        signal.setitimer(signal.ITIMER_REAL, delay_s)
+    try:
+        while True:
+            # Only the values change, so no comparison of the calls would notice a wrong pairing.
+            start = 128 * shared.randrange(_LONGEST // 256)
+            with contextlib.suppress(error):
+                run_case(comm, answers, case._replace(part=slice(start, start + 5000)))
+    except tr.CommError as ending:
+        report.send(type(ending).__name__)
+
+
+@contextlib.contextmanager
+def ranks_running(
+    task: Callable[[tr.Communicator, Connection], None], transport: str = "auto"
+) -> Iterator[list[tuple[Any, Connection]]]:
     """Forks the ranks, since importing PyTorch anew would take longer than most runs. It waits until they are warm."""
+
+    islands = 2 if transport == "process_group" else None  # A process group has to know them from the start.
 
     def rank_main(rank: int, store: str, report: Connection) -> None:
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
-        with tr.Communicator(device="cpu") as comm:
+        with tr.Communicator(device="cpu", config=tr.CommConfig(transport=transport, ranks_per_numa=islands)) as comm:
             task(comm, report)
 
     context, ranks = multiprocessing.get_context("fork"), []
@@ -203,10 +262,24 @@ def soak_kills(answers: Answers, seed: int, runs: int) -> None:
     )
 
 
+def soak_faults(answers: Answers, seed: int, runs: int) -> None:
+    for run in range(runs):
+        transport = ("symmetric_memory", "process_group")[run % 2]
+        with ranks_running(functools.partial(until_fault, answers=answers, seed=seed + run), transport) as ranks:
+            for rank, (process, receiver) in enumerate(ranks):
+                if (ending := receive(receiver, rank)) not in ("CommAbortedError", "CallMismatchError"):
+                    sys.exit(f"run {run}: rank {rank} was not told of the fault, and got a {ending}")
+                process.join(_SILENCE_S)
+                if process.exitcode != 0:
+                    sys.exit(f"run {run}: rank {rank} did not close cleanly")
+    print(f"{runs} exceptions inside a call, on both transports: no wrong sum, and every rank was told")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--calls", type=int, default=100_000)
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -218,9 +291,11 @@ def main() -> None:
         soak_calls(answers, options.seed, options.calls)
     if options.kills > 0:
         soak_kills(answers, options.seed, options.kills)
+    if options.faults > 0:
+        soak_faults(answers, options.seed, options.faults)
     if left := set(os.listdir("/dev/shm")) - shared_files:
         sys.exit(f"left in /dev/shm: {sorted(left)}")
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command("soak", main))

@@ -1,4 +1,4 @@
-"""The headline benchmark: speed beside Gloo and MPICH, Python's share of a call, scaling, and the first call.
+"""The headline benchmark: speed vs. Gloo and MPICH, Python's share of a call, scaling, and the first call.
 
     python experiments/speed.py [--out FILE.csv]
 
@@ -22,10 +22,12 @@ import torch
 import torch.distributed as dist
 
 import thinreduce as tr
-from thinreduce.configs.results import Row
+from thinreduce.__main__ import run_command
+from thinreduce.configs.formats.results import ResultsFile, Row
 from thinreduce.configs.units import format_bytes
-from thinreduce.experiments.processes import on_processes
-from thinreduce.experiments.timer import Timed, time_in_turn
+from thinreduce.experiments.harness.processes import on_processes
+from thinreduce.experiments.harness.timer import Timed, time_round_robin
+from thinreduce.parallel.communicator import gather_values
 from thinreduce.toolchain.host import executable
 
 _INT8 = tr.CommConfig(codec="int8")
@@ -60,12 +62,12 @@ def python_time(comm: tr.Communicator) -> Iterator[str]:
     """A whole call, except that the C function which runs the kernel returns at once."""
     x = torch.randn(8192).bfloat16()
     out, returns_zero = torch.empty_like(x), ctypes.CDLL(None).sched_get_priority_min
-    with mock.patch.object(executable._runtime(), "tr_start", lambda *words: returns_zero(os.SCHED_OTHER, *words)):
+    with mock.patch.object(executable.load_runtime(), "tr_start", lambda *words: returns_zero(os.SCHED_OTHER, *words)):
         calls = [
             Timed(lambda: comm.all_reduce(x, out=out, config=_INT8)),
             Timed(lambda: comm.all_reduce(x, config=_INT8)),
         ]
-        given, new = time_in_turn(comm, calls, x.nbytes, iterations=500, warmup=50)
+        given, new = time_round_robin(comm, calls, x.nbytes, iterations=500, warmup=50)
     yield f"Python in a warm call: {given.median_us:.1f} us with out=, and {new.median_us:.1f} us with a new output"
 
 
@@ -78,7 +80,7 @@ def scaling(comm: tr.Communicator) -> Iterator[str]:
     def reduce_prefix(size: int) -> Timed:
         return Timed(lambda: comm.all_reduce(x[: size // 2], out=out[: size // 2], config=_INT8))
 
-    timings = time_in_turn(comm, [reduce_prefix(size) for size in sizes], sizes[-1], iterations=9, warmup=1)
+    timings = time_round_robin(comm, [reduce_prefix(size) for size in sizes], sizes[-1], iterations=9, warmup=1)
     for size, timing in zip(sizes, timings, strict=True):
         used = comm.explain(x[: size // 2], _INT8).workspace_bytes
         yield (
@@ -88,42 +90,40 @@ def scaling(comm: tr.Communicator) -> Iterator[str]:
 
 
 def first_call(comm: tr.Communicator) -> Iterator[str]:
-    comm._gather(None)
+    gather_values(comm, None)
     started = time.perf_counter()
     comm.all_reduce(torch.randn(1 << 16).bfloat16())
-    slowest = max(comm._gather(time.perf_counter() - started))
+    slowest = max(gather_values(comm, time.perf_counter() - started))
     yield f"first call with an empty cache, {comm.world_size} processes: {slowest:.1f} s"
+
+
+def run(out: str | None, mpi_store: str | None) -> None:
+    if mpi_store:
+        as_mpi_rank(mpi_store, out)
+        return
+    if out:
+        ResultsFile(out)  # It raises if the file exists or cannot be written.
+    mpiexec = shutil.which("mpiexec.gforker", path=f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}")
+    if mpiexec and importlib.util.find_spec("mpi4py"):
+        threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, __file__, "--mpi-store", f"{folder}/store", *(["--out", out] if out else [])]
+            environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": threads, **os.environ}
+            if subprocess.run([mpiexec, "-n", "2", *command], env=environment).returncode:
+                raise RuntimeError("the comparison failed under MPICH")
+    else:
+        against_peers(out)
+    print("", *on_processes(python_time, 2, "cpu"), "", *on_processes(scaling, 2, "cpu"), "", sep="\n")
+    for ranks in (2, 8):
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
+            print(*on_processes(first_call, ranks, "cpu"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", help="where to save the rows of the comparison")
     parser.add_argument("--mpi-store", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.mpi_store:
-        as_mpi_rank(options.mpi_store, options.out)
-        return
-    if options.out and Path(options.out).exists():
-        sys.exit(f"{options.out} exists: choose another name")
-    mpiexec = shutil.which("mpiexec.gforker", path=f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}")
-    if mpiexec and importlib.util.find_spec("mpi4py"):
-        threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
-        with tempfile.TemporaryDirectory() as folder:
-            command = [
-                sys.executable,
-                __file__,
-                "--mpi-store",
-                f"{folder}/store",
-                *["--out", options.out] * bool(options.out),
-            ]
-            environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": threads, **os.environ}
-            subprocess.run([mpiexec, "-n", "2", *command], env=environment, check=True)
-    else:
-        against_peers(options.out)
-    print("", *on_processes(python_time, 2, "cpu"), "", *on_processes(scaling, 2, "cpu"), "", sep="\n")
-    for ranks in (2, 8):
-        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
-            print(*on_processes(first_call, ranks, "cpu"))
+    sys.exit(run_command(parser.prog, lambda: run(**vars(parser.parse_args()))))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,24 @@
-"""Each stage's bandwidth on one device, beside a plain copy.
+"""Each stage's bandwidth on one device, vs. a plain copy.
 
-    python experiments/stages.py [--device cuda] [--size 256M]
+    python experiments/stages.py [--device cuda] [--size 256M] [--codec int8]
 
 Bandwidth counts the bytes that a kernel reads and writes, so a stage that is bound by memory matches the copy.
 """
 
 import argparse
 import functools
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 
 import torch
 
 import thinreduce as tr
-from thinreduce.configs.units import format_bytes, parse_bytes
-from thinreduce.experiments.provenance import describe_versions
-from thinreduce.experiments.timer import Timed, time_in_turn
+from thinreduce.__main__ import run_command
+from thinreduce.configs.units import cdiv, format_bytes, parse_bytes
+from thinreduce.experiments.harness.arguments import require_memory
+from thinreduce.experiments.harness.provenance import describe_versions
+from thinreduce.experiments.harness.timer import Timed, time_round_robin
+from thinreduce.kernels.packed import stage_wire
 from thinreduce.kernels.stage_kernels import dequantize_into, quantize_rows, reduce_into
 from thinreduce.toolchain.host.build import cpu_info
 
@@ -23,9 +27,9 @@ _SUMMANDS = 4
 
 def stages(x: torch.Tensor, config: tr.CommConfig) -> Iterator[tuple[str, Timed, int]]:
     """Each stage with the bytes that it moves, once its result has been checked."""
-    part, out = tr.quantize(x, config), torch.empty_like(x)
-    wire, stacked = part._wire, torch.stack([part._packets] * _SUMMANDS)
-    sums = torch.empty_like(part._packets)
+    wire, out = stage_wire(config, x.dtype, x.device.type), torch.empty_like(x)
+    sums = quantize_rows(x[None], cdiv(len(x), wire.TILE), wire)[0]
+    stacked = torch.stack([sums] * _SUMMANDS)
     for name, run, nbytes in [
         ("quantize", lambda: quantize_rows(x[None], len(sums), wire), x.nbytes + sums.nbytes),
         ("reduce", lambda: reduce_into(stacked, None, sums, wire), stacked.nbytes + sums.nbytes),
@@ -34,20 +38,23 @@ def stages(x: torch.Tensor, config: tr.CommConfig) -> Iterator[tuple[str, Timed,
         run()
         yield name, Timed(run), nbytes
     head = slice(1 << 20)
-    if not torch.equal(out[head], tr.reference_all_reduce([x[head]] * _SUMMANDS, config)):
+    if not torch.equal(out[head].cpu(), tr.reference_all_reduce([x[head].cpu()] * _SUMMANDS, config)):
         raise tr.WrongResultError(f"the stages of {config.codec} differ from the reference")
 
 
-def measure(comm: tr.Communicator, size: int) -> None:
+def measure(comm: tr.Communicator, size: int, codecs: Sequence[str]) -> None:
+    if size < 2:
+        raise ValueError("--size is less than one element")
+    require_memory((3 + _SUMMANDS) * size, 1, comm.device, "--size")
     x = torch.randn(size // 2, device=comm.device).bfloat16()
     copy = torch.empty_like(x)
     on_gpu = comm.device.type == "cuda"
     hardware = torch.cuda.get_device_name(comm.device) if on_gpu else f"CPU: {cpu_info('model name', 'Model')}"
     print(f"{format_bytes(size)} of bf16, measured on {hardware}\n{describe_versions(comm.device)}")
-    for codec in tr.CODECS:
+    for codec in codecs:
         points = [("copy", Timed(lambda: copy.copy_(x)), 2 * size), *stages(x, tr.CommConfig(codec=codec))]
-        # On a GPU, graphs keep Python's launch time out of the figure.
-        timings = time_in_turn(comm, [timed for _, timed, _ in points], size, iterations=20, warmup=3, graph=on_gpu)
+        # On a GPU, graphs keep Python's launch time out of the result.
+        timings = time_round_robin(comm, [timed for _, timed, _ in points], size, iterations=20, warmup=3, graph=on_gpu)
         rates = [nbytes / timing.median_us / 1e3 for (_, _, nbytes), timing in zip(points, timings, strict=True)]
         cells = [
             f"{name} {rate:6.1f} GB/s ({rate / rates[0]:4.0%})"
@@ -60,9 +67,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--size", type=parse_bytes, help="default: 256M on a GPU, 64M on the CPU")
+    parser.add_argument("--codec", choices=list(tr.CODECS), help="default: all of them")
     options = parser.parse_args()
     size = options.size or (64 << 20 if options.device == "cpu" else 256 << 20)
-    tr.run_ranks(functools.partial(measure, size=size), 1, options.device)
+    codecs = [options.codec] if options.codec else list(tr.CODECS)
+
+    def run() -> None:
+        tr.run_ranks(functools.partial(measure, size=size, codecs=codecs), 1, options.device)
+
+    sys.exit(run_command(parser.prog, run))
 
 
 if __name__ == "__main__":

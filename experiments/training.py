@@ -6,7 +6,6 @@ The default text is Python's manual. Every run starts from the same weights, and
 """
 
 import argparse
-import datetime
 import functools
 import math
 import pydoc_data.topics
@@ -21,13 +20,22 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import thinreduce as tr
+from thinreduce.__main__ import run_command
 from thinreduce.configs.checks import require_positive_int
-from thinreduce.configs.results import Row, rounded
-from thinreduce.experiments.flags import add_rank_flags
-from thinreduce.experiments.provenance import measured_row
-from thinreduce.experiments.running import Experiment, choose_device, count_ranks, is_first_rank, run_experiment
-from thinreduce.experiments.table import table_title
-from thinreduce.parallel.observers import Action, IssuedCall, observing
+from thinreduce.configs.formats.results import Row, rounded
+from thinreduce.configs.formats.text_files import MAX_PROSE_BYTES, read_bytes
+from thinreduce.experiments.cli.flags import add_rank_flags, new_results_path
+from thinreduce.experiments.harness.provenance import measured_row
+from thinreduce.experiments.harness.runner import (
+    Experiment,
+    choose_device,
+    count_ranks,
+    is_first_rank,
+    run_experiment,
+    table_title,
+)
+from thinreduce.parallel.communicator import sibling
+from thinreduce.parallel.tracing import Action, IssuedCall, observing
 
 _CONTEXT, _WIDTH, _LAYERS, _HEADS, _BATCH = 64, 128, 2, 4, 16
 _HELD_OUT_WINDOWS, _EVALUATIONS, _PEAK_RATE, _WARMUP_STEPS = 256, 15, 3e-3, 20
@@ -71,7 +79,7 @@ def train_each(world: tr.Communicator, job: TrainingJob) -> Iterator[list[Row]]:
     held_out = windows[is_held_out][:: max(1, len(windows) // 10 // _HELD_OUT_WINDOWS)].long()
     for run in job.runs:
         codec = run.removesuffix(_FEEDBACK)
-        with world._sibling(tr.CommConfig(codec)) as comm:
+        with sibling(world, tr.CommConfig(codec)) as comm:
             common = {"implementation": "thinreduce", "codec": codec, "input": job.text_name, "dtype": "float32"}
             common["collective"] = "all_reduce" if run == codec else "all_reduce_feedback"
             progress = _train(tr.DDPState(comm, run != codec), windows[~is_held_out], held_out, job.steps)
@@ -108,16 +116,16 @@ def run(codec: str, steps: int, text: Path | None, ranks: int | None, device: st
     runs = tuple(dict.fromkeys(["none", *codec.split(",")]))
     for each in runs:
         tr.CommConfig(each.removesuffix(_FEEDBACK))
-    data = text.read_bytes() if text else "\n".join(pydoc_data.topics.topics.values()).encode()
+    data = read_bytes(text, MAX_PROSE_BYTES) if text else "\n".join(pydoc_data.topics.topics.values()).encode()
     if len(data) < (least := 20 * (_CONTEXT + 1)):
         raise ValueError(f"{text} has {len(data)} bytes, and training needs at least {least}")
     job, place = TrainingJob(data, text.name if text else "Python's manual", runs, steps), choose_device(device)
-    out = out or Path("results", f"training-{datetime.datetime.now():%Y%m%d-%H%M%S}.csv")
+    out = out or new_results_path("training")
     experiment = Experiment("training", functools.partial(train_each, job=job), len(runs), True, table_title, _line)
     ranks = count_ranks(ranks, place)
     if place.type == "cuda" and ranks > torch.cuda.device_count():
         raise ValueError(f"DDP needs a GPU for each of its {ranks} ranks: pass --device cpu")
-    rows = run_experiment(experiment, ranks, place, out, append=False, overwrite=False, progress=True)
+    rows = run_experiment(experiment, ranks, place, out)
     if is_first_rank():
         exact, *others = (row for row in rows if row["step"] == steps)
         for row in others:
@@ -128,7 +136,7 @@ def run(codec: str, steps: int, text: Path | None, ranks: int | None, device: st
 
 
 def _label(row: Row) -> str:
-    return row["codec"] + _FEEDBACK * (row["collective"] != "all_reduce")
+    return row["codec"] if row["collective"] == "all_reduce" else row["codec"] + _FEEDBACK
 
 
 def _line(row: Row) -> str:
@@ -138,15 +146,12 @@ def _line(row: Row) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--codec", default="fp8_e4m3,int8,int8_hadamard,int4,int4+feedback", help="beside none (default: %(default)s)")
+    add("--codec", default="fp8_e4m3,int8,int8_hadamard,int4,int4+feedback", help="besides none (default: %(default)s)")
     add("--steps", type=int, default=300)
     add("--text", type=Path, metavar="FILE", help="read as bytes")
     add_rank_flags(parser)
     add("--out", type=Path, metavar="FILE.csv", help="default: a new file in results/")
-    try:
-        run(**vars(parser.parse_args()))
-    except (OSError, ValueError) as error:
-        sys.exit(str(error))
+    sys.exit(run_command(parser.prog, lambda: run(**vars(parser.parse_args()))))
 
 
 if __name__ == "__main__":

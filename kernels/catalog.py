@@ -1,22 +1,28 @@
 """The objects behind the names that a config accepts."""
 
+from dataclasses import replace
 from types import MappingProxyType
 
 from ..configs.algorithm import Algorithm
-from ..configs.codec import Codec
+from ..configs.codec import Codec, has_context, sent_with_codes
 from ..configs.comm import CommConfig
-from .float_codecs import FP8_E4M3, FP8_E5M2, MXFP8, NONE
+from .codecs.fp8 import FP8_E4M3, FP8_E5M2, NONE
+from .codecs.integer import INT3, INT4, INT5, INT6, INT8, INT8_HADAMARD
+from .codecs.microscaling import MXFP4, MXFP8
 from .hierarchical import HIERARCHICAL
-from .integer_codecs import INT4, INT6, INT8, INT8_HADAMARD
+from .low_latency import LOW_LATENCY
 from .one_shot import ONE_SHOT
 from .two_shot import TWO_SHOT
+from .two_shot_pcie import TWO_SHOT_PCIE
 
 _LARGEST_PACKED_GROUP = 128  # Packing combines the quarters of a tile, so even the smallest needs four groups.
+_FEWEST_CODES_PER_VALUE = 8  # As tagged words, a run of 8 codes carries one of each of a group's values.
 
-CODECS = MappingProxyType(
-    {codec.name: codec for codec in (FP8_E4M3, INT8, NONE, FP8_E5M2, MXFP8, INT8_HADAMARD, INT6, INT4)}
+_CODECS = FP8_E4M3, INT8, NONE, FP8_E5M2, MXFP8, INT8_HADAMARD, INT6, INT4, INT5, INT3, MXFP4
+CODECS = MappingProxyType({codec.name: codec for codec in _CODECS})
+ALGORITHMS = MappingProxyType(
+    {each.name: each for each in (TWO_SHOT, ONE_SHOT, HIERARCHICAL, LOW_LATENCY, TWO_SHOT_PCIE)}
 )
-ALGORITHMS = MappingProxyType({algorithm.name: algorithm for algorithm in (TWO_SHOT, ONE_SHOT, HIERARCHICAL)})
 
 
 def codec_of(config: CommConfig) -> Codec:
@@ -32,11 +38,49 @@ def group_size_of(config: CommConfig) -> int:
         raise ValueError(f"{codec.name} takes group_size {' or '.join(map(str, codec.group_sizes))}, not {size}")
     if (codec.bits or 8) < 8 and size > _LARGEST_PACKED_GROUP:
         raise ValueError(f"{codec.name} is packed, so its group_size is at most {_LARGEST_PACKED_GROUP}, not {size}")
+    for each in sent_with_codes(codec):
+        if size < (least := each.per_group * _FEWEST_CODES_PER_VALUE):
+            raise ValueError(
+                f"{codec.name} has {each.per_group} {each.name} per group, so it needs group_size {least} or more"
+            )
     return size
 
 
+def gather_config_of(config: CommConfig) -> CommConfig:
+    """The config whose `codec` and `group_size` are those of the all-gather phase."""
+    if config.gather_codec is None:
+        return config
+    gather = replace(config, codec=config.gather_codec, gather_codec=None)
+    return gather if codec_of(gather) is codec_of(config) else replace(gather, group_size=None)
+
+
+def codecs_of(config: CommConfig) -> tuple[Codec, Codec]:
+    """Of the two phases."""
+    return codec_of(config), codec_of(gather_config_of(config))
+
+
+def largest_group_of(config: CommConfig) -> int:
+    return max(group_size_of(config), group_size_of(gather_config_of(config)))
+
+
+def require_features(algorithm: Algorithm, config: CommConfig, scales_channels: bool) -> None:
+    """An algorithm that was not written for one of these would give other bits, or a wrong sum."""
+    first, second = codecs_of(config)
+    needs = {
+        "gather_codec": first is not second,
+        "context": has_context(first) or has_context(second),
+        "channel_scales": scales_channels,
+    }
+    for feature, is_needed in needs.items():
+        if is_needed and feature not in algorithm.features:
+            raise ValueError(
+                f"this call needs {feature!r} among the features of {algorithm}: if its kernel follows the rules in "
+                f"docs/kernels.md, pass features=({feature!r},)"
+            )
+
+
 def algorithm_of(config: CommConfig, world_size: int) -> Algorithm:
-    """For "auto" it gives the right bits; a plan may pick `one_shot` instead, which has the same."""
+    """For "auto" it gives the right bits; a plan may pick another flat algorithm instead, which has the same."""
     island_size = config.ranks_per_numa or world_size
     if world_size % island_size:
         raise ValueError(f"ranks_per_numa={island_size} does not divide the {world_size} ranks")

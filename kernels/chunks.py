@@ -1,7 +1,7 @@
 """How a message is cut up, and where the pieces go in a workspace.
 
 The tiles are split into shards, usually one per rank, its owner. A chunk is one piece of each shard, and programs take
-the chunks in turn. A slot has room for a piece from each rank, and a ring is three slots that chunks use in turn.
+the chunks round-robin. A slot has room for a piece from each rank, and a ring is three slots that chunks cycle through.
 """
 
 from typing import Any, NamedTuple

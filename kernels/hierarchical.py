@@ -12,13 +12,15 @@ chunks t to t-4, one for each hop and one to decode. As in two-shot, one count p
 import triton
 import triton.language as tl
 
-from ..configs.algorithm import Algorithm
+from ..configs.algorithm import FEATURES, Algorithm
+from .batches import Place, place_of
 from .chunks import RING_SLOTS, Cut, Message, cut_message, in_turn, piece, slot
-from .moves import gather
+from .live_wire import ISLAND_PHASE, at_tile
+from .moves import gather, walk_chunk
 from .packets import packet_at, store_packet
 from .reference_sums import hierarchical_error_bound, hierarchical_reference
-from .signalling import Comm, signal, wait
-from .stages import copy_stage, encode_tile, quantize_stage, reduce_stage
+from .signalling import Comm, Waited, signal, wait
+from .stages import copy_stage, encode_tile, for_gather, quantize_each, reduce_stage
 
 PIECES = tl.constexpr(0)
 ISLAND_SUMS = tl.constexpr(1)
@@ -29,7 +31,7 @@ ALL_SUMS = tl.constexpr(3)
 @triton.jit
 def hierarchical_kernel(
     comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, AVERAGE: tl.constexpr, WIRE: tl.constexpr
-) -> None:
+) -> Waited:
     cut, size = cut_message(message, comm.world_size, WIRE), message.island_size
     ok = comm.ok
     for step in tl.range(cut.chunks + 4, disable_licm=True):
@@ -43,23 +45,35 @@ def hierarchical_kernel(
             if (step >= 2) & (step < cut.chunks + 2):
                 reduce_across_islands(comm, cut, step - 2, size, AVERAGE, WIRE)
             if step >= 3:
-                share_in_island(comm, cut, step - 3, size, WIRE)
+                share_in_island(comm, cut, step - 3, size, WIRE.GATHER)
             signal(comm, step + 1)
         if step >= 4:
-            gather(comm, cut, ALL_SUMS, step - 4, out_ptr, ok, WIRE)
+            gather(comm, cut, ALL_SUMS, step - 4, out_ptr, ok, WIRE.GATHER)
+    return Waited(True)
 
 
 @triton.jit
 def scatter_in_island(
     comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, size: tl.tensor, WIRE: tl.constexpr
 ) -> None:
-    position = comm.rank % size
-    for turn in range(size):
-        theirs = in_turn(position, turn, size)
-        for base in range(0, comm.world_size, size):
-            first, tiles = piece(cut, chunk, base + theirs)
-            packets_ptr = slot(comm, cut, comm.rank - position + theirs, PIECES, chunk, base + position, WIRE)
-            quantize_stage(x_ptr, cut.numel, first, tiles, packets_ptr, WIRE)
+    quantize_each(walk_chunk(comm, cut, chunk, comm.rank + 1), _to_handler, (comm, cut, chunk, x_ptr, size), WIRE)
+
+
+@triton.jit
+def _to_handler(
+    owner: tl.tensor,
+    tile: tl.tensor,
+    comm: Comm,
+    cut: Cut,
+    chunk: tl.tensor,
+    x_ptr: tl.tensor,
+    size: tl.tensor,
+    WIRE: tl.constexpr,
+) -> Place:
+    """A piece goes to the rank of this island that has its owner's position."""
+    shift = owner % size - comm.rank % size
+    packets_ptr = slot(comm, cut, comm.rank + shift, PIECES, chunk, owner - shift, WIRE)
+    return place_of(x_ptr, 0, cut.numel, piece(cut, chunk, owner)[0] + tile, packet_at(packets_ptr, tile, WIRE), WIRE)
 
 
 @triton.jit
@@ -69,12 +83,15 @@ def reduce_in_island(comm: Comm, cut: Cut, chunk: tl.tensor, size: tl.tensor, WI
     for turn in range(islands):
         base = in_turn(island, turn, islands) * size
         owner = base + comm.rank % size
-        _, tiles = piece(cut, chunk, owner)
+        first, tiles = piece(cut, chunk, owner)
         arrived_ptr = slot(comm, cut, comm.rank, PIECES, chunk, base, WIRE)
         sums_ptr = slot(comm, cut, owner, ISLAND_SUMS, chunk, island, WIRE)
         for tile in range(tiles):
-            total = reduce_stage(packet_at(arrived_ptr, tile, WIRE), cut.piece_tiles, size, 1, False, WIRE)
-            codes, scales = encode_tile(total, WIRE)
+            packet_ptr = packet_at(arrived_ptr, tile, WIRE)
+            total = reduce_stage(
+                packet_ptr, cut.piece_tiles, size, 1, False, at_tile(WIRE, first + tile, island * size)
+            )
+            codes, scales = encode_tile(total, at_tile(WIRE, first + tile, island, ISLAND_PHASE))
             store_packet(packet_at(sums_ptr, tile, WIRE), codes, scales, WIRE)
 
 
@@ -84,17 +101,18 @@ def reduce_across_islands(
 ) -> None:
     """Sends the final sum of this rank's shard to one rank of each island."""
     island, islands = comm.rank // size, comm.world_size // size
-    _, tiles = piece(cut, chunk, comm.rank)
+    first, tiles = piece(cut, chunk, comm.rank)
     arrived_ptr = slot(comm, cut, comm.rank, ISLAND_SUMS, chunk, 0, WIRE)
     for tile in range(tiles):
         packet_ptr = packet_at(arrived_ptr, tile, WIRE)
-        total = reduce_stage(packet_ptr, cut.piece_tiles, islands, comm.world_size, AVERAGE, WIRE)
-        codes, scales = encode_tile(total, WIRE)
+        total = reduce_stage(
+            packet_ptr, cut.piece_tiles, islands, comm.world_size, AVERAGE, at_tile(WIRE, first + tile, 0, ISLAND_PHASE)
+        )
+        codes, scales = encode_tile(for_gather(total, WIRE), at_tile(WIRE.GATHER, first + tile))
         for turn in range(islands):
             peer = in_turn(island, turn, islands) * size + comm.rank % size
-            store_packet(
-                packet_at(slot(comm, cut, peer, SUMS, chunk, comm.rank, WIRE), tile, WIRE), codes, scales, WIRE
-            )
+            sums_ptr = slot(comm, cut, peer, SUMS, chunk, comm.rank, WIRE)
+            store_packet(packet_at(sums_ptr, tile, WIRE), codes, scales, WIRE.GATHER)
 
 
 @triton.jit
@@ -114,4 +132,5 @@ HIERARCHICAL = Algorithm(
     reference=hierarchical_reference,
     error_bound=hierarchical_error_bound,
     slots=4 * RING_SLOTS.value,
+    features=FEATURES,
 )

@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 
 from .chunks import Cut, Message, cut_message, piece, slot
+from .live_wire import at_position, at_tile
 from .moves import broadcast_tile
 from .packets import packet_at
-from .signalling import Comm, signal, wait
-from .stages import encode_tile, load_tile, poison, reduce_stage, store_tile
+from .signalling import Comm, Waited, signal, wait
+from .stages import for_gather, load_tile, poison, reduce_stage, requantize, store_tile
 
 
 @triton.jit
@@ -25,9 +26,11 @@ def one_hop(
     RECEIVE: tl.constexpr,
     AVERAGE: tl.constexpr,
     WIRE: tl.constexpr,
-) -> None:
+) -> Waited:
     """`message` is what goes to one peer. Where a tensor has a part for each rank, they are `stride` apart."""
-    hop_chunks(comm, cut_message(message, 1, WIRE), x_ptr, out_ptr, stride, SEND, RECEIVE, AVERAGE, WIRE)
+    cut = cut_message(message, 1, WIRE)
+    hop_chunks(comm, cut, x_ptr, out_ptr, stride, SEND, RECEIVE, AVERAGE, WIRE)
+    return Waited(cut.chunks > 0)
 
 
 @triton.jit
@@ -58,10 +61,12 @@ def hop_chunks(
 
 @triton.jit
 def broadcast(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, stride: tl.tensor, WIRE: tl.constexpr) -> None:
-    """Quantizes a chunk once, and sends it to every rank."""
+    """Quantizes a chunk once, and sends it to every rank. In the output, it will lie `stride` times the rank in."""
     first, tiles = piece(cut, chunk, 0)
     for tile in range(tiles):
-        broadcast_tile(comm, cut, 0, chunk, tile, load_tile(x_ptr, cut.numel, first + tile, WIRE), WIRE)
+        values = load_tile(x_ptr, cut.numel, first + tile, WIRE)
+        position = comm.rank.to(tl.int64) * stride + (first + tile).to(tl.int64) * WIRE.TILE
+        broadcast_tile(comm, cut, 0, chunk, tile, values, at_position(WIRE, position))
 
 
 @triton.jit
@@ -80,10 +85,14 @@ def sum_into(
     if ok:
         arrived_ptr, ranks = slot(comm, cut, comm.rank, 0, chunk, 0, WIRE), comm.world_size
         for tile in range(tiles):
-            total = reduce_stage(packet_at(arrived_ptr, tile, WIRE), cut.piece_tiles, ranks, ranks, AVERAGE, WIRE)
+            packet_ptr = packet_at(arrived_ptr, tile, WIRE)
+            total = reduce_stage(
+                packet_ptr, cut.piece_tiles, ranks, ranks, AVERAGE, at_tile(WIRE, first + tile, 0), FOR_OUTPUT=True
+            )
             if REQUANTIZE:
-                codes, scales = encode_tile(total, WIRE)
-                total = WIRE.DECODE(codes, scales)
-            store_tile(out_ptr, cut.numel, first + tile, total, WIRE)
+                rounded = requantize(for_gather(total, WIRE), at_tile(WIRE.GATHER, first + tile))
+                store_tile(out_ptr, cut.numel, first + tile, rounded, WIRE.GATHER)
+            else:
+                store_tile(out_ptr, cut.numel, first + tile, total, WIRE)
     else:
         poison(out_ptr, cut.numel, first, tiles, WIRE)

@@ -6,18 +6,18 @@ It waits once where two-shot waits twice, and sends W/2 times the bytes, so it s
 import triton
 import triton.language as tl
 
-from ..configs.algorithm import Algorithm
+from ..configs.algorithm import FEATURES, Algorithm
 from .chunks import RING_SLOTS, Cut, Message
 from .one_hop import broadcast, one_hop, sum_into
 from .reference_sums import flat_error_bound, flat_reference
-from .signalling import Comm
+from .signalling import Comm, Waited
 
 
 @triton.jit
 def one_shot_kernel(
     comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, AVERAGE: tl.constexpr, WIRE: tl.constexpr
-) -> None:
-    one_hop(comm, x_ptr, out_ptr, message, 0, broadcast, _add_up, AVERAGE, WIRE)
+) -> Waited:
+    return one_hop(comm, x_ptr, out_ptr, message, 0, broadcast, _add_up, AVERAGE, WIRE)
 
 
 @triton.jit
@@ -42,4 +42,5 @@ ONE_SHOT = Algorithm(
     error_bound=flat_error_bound,
     slots=RING_SLOTS.value,
     sharded=False,
+    features=FEATURES,
 )

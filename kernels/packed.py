@@ -1,17 +1,21 @@
 """The quantize, reduce and dequantize stages on their own, on one device."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
+from ..configs.codec import sent_with_codes, takes_context
 from ..configs.comm import CommConfig, config_or_default
-from .arguments import require_op, require_tensor
-from .catalog import codec_of, group_size_of
+from ..configs.units import cdiv
+from ..toolchain.launcher import emulated_gpu
+from .catalog import largest_group_of
+from .launch.arguments import plain, require_count, require_op, require_tensor
+from .launch.resources import default_tile
+from .live_wire import bring_to_life, located
 from .packets import reference_unpack
-from .plan import default_tile
 from .stage_kernels import dequantize_into, quantize_rows, reduce_to_packets
-from .wire import Wire
+from .wire import AnyWire, Wire, wire_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +24,8 @@ class Packed:
 
     shape: torch.Size
     _packets: torch.Tensor = field(repr=False)  # uint8 [tiles, bytes]
-    _wire: Wire = field(repr=False)
+    _wire: AnyWire = field(repr=False)
+    _sent_by: tuple[int | None, int] = field(default=(0, 0), repr=False)  # The rank, or None for a sum, and the call.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,24 +45,34 @@ class Packed:
 
     @property
     def scales(self) -> torch.Tensor | None:
-        """[groups], or None if the codec has no scales."""
-        wire, dtype = self._wire, self._wire.codec.scale_dtype
-        section = self._packets[:, wire.CODE_BYTES : wire.CODE_BYTES + wire.scale_bytes]
-        return self._per_group(section, dtype, 1)[:, 0] if dtype else None
+        """[groups], or None if the codec has no scales, or has named values instead."""
+        return None if self._wire.HAS_NAMED_VALUES else self.group_values.get("scales")
+
+    @property
+    def group_values(self) -> dict[str, torch.Tensor]:
+        """All that travels with the codes, by name, as [groups] or [groups, count]."""
+        found = {}
+        for each, section in zip(sent_with_codes(self._wire.codec), self._wire.SECTIONS, strict=True):
+            section_bytes = self._packets[:, section.START : section.START + section.COUNT * each.dtype.itemsize]
+            found[each.name] = self._per_group(section_bytes, each.dtype, each.per_group).squeeze(1)
+        return found
 
     def _per_group(self, section: torch.Tensor, dtype: torch.dtype, count: int) -> torch.Tensor:
-        groups = -(-self.shape.numel() // self._wire.GROUP)
+        groups = cdiv(self.shape.numel(), self._wire.GROUP)
         return section.flatten().view(dtype).view(-1, count)[:groups]
 
 
-def quantize(x: torch.Tensor, config: CommConfig | None = None) -> Packed:
-    """Encodes a tensor with the config's codec and group size."""
+def quantize(x: torch.Tensor, config: CommConfig | None = None, *, rank: int = 0, call: int = 0) -> Packed:
+    """Encodes a tensor with the config's codec and group size. `rank` and `call` choose the seed of a context."""
     require_tensor("x", x)
+    require_count("rank", rank)
+    require_count("call", call)
     if x.device.type not in ("cpu", "cuda"):
         raise ValueError(f"x must be on the cpu or a cuda device, not on {x.device}")
-    wire = stage_wire(config_or_default(config), x.dtype, x.device.type)
-    packets = quantize_rows(x.detach().contiguous().view(1, x.numel()), -(-x.numel() // wire.TILE), wire)[0]
-    return Packed(x.shape, packets, wire)
+    wire: AnyWire = stage_wire(config_or_default(config), x.dtype, x.device.type)
+    wire = located(bring_to_life(wire, x.device, call), sender=rank)
+    packets = quantize_rows(plain(x).view(1, x.numel()), cdiv(x.numel(), wire.TILE), wire)[0]
+    return Packed(x.shape, packets, wire, (rank, call))
 
 
 def reduce_packed(inputs: Iterable[Packed], op: str = "sum") -> Packed:
@@ -66,10 +81,17 @@ def reduce_packed(inputs: Iterable[Packed], op: str = "sum") -> Packed:
     require_op(op)
     if not parts or not all(isinstance(part, Packed) for part in parts):
         raise TypeError("inputs must be one or more results of `quantize`")
-    if len({(part.shape, part.dtype, part._wire, part._packets.device) for part in parts}) > 1:
+    if (
+        len({(part.shape, part.dtype, part._wire.numerics, part._wire.TILE, part._packets.device) for part in parts})
+        > 1
+    ):
         raise ValueError("inputs must agree in shape, dtype, device, codec and group size")
+    wire, (_, call) = parts[0]._wire, parts[0]._sent_by
+    if takes_context(wire.codec.decode) and any(part._sent_by != (rank, call) for rank, part in enumerate(parts)):
+        raise ValueError(f"{wire.codec} decodes with a seed, so inputs[r] must be quantized with rank=r, and one call")
     stacked = torch.stack([part._packets for part in parts])
-    return replace(parts[0], _packets=reduce_to_packets(stacked, len(parts) if op == "avg" else None, parts[0]._wire))
+    packets = reduce_to_packets(stacked, len(parts) if op == "avg" else None, wire)
+    return Packed(parts[0].shape, packets, wire.gather, (None, call))
 
 
 def dequantize(packed: Packed) -> torch.Tensor:
@@ -82,5 +104,7 @@ def dequantize(packed: Packed) -> torch.Tensor:
 
 
 def stage_wire(config: CommConfig, dtype: torch.dtype, device_type: str) -> Wire:
-    group_size = group_size_of(config)
-    return Wire(codec_of(config), dtype, group_size, default_tile(device_type, group_size))
+    device_type = "cuda" if emulated_gpu.get() else device_type
+    return wire_of(
+        config, dtype, default_tile(device_type, largest_group_of(config)), device_type, for_stage_kernels=True
+    )

@@ -1,7 +1,9 @@
 """A packet: one encoded tile as it lies in memory.
 
-Codes narrower than a byte are cut into planes of 4 and 2 bits. A byte of a plane holds the same position of each half,
-or quarter, of the tile, so that neighbouring values stay in neighbouring bytes, and accesses stay wide.
+Codes narrower than a byte are cut into planes of 4, 2 and 1 bits. A byte of a plane holds the same position of each
+half, quarter or eighth of the tile, so that neighbouring values stay in neighbouring bytes, and accesses stay wide.
+
+Wherever a function takes or returns `scales`, a codec with named values has a tuple of those instead.
 """
 
 import torch
@@ -21,27 +23,48 @@ def store_packet(packet_ptr: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIR
     if WIRE.BITS >= 8:
         tl.store(packet_ptr.to(tl.pointer_type(WIRE.CODE_DTYPE)) + tile_offsets(WIRE), codes)
     else:
-        _store_plane(packet_ptr, codes, 4, WIRE)
-        if WIRE.BITS == 6:
-            _store_plane(packet_ptr + WIRE.TILE // 2, codes >> 4, 2, WIRE)
-    if WIRE.SCALE_DTYPE is not None:
-        store_in_place(_scale_pointers(packet_ptr, WIRE), scales)
+        for level in tl.static_range(2, -1, -1):
+            if WIRE.BITS & (1 << level):
+                lower = codes >> _bits_below(WIRE.BITS, 1 << level)
+                _store_plane(packet_ptr + WIRE.TILE // 8 * _bits_below(WIRE.BITS, 1 << level), lower, 1 << level, WIRE)
+    for index in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
+        store_in_place(_section_pointers(packet_ptr, index, WIRE), as_tuple(scales)[index])
 
 
 @triton.jit
-def load_packet(packet_ptr: tl.tensor, WIRE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A packet's codes and scales."""
+def load_packet(
+    packet_ptr: tl.tensor, WIRE: tl.constexpr, FOR_OUTPUT: tl.constexpr = False
+) -> tuple[tl.tensor, tl.tensor]:
+    """A packet's codes and scales. Set `FOR_OUTPUT` if its values go to the tensor, and not into another packet."""
+    # A thread then loads just the codes of one wide store, so that they need not pass through shared memory.
+    RUN: tl.constexpr = WIRE.VECTOR if FOR_OUTPUT and WIRE.VECTOR > 1 else WIRE.GROUP
     if WIRE.BITS >= 8:
-        codes = tl.load(packet_ptr.to(tl.pointer_type(WIRE.CODE_DTYPE)) + tile_offsets(WIRE))
+        codes = _load_plane(packet_ptr.to(tl.pointer_type(WIRE.CODE_DTYPE)), 8, RUN, WIRE)
     else:
-        codes = _load_plane(packet_ptr, 4, WIRE)
-        if WIRE.BITS == 6:
-            codes |= _load_plane(packet_ptr + WIRE.TILE // 2, 2, WIRE) << 4
-    if WIRE.SCALE_DTYPE is not None:
-        scales = load_in_place(_scale_pointers(packet_ptr, WIRE))
+        codes = tl.full((WIRE.ROWS, WIRE.GROUP), 0, tl.uint8)
+        for level in tl.static_range(2, -1, -1):
+            if WIRE.BITS & (1 << level):
+                plane_ptr = packet_ptr + WIRE.TILE // 8 * _bits_below(WIRE.BITS, 1 << level)
+                codes |= _load_plane(plane_ptr, 1 << level, RUN, WIRE) << _bits_below(WIRE.BITS, 1 << level)
+    sections: tl.tuple = ()
+    for index in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
+        sections += (load_in_place(_section_pointers(packet_ptr, index, WIRE)),)
+    return codes, as_scales(sections, WIRE)
+
+
+@triton.jit
+def as_tuple(value: tl.tensor) -> tl.tuple:
+    return value if isinstance(value, tl.tuple) else (value,)
+
+
+@triton.jit
+def as_scales(sections: tl.tuple, WIRE: tl.constexpr) -> tl.tensor:
+    if WIRE.HAS_NAMED_VALUES:
+        return sections
+    elif WIRE.SECTION_COUNT:
+        return sections[0]
     else:
-        scales = tl.full((WIRE.ROWS,), 1.0, tl.float32)
-    return codes, scales
+        return tl.full((WIRE.ROWS,), 1.0, tl.float32)
 
 
 @triton.jit
@@ -49,42 +72,68 @@ def tile_offsets(WIRE: tl.constexpr) -> tl.tensor:
     return tl.arange(0, WIRE.ROWS)[:, None] * WIRE.GROUP + tl.arange(0, WIRE.GROUP)[None, :]
 
 
+@triton.constexpr_function
+def _bits_below(bits: int, plane_bits: int) -> int:
+    """The wider planes come first, and hold a code's lower bits."""
+    return bits & -2 * plane_bits
+
+
 @triton.jit
 def _store_plane(plane_ptr: tl.tensor, codes: tl.tensor, BITS: tl.constexpr, WIRE: tl.constexpr) -> None:
-    rows: tl.constexpr = WIRE.ROWS * BITS // 8
-    shifted = (codes & ((1 << BITS) - 1)) << _shifts(BITS, WIRE)
-    plane = tl.xor_sum(tl.reshape(shifted, (8 // BITS, rows, WIRE.GROUP)), 0)
-    offsets = tl.arange(0, rows)[:, None] * WIRE.GROUP + tl.arange(0, WIRE.GROUP)[None, :]
+    rows: tl.constexpr = max(1, WIRE.ROWS * BITS // 8)
+    columns: tl.constexpr = WIRE.TILE * BITS // 8 // rows
+    plane = _fold_halves(tl.reshape(codes & ((1 << BITS) - 1), (WIRE.TILE // columns, columns)), 4)
+    if BITS <= 2:
+        plane = _fold_halves(plane, 2)
+    if BITS == 1:
+        plane = _fold_halves(plane, 1)
+    offsets = tl.arange(0, rows)[:, None] * columns + tl.arange(0, columns)[None, :]
     if BITS == 4:
         tl.store(plane_ptr + offsets, plane)
     else:
-        # There are only 8 bytes per thread. Storing two copies, one masked off, has half the threads store 16.
-        copy = tl.arange(0, 2)[:, None, None]
-        tl.store(plane_ptr + copy * rows * WIRE.GROUP + offsets[None, :, :], plane[None, :, :], mask=copy == 0)
+        # There are 8 or 4 bytes per thread. Storing copies, all but one masked off, has some threads store 16.
+        copy = tl.arange(0, 4 // BITS)[:, None, None]
+        tl.store(plane_ptr + copy * rows * columns + offsets[None, :, :], plane[None, :, :], mask=copy == 0)
 
 
 @triton.jit
-def _load_plane(plane_ptr: tl.tensor, BITS: tl.constexpr, WIRE: tl.constexpr) -> tl.tensor:
-    # Every part reads the plane for itself. The repeats hit the cache, and the codes arrive in the tile's own layout.
-    rows = tl.arange(0, WIRE.ROWS) % (WIRE.ROWS * BITS // 8)
-    plane = tl.load(plane_ptr + rows[:, None] * WIRE.GROUP + tl.arange(0, WIRE.GROUP)[None, :])
-    return (plane >> _shifts(BITS, WIRE)) & ((1 << BITS) - 1)
+def _fold_halves(codes: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """Puts the second half of the rows into the higher bits of the first."""
+    # Triton 3.6 and 3.7 miscompile a reduction over this axis when the codes come from a wgmma.
+    halves = tl.reshape(codes, (2, codes.shape[0] // 2, codes.shape[1]))
+    first, second = tl.split(tl.permute(halves, (1, 2, 0)))
+    return first | (second << SHIFT)
 
 
 @triton.jit
-def _shifts(BITS: tl.constexpr, WIRE: tl.constexpr) -> tl.tensor:
-    return (tl.arange(0, WIRE.ROWS) // (WIRE.ROWS * BITS // 8) * BITS).to(tl.uint8)[:, None]
+def _load_plane(plane_ptr: tl.tensor, BITS: tl.constexpr, MOST: tl.constexpr, WIRE: tl.constexpr) -> tl.tensor:
+    """No thread loads more than `MOST` codes at once."""
+    RUN: tl.constexpr = min(MOST, WIRE.TILE * BITS // 8)
+    runs: tl.constexpr = WIRE.TILE // RUN * BITS // 8
+    run = tl.arange(0, WIRE.TILE // RUN)[:, None]
+    if BITS == 8:
+        codes = tl.load(plane_ptr + (run * RUN + tl.arange(0, RUN)[None, :]))
+    else:
+        # Every part reads the plane for itself. The repeats hit the cache, and the codes arrive in the tile's layout.
+        plane = tl.load(plane_ptr + run % runs * RUN + tl.arange(0, RUN)[None, :])
+        codes = (plane >> (run // runs * BITS).to(tl.uint8)) & ((1 << BITS) - 1)
+    return tl.reshape(codes, (WIRE.ROWS, WIRE.GROUP))
 
 
 @triton.jit
-def _scale_pointers(packet_ptr: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
-    return (packet_ptr + WIRE.CODE_BYTES).to(tl.pointer_type(WIRE.SCALE_DTYPE)) + tl.arange(0, WIRE.ROWS)
+def _section_pointers(packet_ptr: tl.tensor, INDEX: tl.constexpr, WIRE: tl.constexpr) -> tl.tensor:
+    start_ptr = (packet_ptr + WIRE.SECTIONS[INDEX].START).to(tl.pointer_type(WIRE.SECTIONS[INDEX].DTYPE))
+    return start_ptr + tl.reshape(tl.arange(0, WIRE.SECTIONS[INDEX].COUNT), WIRE.SECTIONS[INDEX].SHAPE)
 
 
 def reference_unpack(planes: torch.Tensor, bits: int) -> torch.Tensor:
     """One byte per code, from the code bytes of each packet, [packets, bytes]."""
     if bits >= 8:
         return planes
-    low, high = planes.tensor_split([planes.shape[1] * 4 // bits], dim=1)
-    codes = torch.cat([low & 15, low >> 4], dim=1)
-    return codes | torch.cat([high >> shift & 3 for shift in (0, 2, 4, 6)], dim=1) << 4 if bits == 6 else codes
+    eighth = planes.shape[1] // bits
+    codes, done = planes.new_zeros(len(planes), 8 * eighth), 0
+    for width in (each for each in (4, 2, 1) if bits & each):
+        plane = planes[:, done * eighth : (done + width) * eighth]
+        codes |= torch.cat([plane >> shift & (2**width - 1) for shift in range(0, 8, width)], dim=1) << done
+        done += width
+    return codes

@@ -4,23 +4,25 @@ import triton
 import triton.language as tl
 
 from .chunks import Cut, Message, piece, slot
+from .live_wire import at_tile
 from .one_hop import one_hop
-from .signalling import Comm
+from .signalling import Comm, Waited
 from .stages import dequantize_stage, poison, quantize_stage
 
 
 @triton.jit
 def permute_kernel(
     comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, target: tl.tensor, WIRE: tl.constexpr
-) -> None:
+) -> Waited:
     """No two ranks may have the same `target`."""
-    one_hop(comm, x_ptr, out_ptr, message, target, _send, _receive, False, WIRE)
+    return one_hop(comm, x_ptr, out_ptr, message, target, _send, _receive, False, WIRE)
 
 
 @triton.jit
 def _send(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, target: tl.tensor, WIRE: tl.constexpr) -> None:
     first, tiles = piece(cut, chunk, 0)
-    quantize_stage(x_ptr, cut.numel, first, tiles, slot(comm, cut, target, 0, chunk, 0, WIRE), WIRE)
+    # A rank does not know its source, so for a codec's context a packet goes by its target's number.
+    quantize_stage(x_ptr, cut.numel, first, tiles, slot(comm, cut, target, 0, chunk, 0, WIRE), at_tile(WIRE, 0, target))
 
 
 @triton.jit

@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from .chunks import Cut, Message, in_turn, piece, slot
+from .chunks import Cut, Message
+from .live_wire import advance
+from .moves import scatter_pieces
 from .one_hop import one_hop, sum_into
-from .signalling import Comm
-from .stages import quantize_stage
+from .signalling import Comm, Waited
 
 
 @triton.jit
@@ -18,17 +19,13 @@ def reduce_scatter_kernel(
     stride: tl.tensor,
     AVERAGE: tl.constexpr,
     WIRE: tl.constexpr,
-) -> None:
-    one_hop(comm, x_ptr, out_ptr, message, stride, _scatter, _add_up, AVERAGE, WIRE)
+) -> Waited:
+    return one_hop(comm, x_ptr, out_ptr, message, stride, _scatter, _add_up, AVERAGE, WIRE)
 
 
 @triton.jit
 def _scatter(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, stride: tl.tensor, WIRE: tl.constexpr) -> None:
-    first, tiles = piece(cut, chunk, 0)
-    for turn in range(comm.world_size):
-        owner = in_turn(comm.rank, turn, comm.world_size)
-        packets_ptr = slot(comm, cut, owner, 0, chunk, comm.rank, WIRE)
-        quantize_stage(x_ptr + owner.to(tl.int64) * stride, cut.numel, first, tiles, packets_ptr, WIRE)
+    scatter_pieces(comm, cut, 0, chunk, x_ptr, WIRE, stride)
 
 
 @triton.jit
@@ -42,4 +39,4 @@ def _add_up(
     AVERAGE: tl.constexpr,
     WIRE: tl.constexpr,
 ) -> None:
-    sum_into(comm, cut, chunk, out_ptr, ok, False, AVERAGE, WIRE)
+    sum_into(comm, cut, chunk, out_ptr, ok, False, AVERAGE, advance(WIRE, "origin", comm.rank.to(tl.int64) * stride))

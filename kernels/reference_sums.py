@@ -1,11 +1,18 @@
 """The all-reduce's arithmetic in plain PyTorch, and a bound on its error that follows the same steps."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from .rotation import reference_rotate, reference_unrotate
+from ..configs.codec import Codec
+from ..configs.comm import CommConfig
+from .codecs.hadamard import reference_rotate, reference_unrotate
+from .live_wire import GATHER_PHASE, INPUT_PHASE, ISLAND_PHASE
+from .noise import reference_derive_seed
 
 _FP32_ROUNDING, _FP32_UNDERFLOW = 2.0**-24, 2.0**-150
 Value = TypeVar("Value")
@@ -21,33 +28,86 @@ def from_groups(groups: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return groups.reshape(-1)[: shape.numel()].view(shape)
 
 
+@dataclass(frozen=True)
+class ReferenceConfig(CommConfig):
+    """What a reference gets: `Codec` objects, a group size, and what a codec's context needs."""
+
+    call: int = 0
+
+
+def round_trip(
+    groups: torch.Tensor, dtype: torch.dtype, config: Any, phase: int, sender: int, start: int = 0
+) -> torch.Tensor:
+    """What a peer decodes of a packet from `sender` in `phase`, whose first value is at `start` in the tensor."""
+    codec = _gather_format(config)[0] if phase == GATHER_PHASE.value else config.codec
+    seed = reference_derive_seed(codec.seed, getattr(config, "call", 0), phase, sender)
+    return codec.round_trip(groups, dtype, seed, start)
+
+
 def quantized_sum(
-    inputs: Sequence[torch.Tensor], config: Any, op: str, island_size: int | None = None, requantize: bool = True
+    inputs: Sequence[torch.Tensor],
+    config: Any,
+    op: str,
+    island_size: int | None = None,
+    requantize: bool = True,
+    start: int = 0,
 ) -> torch.Tensor:
     codec, dtype = config.codec, inputs[0].dtype
-    groups = [to_groups(x, config.group_size) for x in inputs]
+    groups = [_in_groups(x, config) for x in inputs]
     groups = [reference_rotate(values) for values in groups] if codec.rotated else groups
-    total = _sum_of_sent(groups, lambda values: codec.round_trip(values, dtype), torch.add, island_size)
+    send = functools.partial(round_trip, dtype=dtype, config=config, start=start)
+    total = _sum_of_sent(groups, send, torch.add, island_size)
     if op == "avg":
         total = total / torch.full_like(total, len(inputs))
     if requantize:
-        total = codec.round_trip(total, dtype)
+        total = _for_gather(
+            total, config, reference_unrotate, lambda values, size: values.view(-1, size), reference_rotate
+        )
+        codec, total = _gather_format(config)[0], send(total, phase=GATHER_PHASE.value, sender=0)
     return from_groups(reference_unrotate(total) if codec.rotated else total, inputs[0].shape).to(dtype)
 
 
-def _sum_of_sent(
-    values: Sequence[Value],
-    send: Callable[[Value], Value],
-    add: Callable[[Value, Value], Value],
-    island_size: int | None,
+def as_received(x: torch.Tensor, config: Any, phase: int, sender: int, start: int = 0) -> torch.Tensor:
+    """A tensor that is quantized once and not added to any other."""
+    groups, is_rotated = to_groups(x, config.group_size), config.codec.rotated
+    groups = round_trip(reference_rotate(groups) if is_rotated else groups, x.dtype, config, phase, sender, start)
+    return from_groups(reference_unrotate(groups) if is_rotated else groups, x.shape).to(x.dtype)
+
+
+def _gather_format(config: Any) -> tuple[Codec, int]:
+    codec = getattr(config, "gather_codec", None) or config.codec
+    return codec, config.group_size if codec is config.codec else codec.group_size
+
+
+def _in_groups(x: torch.Tensor, config: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Padded to whole groups of both phases."""
+    return to_groups(x, max(config.group_size, _gather_format(config)[1]), dtype).view(-1, config.group_size)
+
+
+def _for_gather(
+    total: Value,
+    config: Any,
+    unrotate: Callable[[Value], Value],
+    regroup: Callable[[Value, int], Value],
+    rotate: Callable[[Value], Value],
 ) -> Value:
-    if island_size:
-        islands = [values[start : start + island_size] for start in range(0, len(values), island_size)]
-        values = [_sum_of_sent(island, send, add, None) for island in islands]
-    total = send(values[0])
-    for value in values[1:]:
-        total = add(total, send(value))
-    return total
+    first, (second, size) = config.codec, _gather_format(config)
+    if first.rotated and second.rotated and size == config.group_size:
+        return total
+    total = regroup(unrotate(total) if first.rotated else total, size)
+    return rotate(total) if second.rotated else total
+
+
+def _sum_of_sent(
+    values: Sequence[Value], send: Callable[..., Value], add: Callable[[Value, Value], Value], island_size: int | None
+) -> Value:
+    sent = (send(value, phase=INPUT_PHASE.value, sender=rank) for rank, value in enumerate(values))
+    if not island_size:
+        return functools.reduce(add, sent)
+    sums = [functools.reduce(add, itertools.islice(sent, island_size)) for _ in values[::island_size]]
+    return functools.reduce(
+        add, (send(each, phase=ISLAND_PHASE.value, sender=island) for island, each in enumerate(sums))
+    )
 
 
 class _Bounded(NamedTuple):
@@ -64,49 +124,72 @@ class _Bounded(NamedTuple):
     def in_fp32(self) -> "_Bounded":
         return self.plus_error(_FP32_ROUNDING * self.magnitude + _FP32_UNDERFLOW)
 
+    def regrouped(self, size: int) -> "_Bounded":
+        return _Bounded(self.exact.reshape(-1, size), self.error.reshape(-1, size))
+
+    def rotated(self) -> "_Bounded":
+        return _Bounded(reference_rotate(self.exact), self._spread())
+
+    def unrotated(self) -> "_Bounded":
+        return _Bounded(reference_unrotate(self.exact), self._spread() / self.exact.shape[1] + _FP32_UNDERFLOW)
+
+    def _spread(self) -> torch.Tensor:
+        """Every output of the butterflies takes in all of its group, through one rounding per level."""
+        rounding = self.exact.shape[1].bit_length() * _FP32_ROUNDING * self.magnitude.sum(1, keepdim=True)
+        return (self.error.sum(1, keepdim=True) + rounding).expand_as(self.error)
+
 
 def sum_error_bound(
     inputs: Sequence[torch.Tensor], config: Any, op: str, island_size: int | None = None
 ) -> torch.Tensor:
-    codec, size, limits = config.codec, config.group_size, torch.finfo(inputs[0].dtype)
-    if codec.error is None:
-        raise ValueError(f"{codec} has no `error` function, so its error cannot be bounded")
-
-    def butterfly_error(magnitude: torch.Tensor) -> torch.Tensor:
-        """Every output passes all of its group through one rounding per level."""
-        return (size.bit_length() * _FP32_ROUNDING * magnitude.sum(1, keepdim=True)).expand_as(magnitude)
-
-    def rounding_to_dtype(magnitude: torch.Tensor) -> torch.Tensor:
-        return limits.eps / 2 * magnitude.clamp(min=limits.smallest_normal)
+    first, last, limits = config.codec, _gather_format(config)[0], torch.finfo(inputs[0].dtype)
+    for codec in (first, last):
+        if codec.error is None:
+            raise ValueError(f"{codec} has no `error` function, so its error cannot be bounded")
 
     def loaded(x: torch.Tensor) -> _Bounded:
-        values = to_groups(x, size, torch.float64)
-        if codec.rotated:
-            return _Bounded(reference_rotate(values), butterfly_error(values.abs()))
-        return _Bounded(values, torch.zeros_like(values))
+        values = _in_groups(x, config, torch.float64)
+        bounded = _Bounded(values, torch.zeros_like(values))
+        return bounded.rotated() if first.rotated else bounded
 
-    def send(value: _Bounded) -> _Bounded:
-        magnitude = value.magnitude
+    def send(value: _Bounded, phase: int, sender: int) -> _Bounded:
+        codec, magnitude = last if phase == GATHER_PHASE.value else first, value.magnitude
+        assert codec.error
         error = codec.error(magnitude)
         if codec.bits is None:
             # An input is exact in its own dtype. A sum is rounded to it, and may not fit.
-            rounding = torch.where(magnitude > limits.max, torch.inf, rounding_to_dtype(magnitude))
+            rounding = torch.where(magnitude > limits.max, torch.inf, _rounding(magnitude, limits))
             error = error + torch.where(value.error > 0, rounding, 0)
         return value.plus_error(error)
 
-    def add(first: _Bounded, second: _Bounded) -> _Bounded:
-        return _Bounded(first.exact + second.exact, first.error + second.error).in_fp32()
+    def add(left: _Bounded, right: _Bounded) -> _Bounded:
+        return _Bounded(left.exact + right.exact, left.error + right.error).in_fp32()
 
     total = _sum_of_sent([loaded(x) for x in inputs], send, add, island_size)
     if op == "avg":
         total = _Bounded(total.exact / len(inputs), total.error / len(inputs)).in_fp32()
-    total = send(total)
-    if codec.rotated:
-        spread = total.error.sum(1, keepdim=True) + butterfly_error(total.magnitude)
-        total = _Bounded(reference_unrotate(total.exact), spread / size + _FP32_UNDERFLOW)
-    if codec.bits:
-        total = total.plus_error(rounding_to_dtype(total.magnitude))
+    total = _for_gather(total, config, _Bounded.unrotated, _Bounded.regrouped, _Bounded.rotated)
+    total = send(total, GATHER_PHASE.value, 0)
+    total = total.unrotated() if last.rotated else total
+    if last.bits:
+        total = total.plus_error(_rounding(total.magnitude, limits))
     return from_groups(total.error.nan_to_num(nan=torch.inf, posinf=torch.inf), inputs[0].shape)
+
+
+def scaled_error_bound(
+    bound: torch.Tensor, scales: torch.Tensor, inputs: Sequence[torch.Tensor], op: str
+) -> torch.Tensor:
+    """From a bound on the all-reduce of the inputs over their channel scales, in the dtype of `scales`."""
+    underflow = torch.finfo(scales.dtype).smallest_normal  # More than a division or a product by a scale can lose.
+    bound = (bound + len(inputs) * underflow) * scales + underflow
+    if scales.dtype != inputs[0].dtype:
+        exact = torch.stack([x.detach().double() for x in inputs]).sum(0) / (len(inputs) if op == "avg" else 1)
+        bound = bound + _rounding(exact.abs() + bound, torch.finfo(inputs[0].dtype))
+    return bound.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def _rounding(magnitude: torch.Tensor, limits: torch.finfo) -> torch.Tensor:
+    return limits.eps / 2 * magnitude.clamp(min=limits.smallest_normal)
 
 
 def flat_reference(inputs: Sequence[torch.Tensor], config: Any, op: str) -> torch.Tensor:

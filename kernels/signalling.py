@@ -12,17 +12,28 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..toolchain.intrinsics import clock_ns, load_acquire, store_release, thread_ids
-from .layout import (
+from ..toolchain.intrinsics import (
+    clock_ns,
+    load_acquire,
+    load_tagged,
+    reload_tagged,
+    store_release,
+    store_tagged,
+    thread_ids,
+)
+from .live_wire import with_live_wire
+from .workspace_layout import (
     ABORTED,
     AUTHOR_SHIFT,
     CAUSE_SHIFT,
     CHANNELS,
+    CLEARING_PERIOD,
     COUNT_BITS,
     COUNTERS,
     DATA,
     FLAGS,
     HEARTBEAT,
+    LENGTHS_DIFFER,
     MAILBOX_WORDS,
     MAILBOXES,
     MAX_PROGRAMS,
@@ -34,6 +45,8 @@ from .layout import (
     STATUS_ABORT,
     STATUS_NOTICE,
     TAG_BITS,
+    TAGGED,
+    TAGGED_HALF,
     TIMED_OUT,
 )
 
@@ -52,7 +65,7 @@ class Call(NamedTuple):
 
 
 class Comm(NamedTuple):
-    """A kernel's view of its communicator. `call` and `number` are private to this module."""
+    """A kernel's view of its communicator. `call` and `number` are private to the signalling functions."""
 
     rank: tl.tensor
     world_size: tl.tensor
@@ -60,6 +73,13 @@ class Comm(NamedTuple):
     workspace_bytes: tl.tensor  # How much of each rank's `workspace` this call may use.
     call: Any
     number: tl.tensor
+    tagged_words: tl.tensor  # How many each rank may send to each rank with `send_tagged`.
+
+
+class Waited(NamedTuple):
+    """A kernel may return this. If program 0 has waited in it, the call need not wait again before it ends."""
+
+    has_waited: Any
 
 
 # A wait gives each peer this many lanes: its signature's words, and then one word each of these.
@@ -85,7 +105,7 @@ _WATCH_ABORT_AFTER_NS = tl.constexpr(1_000_000)
 def workspace(comm: Comm, rank: tl.tensor) -> tl.tensor:
     """A uint8 pointer to this call's part of a rank's workspace. Its contents are undefined until written."""
     half = (comm.number & 1) * comm.workspace_bytes
-    address = tl.load(comm.call.addresses_ptr + rank) + 8 * DATA + half
+    address = address_of(comm.call, rank) + 8 * DATA + half
     return tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
 
 
@@ -115,6 +135,21 @@ def wait(
     """
     if program is None:
         program = tl.program_id(0)
+    return poll(comm, count, channel, peers, program, (), (), 0)[0]
+
+
+@triton.jit
+def poll(
+    comm: Comm,
+    count: tl.tensor,
+    channel: tl.constexpr,
+    peers: tl.tensor,
+    program: tl.tensor,
+    tagged_ptrs: tl.tuple,
+    senders: tl.tuple,
+    tag: tl.tensor,
+) -> tuple[tl.tensor, tl.tuple]:
+    """`wait`, which also waits until the words at `tagged_ptrs` have `tag`, and returns them. They have one shape."""
     call = comm.call
     lane = thread_ids(MAX_RANKS * _LANES_PER_PEER)
     peer, role = lane // _LANES_PER_PEER, lane % _LANES_PER_PEER
@@ -125,12 +160,13 @@ def wait(
     signature = _signature_word(call, comm.number, role)
     target = (comm.number << COUNT_BITS) + count
 
-    word = tl.zeros_like(signature)
+    word, tagged = tl.zeros_like(signature), [tl.zeros(each.shape, tl.int64) for each in tagged_ptrs]
     start = clock_ns()
     found = _MISSING + 0 * comm.rank
     while ((found & _MISSING) != 0) & ((found & (_MISMATCH | _NOTICED | _ABORT | _EXPIRED)) == 0):
         now, previous = clock_ns(), word
         is_abort = (lane == _ABORT_LANE) & (now - start > _WATCH_ABORT_AFTER_NS)
+        tagged = [load_tagged(each) for each in tagged_ptrs]  # First, because a load after an acquire waits for it.
         word = load_acquire(word_ptr, is_signature | is_flag | is_news | is_abort)
 
         # The peer may be one call ahead. Testing a window keeps that right when the counter wraps.
@@ -143,18 +179,39 @@ def wait(
         findings |= tl.where((role == _HEARTBEAT_LANE) & (word != previous), _COMPILING, 0)
         findings |= tl.where(is_abort & (word != 0), _ABORT, 0)
         findings |= tl.where((lane == 0) & (now - start > call.timeout_ns), _EXPIRED, 0)
+        if len(tagged_ptrs) > 0:
+            findings |= _late_senders(tagged, senders, tag, lane)
         # One verdict for the whole program: warps that disagreed would hang at the next barrier.
         found = tl.reduce(findings, 0, _either)
         if (found & _COMPILING) != 0:
             start = now
             found &= ~_EXPIRED
+    # Where several threads hold a copy of a word, only one had a say in the verdict. The others may be early.
+    arrivals: tl.tuple = ()
+    for index in tl.static_range(len(tagged)):
+        arrivals += (reload_tagged(tagged_ptrs[index], tagged[index], tag),)
     # A few threads acquired for the whole program, so no other thread may read the data before them.
     tl.debug_barrier()
 
     arrived = (found & _MISSING) == 0
     if not arrived:
         _fail(comm, found, tl.max(tl.where(role == _NOTICE_LANE, word, 0)))
-    return arrived
+    return arrived, arrivals
+
+
+@triton.jit
+def _late_senders(tagged: tl.tuple, senders: tl.tuple, tag: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    late = tl.zeros(tagged[0].shape, tl.int32)
+    for index in tl.static_range(len(tagged)):
+        late |= tl.where((tagged[index] >> 32).to(tl.int32) != tag, 1 << senders[index], 0)
+    if len(late.shape) > 0 and late.shape != lane.shape:  # Otherwise the verdict's own reduction serves.
+        late = tl.reduce(late, None, _either)
+    return late
+
+
+@triton.constexpr_function
+def _is_waited(kind: Any) -> bool:
+    return tuple(kind.fields or ()) == Waited._fields
 
 
 def _name_after_kernel(specialization: Any) -> str:
@@ -165,8 +222,11 @@ def _name_after_kernel(specialization: Any) -> str:
 def entry_kernel(call: Call, args: tl.tuple, KERNEL: tl.constexpr) -> None:
     """Runs `KERNEL(comm, *args)` as one call of a communicator."""
     comm = _begin(call)
-    KERNEL(comm, *args)
-    if comm.ok & (tl.program_id(0) == 0):
+    result = KERNEL(comm, *with_live_wire(args))
+    must_wait = comm.ok & (tl.program_id(0) == 0)
+    if isinstance(result, tl.tuple) and _is_waited(result.type):
+        must_wait &= not result.has_waited
+    if must_wait:
         # Even a kernel that never waits must not run two calls ahead, into a half that a peer still uses.
         wait(comm, 0, peers=0)
 
@@ -187,6 +247,9 @@ def _begin(call: Call) -> Comm:
     program, programs = tl.program_id(0), tl.num_programs(0)
     lane = thread_ids(MAX_RANKS * SIGNATURE_WORDS)
     number = tl.load(call.local_ptr + COUNTERS + program)
+    peer, index = lane // SIGNATURE_WORDS, lane % SIGNATURE_WORDS
+    chosen = peer < call.world_size
+    control_ptr = _control(call, peer, chosen)
     notice = tl.max(load_acquire(call.local_ptr + _mailbox(lane) + NOTICE, lane < call.world_size))
     # Every thread has read the counter before any overwrites it.
     tl.debug_barrier()
@@ -194,15 +257,27 @@ def _begin(call: Call) -> Comm:
     counter = program + programs * tl.arange(0, MAX_PROGRAMS)
     tl.store(call.local_ptr + COUNTERS + counter, number + 1, mask=counter < MAX_PROGRAMS)
 
+    tagged_words = TAGGED_HALF // call.world_size // 16 * 16
     if notice != 0:
         _report(call, notice)
     elif program == 0:
-        peer, index = lane // SIGNATURE_WORDS, lane % SIGNATURE_WORDS
-        chosen = peer < call.world_size
-        word_ptr = _control(call, peer, chosen) + _signature(call.rank, number) + index
-        tl.debug_barrier()
-        store_release(word_ptr, _signature_word(call, number, index), chosen)
-    return Comm(call.rank, call.world_size, notice == 0, call.workspace_bytes, call, number)
+        word_ptr, word = control_ptr + _signature(call.rank, number) + index, _signature_word(call, number, index)
+        if (number + 2) & (CLEARING_PERIOD - 1) < 2:
+            _clear_tagged_words(call, number + 1, tagged_words * call.world_size)
+            tl.debug_barrier()
+            store_release(word_ptr, word, chosen)
+        else:
+            # It needs no fence: it tells only of earlier launches, and those have ended.
+            store_tagged(word_ptr, word, chosen)
+    return Comm(call.rank, call.world_size, notice == 0, call.workspace_bytes, call, number, tagged_words)
+
+
+@triton.jit
+def _clear_tagged_words(call: Call, number: tl.tensor, words: tl.tensor) -> None:
+    """Those of a call that no peer can have begun. Otherwise an old word could pass for new when the tags repeat."""
+    lane = thread_ids()
+    for start in range(0, words, lane.shape[0]):
+        store_tagged(call.local_ptr + TAGGED + (number & 1) * TAGGED_HALF + start + lane, 0, start + lane < words)
 
 
 @triton.jit
@@ -211,14 +286,30 @@ def _fail(comm: Comm, found: tl.tensor, notice: tl.tensor) -> None:
     if notice == 0:
         cause = tl.where((found & _ABORT) != 0, ABORTED, TIMED_OUT)
         cause = tl.where((found & _MISMATCH) != 0, MISMATCHED, cause)
-        notice = (cause.to(tl.int64) << CAUSE_SHIFT) | ((comm.number & 1) << PARITY_SHIFT)
-        notice |= (comm.rank << AUTHOR_SHIFT) | (found & _MISSING)
-        lane = thread_ids(MAX_RANKS)
-        chosen = lane < comm.world_size
-        notice_ptr = _control(comm.call, lane, chosen) + _mailbox(comm.rank) + NOTICE
-        tl.debug_barrier()
-        store_release(notice_ptr, notice, chosen)
+        notice = _notify(comm, cause, found & _MISSING)
     _report(comm.call, notice)
+
+
+@triton.jit
+def fail_on_lengths(comm: Comm) -> None:
+    """Stops every rank, because this rank's table of an all-to-all's lengths has a pair that differs."""
+    _report(comm.call, _notify(comm, LENGTHS_DIFFER, 0))
+
+
+@triton.jit
+def _notify(comm: Comm, cause: tl.tensor, missing: tl.tensor) -> tl.tensor:
+    notice = (tl.cast(cause, tl.int64) << CAUSE_SHIFT) | ((comm.number & 1) << PARITY_SHIFT)
+    notice |= (comm.rank << AUTHOR_SHIFT) | missing
+    lane = thread_ids(MAX_RANKS * SIGNATURE_WORDS)
+    peer, index = lane // SIGNATURE_WORDS, lane % SIGNATURE_WORDS
+    chosen = peer < comm.world_size
+    control_ptr = _control(comm.call, peer, chosen)
+    # The hosts explain a mismatch from this rank's signature, and its program 0 may not have started yet.
+    word_ptr = control_ptr + _signature(comm.rank, comm.number) + index
+    store_tagged(word_ptr, _signature_word(comm.call, comm.number, index), chosen)
+    tl.debug_barrier()
+    store_release(control_ptr + _mailbox(comm.rank) + NOTICE, notice, chosen & (index == 0))
+    return notice
 
 
 @triton.jit
@@ -243,6 +334,12 @@ def _signature_word(call: Call, number: tl.tensor, index: tl.tensor) -> tl.tenso
     content = tl.where(index < 2, tl.where(index == 0, words[0], words[1]), tl.where(index == 2, words[2], words[3]))
     # The tag starts at 1, so that fresh memory is nobody's signature.
     return (content << TAG_BITS) | ((number + 1) & ((1 << TAG_BITS) - 1))
+
+
+@triton.jit
+def address_of(call: Call, rank: tl.tensor) -> tl.tensor:
+    # For `comm.rank` itself, the compiler drops the load.
+    return tl.load(call.addresses_ptr + rank, rank != call.rank, other=call.local_ptr.to(tl.int64))
 
 
 @triton.jit

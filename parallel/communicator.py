@@ -1,27 +1,58 @@
-"""The collectives."""
+"""The collectives, and the one guard that decides how a call ends."""
 
-from typing import Any
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
-from ..configs.checks import require_choice
-from ..configs.comm import CommConfig
-from ..kernels.arguments import gathered_shape, require_factors, require_tensor, shard_shape
-from ..kernels.plan import Plan
-from ..kernels.specializations import specialize_call
-from ..toolchain.launcher import device_of, full_grid
-from ..toolchain.specialization import bind, leaves, source_digest
-from .endpoint import Bound, Endpoint
-from .feedback import ErrorFeedback
-from .gemm_calls import COLLECTIVE_OF
-from .link import Link
-from .queues import Work
-from .signature import make_signature
-from .staging import dense, require_output, run_staged
+from ..configs.checks import require_choice, require_positive_int
+from ..configs.comm import CommConfig, config_or_default
+from ..configs.formats.config_files import FilePath
+from ..kernels.launch.channel_tables import require_channels, tables_of
+from ..kernels.launch.collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    COLLECTIVES,
+    PERMUTE,
+    REDUCE_SCATTER,
+    WITH_GEMM,
+    Collective,
+)
+from ..kernels.launch.plan import Plan
+from ..kernels.launch.splits import SplitSizes
+from .dispatch import BoundCall, Dispatcher
+from .error_feedback import ErrorFeedback
+from .errors import CommError, aborted_by
+from .tracing import OBSERVERS, IssuedCall, observed
+from .transport.connect import connect
+from .transport.rendezvous import (
+    ProcessRendezvous,
+    Rendezvous,
+    ThreadRendezvous,
+    all_or_none,
+    global_ranks,
+    group_with_ranks,
+)
+from .transport.signature import make_signature
+from .transport.streams import Action, CpuQueue, CudaQueue, Work
+from .transport.topology import resolve_device
+from .tuning import load_tuning, require_table_choice
+
+_by_name: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_PATIENCE_S = 10.0  # How long a rank with bad arguments waits to tell its peers.
+_LINGER_S = 3.0
 
 
-class Communicator(Endpoint):
+class Communicator:
     """Quantized collectives between the ranks of a process group. Creating and closing one are collective.
 
     Args:
@@ -33,6 +64,58 @@ class Communicator(Endpoint):
         tuning: The table that `thinreduce tune` wrote: True for the default one, its path, or False. Rank 0's counts.
     """
 
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+        config: CommConfig | None = None,
+        workspace_bytes: int | None = None,
+        tuning: FilePath | bool = True,
+    ) -> None:
+        rendezvous: Rendezvous = group if isinstance(group, ThreadRendezvous) else ProcessRendezvous(group)
+        timeout_s = (isinstance(config, CommConfig) and config.timeout_s) or rendezvous.default_timeout_s
+
+        def check_arguments() -> None:
+            if workspace_bytes is not None:
+                require_positive_int("workspace_bytes", workspace_bytes)
+            require_table_choice(tuning)
+            self._device = resolve_device(device, "cuda" if torch.cuda.is_available() else "cpu")
+            self._config = config_or_default(config)
+
+        all_or_none(rendezvous, check_arguments, timeout_s, "refused its arguments", patience_s=_PATIENCE_S)
+        resources, self._transport = connect(rendezvous, self._device, self._config, workspace_bytes, timeout_s)
+        table = load_tuning(rendezvous, self._device, resources, tuning, timeout_s)
+        self._dispatcher = Dispatcher(rendezvous, self._device, self._config, timeout_s, self._transport, table)
+        on_cpu = self._device.type == "cpu"
+        self._queue = CpuQueue(self.abort, self._raise_failure) if on_cpu else CudaQueue(self._device, self.abort)
+        self._refuses_capture = not (on_cpu or self._transport.can_be_captured)
+        self._lock = threading.RLock()
+        self._is_closed = False
+        self._is_reported = False  # Whether the caller knows that the communicator has failed.
+        self._rendezvous, self._ranks = rendezvous, global_ranks(rendezvous)
+        self._settings = self._config, workspace_bytes, tuning
+        self._register()
+
+    @property
+    def rank(self) -> int:
+        return self._rendezvous.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._rendezvous.size
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def config(self) -> CommConfig:
+        return self._config
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._dispatcher.resources.workspace_bytes or 0
+
     def all_reduce(
         self,
         x: torch.Tensor,
@@ -41,13 +124,15 @@ class Communicator(Endpoint):
         config: CommConfig | None = None,
         async_op: bool = False,
         feedback: ErrorFeedback | None = None,
+        channel_scales: torch.Tensor | None = None,
     ) -> Any:
         """The sum or average ("avg") of every rank's `x`, with the same bits on all ranks. `out=x` works in place.
 
         Autograd does not record any collective. With `async_op` a collective returns a `Work`, and its tensors must be
-        left alone until `wait()` on that.
+        left alone until `wait()` on that. `channel_scales`, from `thinreduce.channel_scales`, are for the last
+        dimension, and must be the same on all ranks.
         """
-        return self._issue("all_reduce", self._collective, async_op, "all_reduce", x, op, out, config, feedback)
+        return self._collective(ALL_REDUCE, x, op, out, config, async_op, feedback, (), channel_scales)
 
     def reduce_scatter(
         self,
@@ -56,15 +141,34 @@ class Communicator(Endpoint):
         out: torch.Tensor | None = None,
         config: CommConfig | None = None,
         async_op: bool = False,
+        channel_scales: torch.Tensor | None = None,
     ) -> Any:
         """This rank's part, along dim 0, of the sum or average. It is quantized once, where an all-reduce is twice."""
-        return self._issue("reduce_scatter", self._collective, async_op, "reduce_scatter", x, op, out, config)
+        return self._collective(REDUCE_SCATTER, x, op, out, config, async_op, None, (), channel_scales)
 
     def all_gather(
         self, x: torch.Tensor, out: torch.Tensor | None = None, config: CommConfig | None = None, async_op: bool = False
     ) -> Any:
         """Every rank's `x`, joined along dim 0. This rank's own part is quantized too, so all ranks agree."""
-        return self._issue("all_gather", self._collective, async_op, "all_gather", x, "sum", out, config)
+        return self._collective(ALL_GATHER, x, "sum", out, config, async_op)
+
+    def all_to_all(
+        self,
+        x: torch.Tensor,
+        output_split_sizes: SplitSizes = None,
+        input_split_sizes: SplitSizes = None,
+        *,
+        out: torch.Tensor | None = None,
+        config: CommConfig | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Sends `input_split_sizes[r]` rows of `x` to rank r, and joins the `output_split_sizes[r]` rows from rank r.
+
+        As in `dist.all_to_all_single`, None splits dim 0 evenly. Without `out`, the result then has as many rows as
+        `x`. Every part is quantized once, also the one that stays on this rank.
+        """
+        arguments = x, output_split_sizes, input_split_sizes, out, config
+        return self._call(ALL_TO_ALL.name, self._dispatcher.all_to_all, arguments, async_op, out)
 
     def all_reduce_rmsnorm(
         self,
@@ -74,29 +178,50 @@ class Communicator(Endpoint):
         eps: float = 1e-6,
         config: CommConfig | None = None,
         async_op: bool = False,
+        channel_scales: torch.Tensor | None = None,
     ) -> Any:
         """`(rms_norm(r) * weight, r)` as new tensors, with `r = all_reduce(x) + residual`, over the last dimension."""
-        return self._issue("all_reduce_rmsnorm", self._rmsnorm, async_op, x, residual, weight, eps, config)
+        arguments = x, residual, weight, eps, config, channel_scales
+        return self._call("all_reduce_rmsnorm", self._dispatcher.rmsnorm, arguments, async_op)
 
     def matmul_all_reduce(
-        self, a: torch.Tensor, b: torch.Tensor, config: CommConfig | None = None, async_op: bool = False
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        config: CommConfig | None = None,
+        async_op: bool = False,
+        channel_scales: torch.Tensor | None = None,
     ) -> Any:
         """`all_reduce(a @ b)` for a matrix `b`, such as `weight.T`.
 
         Over symmetric memory it is one launch, whose epilogue quantizes each tile and pushes it to its owner.
         """
-        return self._matmul("matmul_all_reduce", a, b, config, async_op)
+        return matmul(self, ALL_REDUCE, a, b, config, async_op, channel_scales)
 
-    def explain(self, x: torch.Tensor, config: CommConfig | None = None, collective: str = "all_reduce") -> Plan:
+    def explain(
+        self,
+        x: torch.Tensor,
+        config: CommConfig | None = None,
+        collective: str = "all_reduce",
+        channel_scales: torch.Tensor | None = None,
+        *,
+        input_split_sizes: SplitSizes = None,
+    ) -> Plan:
         """The path that a collective takes for `x`, and why. It involves no peer, and raises what the call would.
 
-        For "matmul_all_reduce", `x` stands for the product.
+        For "matmul_all_reduce", `x` stands for the product. `input_split_sizes` is for "all_to_all".
         """
-        if collective == "matmul_all_reduce":
-            shape = self._output_shape("all_reduce", x) or torch.Size([1])
-            return self._calls.gemm_plan(collective, shape, x.dtype, config)
-        self._output_shape(collective, x)
-        return self._calls.plan(collective, x.numel(), x.dtype, config, tuned=True)
+        has_gemm = collective == WITH_GEMM[ALL_REDUCE]
+        described = ALL_REDUCE if has_gemm else _public_collective(collective, channel_scales)
+        if described.uneven:
+            return self._dispatcher.all_to_all_plan(x, input_split_sizes, config).report()
+        if input_split_sizes is not None:
+            raise ValueError(f"{collective} takes no input_split_sizes")
+        shape = self._dispatcher.output_shape(described, x) or torch.Size([1])
+        channels = require_channels(tables_of(channel_scales), x.shape)
+        if has_gemm:
+            return self._dispatcher.gemm_plan(described, shape, x.dtype, config, channels).report()
+        return self._dispatcher.plan(described, x.numel(), x.dtype, config, channels=channels).report()
 
     def prepare(
         self,
@@ -105,105 +230,291 @@ class Communicator(Endpoint):
         out: torch.Tensor | None = None,
         config: CommConfig | None = None,
         collective: str = "all_reduce",
+        channel_scales: torch.Tensor | None = None,
     ) -> None:
-        """Compiles and loads the kernel of this call, as before a graph capture. It involves no peer."""
+        """Compiles and loads the kernel of this call, as before a graph capture. It involves no peer.
+
+        For "all_to_all", that covers any number of rows like those of `x`, with any split sizes.
+        """
         with self._lock:
             self.raise_if_failed()
-            self._collective(collective, x, op, out, config)
+            if (described := _public_collective(collective, channel_scales)).uneven:
+                self._dispatcher.prepare_all_to_all(x, out, config)
+            else:
+                self._dispatcher.collective(described, x, op, out, config, None, (), channel_scales)
 
     def launch(self, kernel: Any, grid: int | tuple[int], /, *args: Any, num_warps: int = 4, **kwargs: Any) -> None:
         """Runs `kernel(comm, *args, **kwargs)` as a collective call, with `grid` programs on every rank.
 
         Inside it, `workspace`, `signal` and `wait` take that first argument.
         """
-        self._issue("launch", self._own_kernel, False, kernel, grid, args, kwargs, num_warps)
+        self._call("launch", self._dispatcher.kernel, (kernel, grid, args, kwargs, num_warps))
 
     def barrier(self) -> None:
         """Holds this rank until all have arrived. Over symmetric memory on a GPU, it holds the stream, not the host."""
-        self._issue("barrier", lambda: (self._calls.barrier(), None, ()), False)
+        self._call("barrier", self._dispatcher.barrier, ())
 
-    def _permute(self, x: torch.Tensor, out: torch.Tensor, targets: tuple[int, ...], config: CommConfig) -> Work:
-        """Starts sending `x` from each rank r into `out` on rank `targets[r]`. Both are contiguous."""
+    def raise_if_failed(self) -> None:
+        """Raises the error of any call that has failed so far. It does not wait for running ones."""
+        if self._is_closed:
+            raise CommError("the communicator is closed")
+        self._raise_failure()
 
-        def bind_call() -> Bound:
-            self._output_shape("all_reduce", x)
-            kernel = self._calls.collective("permute", x, "sum", out, config, targets)
-            return lambda: kernel(x, out), out, (x, out)
+    def synchronize(self) -> None:
+        """Waits for all calls made so far, and raises if one failed."""
+        with self._lock:
+            self._wait_for_calls()
+            self.raise_if_failed()
 
-        return self._issue("permute", bind_call, True)
+    def abort(self) -> None:
+        """Makes running and later calls fail on every rank. Any thread may call it."""
+        if not self._is_closed:
+            self._is_reported = True
+            self._transport.abort(aborted_by(self.rank))
 
-    def _matmul(
-        self, name: str, a: torch.Tensor, b: torch.Tensor, config: CommConfig | None, async_op: bool = False
-    ) -> Any:
-        """An "all_gather_matmul" also returns the gathered `a`. Only in an all-reduce may `a` be no matrix."""
+    def close(self) -> None:
+        """Finishes the running calls and frees the workspace. It raises a failure that no call has raised yet."""
+        self._close(needs_peers=True)
 
-        def bind_call() -> Bound:
-            shape = self._output_shape(COLLECTIVE_OF[name], a)
-            require_factors(a, b)
-            outputs = [a.new_empty((*shape[:-1], b.shape[1]))]
-            if name == "all_gather_matmul":
-                outputs.append(a.new_empty(shape))
-            action = self._calls.gemm(name, a, b, config, outputs)
-            return action, outputs[0] if len(outputs) == 1 else tuple(outputs), (a, b, *outputs)
+    def _close(self, needs_peers: bool) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            transport, timeout_s = self._transport, self._dispatcher.timeout_s
+            try:
+                self._wait_for_calls()
+                if not transport.failed and not needs_peers:
+                    # Closing a connection can discard what a peer has not read yet, so they get a moment to finish.
+                    with contextlib.suppress(CommError):
+                        self._rendezvous.gather(None, _LINGER_S)
+                elif not transport.failed and self.world_size > 1:
+                    self._queue.run(lambda: transport.say_goodbye(make_signature("close", 0), timeout_s))
+                    self._queue.synchronize()
+                if not self._is_reported:
+                    transport.raise_if_failed()
+            except BaseException as error:
+                self._fail(error, None, self._queue.drain)
+                raise
+            finally:
+                self._is_closed = True
+                self._queue.drain()
+                self._dispatcher.clear_cache()
+                transport.release()
 
-        return self._issue(name, bind_call, async_op)
+    def __enter__(self) -> Self:
+        return self
 
-    def _output_shape(self, collective: str, x: torch.Tensor) -> torch.Size:
-        require_tensor("x", x)
-        if x.device != self._device:
-            raise ValueError(f"x is on {x.device}, but the communicator is on {self._device}")
-        if collective == "all_reduce":
-            return x.shape
-        require_choice("collective", collective, ("all_reduce", "reduce_scatter", "all_gather"))
-        return (shard_shape if collective == "reduce_scatter" else gathered_shape)(x, self.world_size)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+            return
+        self.abort()
+        # The exception in flight is the cause, and the abort's own error would hide it.
+        with contextlib.suppress(CommError):
+            self.close()
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Like a process group, it is a connection and holds nothing of a model, so a model's copy goes on using it."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LoadedCommunicator, (self._ranks, self._device.type, *self._settings)
+
+    def _register(self) -> None:
+        self._name: str = vars(self).get("_name") or f"communicator {next(_numbers)}"
+        _by_name[self._name] = self
 
     def _collective(
         self,
-        name: str,
+        collective: Collective,
         x: torch.Tensor,
         op: str,
         out: torch.Tensor | None,
         config: CommConfig | None,
+        async_op: bool,
         feedback: ErrorFeedback | None = None,
-    ) -> Bound:
-        shape = self._output_shape(name, x)
-        if out is None:
-            # Of the two, the first is quicker.
-            target = (
-                torch.empty_like(x, memory_format=torch.contiguous_format) if shape == x.shape else x.new_empty(shape)
-            )
-        else:
-            require_output(target := out, x, shape)
-        kernel = None if feedback is None else self._calls.with_feedback(x, op, config, feedback, self.rank)
-        launch = kernel or self._calls.collective(name, x, op, target, config)
-        return lambda: run_staged(launch, x, target), target, (x, target)
+        targets: tuple[int, ...] = (),
+        channel_scales: torch.Tensor | None = None,
+    ) -> Any:
+        arguments = collective, x, op, out, config, feedback, targets, channel_scales
+        return self._call(collective.name, self._dispatcher.collective, arguments, async_op, out)
 
-    def _rmsnorm(
-        self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float, config: CommConfig | None
-    ) -> Bound:
-        shape = self._output_shape("all_reduce", x)
-        kernel = self._calls.rmsnorm(x, residual, weight, eps, config)
-        y, new_residual = x.new_empty(shape), x.new_empty(shape)
+    def _call(
+        self,
+        name: str,
+        bind: Callable[..., BoundCall],
+        arguments: tuple[Any, ...],
+        async_op: bool = False,
+        out: torch.Tensor | None = None,
+    ) -> Any:
+        """A call completes, or is refused before it sends anything and is counted, or aborts every rank."""
+        is_refused = False
+        try:
+            with self._lock:
+                self.raise_if_failed()
+                is_bound = False
+                try:
+                    if self._refuses_capture and torch.cuda.is_current_stream_capturing():
+                        raise ValueError("this transport compares calls on the host, so a graph cannot capture it")
+                    action, result, tensors = bind(*arguments)
+                    is_bound = True
+                    if OBSERVERS:
+                        action = observed(IssuedCall(self, name, tensors), action)
+                    if async_op:
+                        return self._queue.submit(functools.partial(self._run_async, action, out), result, tensors)
+                    self._queue.run(action)
+                    return result
+                except BaseException as error:
+                    # With the lock held, or another thread's call could take this one's place.
+                    if is_refused := isinstance(error, Exception) and not is_bound:
+                        self._dispatcher.count_refusal()
+                    else:
+                        self._abort_after(error)
+                    raise
+        except BaseException as error:
+            if not (is_refused or self._is_closed):
+                self._is_reported = True
+                self._fail(error, out, self._queue.drain)
+            raise
 
-        def action() -> None:
-            # Another alignment would compile to another order of summation, and the ranks would disagree.
-            kernel(dense(x), y, dense(residual), new_residual, dense(weight))
+    def _run_async(self, action: Action, out: torch.Tensor | None) -> None:
+        """The same guard, in the thread that runs the call. `wait`, `synchronize` or `close` reports its failure."""
+        try:
+            self._transport.raise_if_failed()
+            action()
+            self._transport.raise_if_failed()
+        except BaseException as error:
+            self._fail(error, out)
+            raise
 
-        return action, (y, new_residual), (x, residual, weight, y, new_residual)
+    def _fail(self, error: BaseException, out: torch.Tensor | None, drain: Action = lambda: None) -> None:
+        """A result that the call made itself needs no NaN, because nobody gets it."""
+        self._abort_after(error)
+        drain()
+        self._transport.cancel()
+        # The call may have failed before it looked at `out`, which could be anything.
+        with contextlib.suppress(RuntimeError, TypeError), torch.inference_mode():
+            if isinstance(out, torch.Tensor) and out.is_floating_point():
+                out.fill_(torch.nan)
 
-    def _own_kernel(
-        self, kernel: Any, grid: int | tuple[int], args: tuple[Any, ...], kwargs: dict[str, Any], num_warps: int
-    ) -> Bound:
-        if not isinstance(self._transport, Link):
-            raise ValueError(f"a kernel can signal only over symmetric memory: {self._resources.transport_reason}")
-        bound, (programs, *others) = bind(kernel, args, kwargs, skip=1), full_grid(grid)
-        if others != [1, 1] or not 1 <= programs <= self._resources.max_sm:
-            raise ValueError(f"grid must be one count from 1 to {self._resources.max_sm}, not {grid!r}")
-        if any(isinstance(arg, torch.Tensor) for arg in leaves(bound)) and device_of(bound) != self._device:
-            raise ValueError(f"the tensors are on {device_of(bound)}, the communicator on {self._device}")
-        signature = make_signature("launch", self._calls.refusals, schedule=f"{source_digest(kernel)} {programs}")
-        launch = self._transport.bind(specialize_call(kernel, bound, num_warps), signature, programs, self._timeout_s)
-        return lambda: launch(bound), None, ()
+    def _abort_after(self, error: BaseException) -> None:
+        self._transport.abort(error if isinstance(error, CommError) else aborted_by(self.rank, error))
+
+    def _wait_for_calls(self) -> None:
+        self._transport.wait_for_transfers()
+        self._queue.synchronize()
+
+    def _raise_failure(self) -> None:
+        if self._transport.failed:
+            self._is_reported = True
+            self._transport.raise_if_failed()
+
+
+class _LoadedCommunicator(Communicator):
+    """Connecting is collective and loading a pickle is not, so it connects at its first call.
+
+    Saved models name this class and its arguments, so both must stay.
+    """
+
+    def __init__(
+        self,
+        ranks: list[int] | None,
+        device_type: str,
+        config: CommConfig,
+        workspace_bytes: int | None,
+        tuning: FilePath | bool,
+    ) -> None:
+        self._ranks, self._device, self._config = ranks, torch.device(device_type), config
+        self._settings = config, workspace_bytes, tuning
+        self._register()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_rendezvous":
+            return ProcessRendezvous(group_with_ranks(self._ranks))
+        if name not in ("_lock", "_dispatcher", "_transport", "_is_closed"):
+            raise AttributeError(f"'Communicator' object has no attribute {name!r}")
+        if "_is_closed" in vars(self):
+            raise CommError("the communicator is closed")
+        Communicator.__init__(self, self._rendezvous.group, self._device.type, *self._settings)
+        self.__class__ = Communicator  # type: ignore[assignment]
+        return getattr(self, name)
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def abort(self) -> None:
+        self.close()
+
+
+# What follows is for the rest of this package, and is not public.
+
+
+def permute(
+    comm: Communicator, x: torch.Tensor, out: torch.Tensor, targets: tuple[int, ...], config: CommConfig
+) -> Work:
+    """Starts sending `x` from each rank r into `out` on rank `targets[r]`."""
+    return comm._collective(PERMUTE, x, "sum", out, config, True, None, targets)
+
+
+def matmul(
+    comm: Communicator,
+    collective: Collective,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    config: CommConfig | None,
+    async_op: bool = False,
+    channel_scales: torch.Tensor | None = None,
+) -> Any:
+    """`a @ b` with a collective. An all-gather of `a` comes first, and its result is returned too."""
+    return comm._call(
+        WITH_GEMM[collective], comm._dispatcher.gemm, (collective, a, b, config, channel_scales), async_op
+    )
+
+
+def leave(comm: Communicator) -> None:
+    """Like `close`, but the peers may close much later or never, as with a process group."""
+    comm._close(needs_peers=False)
+
+
+def count_refusal(comm: Communicator) -> None:
+    """For a wrapper that raises before it reaches the call that its peers are making."""
+    with comm._lock:
+        comm._dispatcher.count_refusal()
+
+
+def dispatcher_of(comm: Communicator) -> Dispatcher:
+    """It plans calls, and holds the rendezvous, the resources and the transport."""
+    return comm._dispatcher
+
+
+def gather_values(comm: Communicator, value: Any) -> list[Any]:
+    """Every rank's JSON value, through the host."""
+    return comm._dispatcher.rendezvous.gather(value, comm._dispatcher.timeout_s)
+
+
+def sibling(comm: Communicator, config: CommConfig, tuning: bool = True) -> Communicator:
+    """A new communicator between the same ranks."""
+    rendezvous: Any = comm._dispatcher.rendezvous
+    return Communicator(
+        rendezvous if rendezvous.group is None else rendezvous.group, comm.device, config, tuning=tuning
+    )
+
+
+def registered_name(comm: Communicator) -> str:
+    """A custom op's arguments cannot be objects."""
+    require_communicator(comm)
+    return comm._name
+
+
+def registered_as(name: str) -> Communicator:
+    if (comm := _by_name.get(name)) is None:
+        raise CommError("the communicator of this op is gone: keep it until the backward pass has run")
+    return comm
 
 
 def require_communicator(comm: Any) -> None:
@@ -212,8 +523,15 @@ def require_communicator(comm: Any) -> None:
 
 
 def require_same_ranks(comm: Communicator, group: dist.ProcessGroup, subject: str) -> None:
-    own = getattr(comm._team, "group", None)
+    own = comm._rendezvous.group
     if own is not group:
         ours, theirs = own and dist.get_process_group_ranks(own), dist.get_process_group_ranks(group)
         if ours != theirs:
             raise ValueError(f"{subject} over the ranks {theirs}, but the communicator has {ours or 'threads'}")
+
+
+def _public_collective(name: str, channel_scales: torch.Tensor | None) -> Collective:
+    require_choice("collective", name, [each for each in COLLECTIVES if hasattr(Communicator, each)])
+    if COLLECTIVES[name].uneven and channel_scales is not None:
+        raise ValueError(f"{name} takes no channel_scales")
+    return COLLECTIVES[name]

@@ -1,5 +1,6 @@
 """How a collective fails. After any of these, the communicator refuses further calls."""
 
+import traceback
 from collections.abc import Iterable
 
 
@@ -24,9 +25,15 @@ class CallMismatchError(CommError):
 
 
 class CommAbortedError(CommError):
-    """A rank called `abort`, or was interrupted."""
+    """A rank called `abort`, or an exception ended one of its calls after that had begun to communicate."""
+
+
+def aborted_by(rank: int, cause: BaseException | None = None) -> CommAbortedError:
+    """Only the rank itself knows the cause."""
+    because = "" if cause is None else f" after {traceback.format_exception_only(cause)[0].strip()}"
+    return CommAbortedError(f"rank {rank} aborted the communicator{because}")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
     names = [str(rank) for rank in ranks]
-    return f"rank{'s' * (len(names) > 1)} {', '.join(names)}"
+    return f"{'ranks' if len(names) > 1 else 'rank'} {', '.join(names)}"

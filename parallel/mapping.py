@@ -12,10 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..configs.checks import require_choice, require_positive_int
 from ..configs.comm import CommConfig
-from ..configs.files import FilePath, errors_in
-from ..configs.mapping_block import arguments_of, read_block, warn_if_order_is_open, with_world_size
-from ..configs.mapping_sizes import resolve_sizes
-from ..configs.rank_axis import Placement, RankAxis
+from ..configs.formats.config_files import FilePath, errors_in
+from ..configs.formats.tensorrt_llm import arguments_of, read_block, warn_if_order_is_open, with_world_size
+from ..configs.mapping.rank_axis import Placement, RankAxis
+from ..configs.mapping.sizes import resolve_sizes
 from .communicator import Communicator
 from .mapping_groups import device_mesh_of, process_group_of, with_islands
 
@@ -24,9 +24,9 @@ AXES = ("tp", "pp", "cp", "moe_tp", "moe_ep", "moe_cluster")
 
 def _views(axis: str) -> tuple[property, property, property, Callable[["Mapping"], bool]]:
     return (
-        property(lambda self: self._digit(axis).position(self.rank), doc="This rank's position along the axis."),
-        property(lambda self: list(self._axis(axis).group(self.rank)), doc="The ranks of this rank's group."),
-        property(lambda self: [list(group) for group in self._axis(axis).groups()], doc="All groups of the axis."),
+        property(lambda self: _digit_of(self, axis).position(self.rank), doc="This rank's position along the axis."),
+        property(lambda self: list(axis_of(self, axis).group(self.rank)), doc="The ranks of this rank's group."),
+        property(lambda self: [list(group) for group in axis_of(self, axis).groups()], doc="All groups of the axis."),
         lambda self: getattr(self, f"{axis}_size") > 1,
     )
 
@@ -43,7 +43,7 @@ class Mapping:
     Attributes:
         auto_parallel: Leaves the layout to a compiler. TP, PP and CP are 1, and each rank is alone in its groups.
         cp_innermost: Swaps TP and CP in the first formula, as newer releases of TensorRT-LLM do.
-        ranks_per_numa: Consecutive ranks in each NUMA island of a machine. By default a machine is one island.
+        ranks_per_numa: Consecutive ranks in each NUMA island of a node. By default a node is one island.
     """
 
     world_size: int = 1
@@ -86,7 +86,7 @@ class Mapping:
 
     def __hash__(self) -> int:
         # Without the rank, so that setting it does not lose a mapping that is a key.
-        return hash((self.world_size, self.gpus_per_node, *self._digits(moe=True).items()))
+        return hash((self.world_size, self.gpus_per_node, *digits_of(self, moe=True).items()))
 
     @property
     def node_rank(self) -> int:
@@ -102,7 +102,7 @@ class Mapping:
 
     @property
     def islands(self) -> list[list[int]]:
-        ranks, size = range(self.world_size), self._placement.island_size
+        ranks, size = range(self.world_size), placement_of(self).island_size
         return [list(ranks[first : first + size]) for first in ranks[::size]]
 
     def get_node_rank(self, rank: int) -> int:
@@ -113,7 +113,7 @@ class Mapping:
 
     def get_island_rank(self, rank: int) -> int:
         """The number of that rank's island, counted over the whole world."""
-        return self._checked(rank) // self._placement.island_size
+        return self._checked(rank) // placement_of(self).island_size
 
     def is_multi_node(self) -> bool:
         return self.world_size > self.gpus_per_node
@@ -129,11 +129,11 @@ class Mapping:
 
     def prev_pp_rank(self) -> int:
         """This rank's peer in the stage before. The first stage gets the last."""
-        return self._axis("pp").group(self.rank)[self.pp_rank - 1]
+        return axis_of(self, "pp").group(self.rank)[self.pp_rank - 1]
 
     def next_pp_rank(self) -> int:
         """This rank's peer in the stage after. The last stage gets the first."""
-        return self._axis("pp").group(self.rank)[(self.pp_rank + 1) % self.pp_size]
+        return axis_of(self, "pp").group(self.rank)[(self.pp_rank + 1) % self.pp_size]
 
     def pp_layers(self, num_layers: int) -> list[int]:
         """This stage's consecutive layers. The first stages take the remainder."""
@@ -145,11 +145,11 @@ class Mapping:
 
     def process_group(self, axis: str) -> dist.ProcessGroup:
         """The process group of `<axis>_group`. The first call for an axis is collective over the whole world."""
-        return process_group_of(self._axis(axis), self.rank)
+        return process_group_of(axis_of(self, axis), self.rank)
 
     def device_mesh(self, device_type: str | None = None, *, moe: bool = False) -> DeviceMesh:
         """The world as a mesh over pp, cp and tp, outermost first. With `moe`, the three MoE axes replace tp."""
-        return device_mesh_of(self._digits(moe), self.rank, device_type)
+        return device_mesh_of(digits_of(self, moe), self.rank, device_type)
 
     def communicator(
         self,
@@ -159,7 +159,7 @@ class Mapping:
         workspace_bytes: int | None = None,
     ) -> Communicator:
         """A new communicator over `process_group(axis)`, which knows the group's islands. The caller closes it."""
-        config = with_islands(config, self._axis(axis).group(self.rank), self.ranks_per_numa)
+        config = with_islands(config, axis_of(self, axis).group(self.rank), self.ranks_per_numa)
         return Communicator(self.process_group(axis), device, config, workspace_bytes)
 
     def to_dict(self) -> dict[str, Any]:
@@ -182,25 +182,6 @@ class Mapping:
         warn_if_order_is_open(path, arguments)
         return mapping
 
-    @property
-    def _placement(self) -> Placement:
-        return Placement(self.gpus_per_node, self.ranks_per_numa or self.gpus_per_node)
-
-    def _digits(self, moe: bool) -> dict[str, RankAxis]:
-        """The digits of a rank, outermost first."""
-        tp = ["moe_tp", "moe_cluster", "moe_ep"] if moe else ["tp"]
-        names = ["pp", *tp, "cp"] if self.cp_innermost else ["pp", "cp", *tp]
-        sizes = [getattr(self, f"{name}_size") for name in names]
-        return {name: RankAxis(sizes[at], math.prod(sizes[at + 1 :]), self.world_size) for at, name in enumerate(names)}
-
-    def _digit(self, axis: str) -> RankAxis:
-        require_choice("axis", axis, AXES)
-        return self._digits(moe=axis.startswith("moe"))[axis]
-
-    def _axis(self, axis: str) -> RankAxis:
-        # TensorRT-LLM's cluster groups hold all TP ranks with one moe_tp_rank, so under EP they are the EP groups.
-        return self._digit("moe_ep" if axis == "moe_cluster" and self.moe_ep_size > 1 else axis)
-
     def _share(self, axis: str, name: str, count: int) -> list[int]:
         require_positive_int(name, count)
         size, position = getattr(self, f"{axis}_size"), getattr(self, f"{axis}_rank")
@@ -216,3 +197,25 @@ class Mapping:
         if not 0 <= rank < self.world_size:
             raise ValueError(f"rank must be from 0 to {self.world_size - 1}, not {rank}")
         return rank
+
+
+def placement_of(mapping: Mapping) -> Placement:
+    return Placement(mapping.gpus_per_node, mapping.ranks_per_numa or mapping.gpus_per_node)
+
+
+def digits_of(mapping: Mapping, moe: bool) -> dict[str, RankAxis]:
+    """The digits of a rank, outermost first."""
+    tp = ["moe_tp", "moe_cluster", "moe_ep"] if moe else ["tp"]
+    names = ["pp", *tp, "cp"] if mapping.cp_innermost else ["pp", "cp", *tp]
+    sizes = [getattr(mapping, f"{name}_size") for name in names]
+    return {name: RankAxis(sizes[at], math.prod(sizes[at + 1 :]), mapping.world_size) for at, name in enumerate(names)}
+
+
+def axis_of(mapping: Mapping, axis: str) -> RankAxis:
+    # TensorRT-LLM's cluster groups hold all TP ranks with one moe_tp_rank, so under EP they are the EP groups.
+    return _digit_of(mapping, "moe_ep" if axis == "moe_cluster" and mapping.moe_ep_size > 1 else axis)
+
+
+def _digit_of(mapping: Mapping, axis: str) -> RankAxis:
+    require_choice("axis", axis, AXES)
+    return digits_of(mapping, moe=axis.startswith("moe"))[axis]

@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..configs.checks import require_choice
 from ..configs.comm import CommConfig, config_or_default
-from ..configs.rank_axis import RankAxis
+from ..configs.mapping.rank_axis import RankAxis
 from .errors import CallMismatchError
-from .teams import ProcessTeam
-from .topology import equal_runs
+from .transport.rendezvous import ProcessRendezvous, all_or_none
+from .transport.topology import equal_runs
 
 # PyTorch keeps a group alive until it is destroyed, and the cache must not hold its sockets open after that.
 _groups: weakref.WeakValueDictionary[RankAxis, dist.ProcessGroup] = weakref.WeakValueDictionary()
@@ -72,12 +72,14 @@ def _is_destroyed(group: dist.ProcessGroup) -> bool:
 
 def _agree(axis: RankAxis, refusal: str | None) -> None:
     """Ranks that make different groups would wait for each other in vain, so all of them raise instead."""
-    world = ProcessTeam(None)
-    reports = world.gather([f"{axis.size} ranks, {axis.stride} apart", refusal], world.default_timeout_s)
-    if refusal:
-        raise ValueError(refusal)
-    for rank, (groups, reason) in enumerate(reports):
-        if reason:
-            raise CallMismatchError(f"rank {rank} refused its mapping: {reason}")
-        if groups != reports[0][0]:
-            raise CallMismatchError(f"rank 0 asked for groups of {reports[0][0]}, and rank {rank} of {groups}")
+
+    def report() -> str:
+        if refusal:
+            raise ValueError(refusal)
+        return f"{axis.size} ranks, {axis.stride} apart"
+
+    world = ProcessRendezvous(None)
+    reports = all_or_none(world, report, world.default_timeout_s, "refused its mapping")
+    for rank, groups in enumerate(reports):
+        if groups != reports[0]:
+            raise CallMismatchError(f"rank 0 asked for groups of {reports[0]}, and rank {rank} of {groups}")

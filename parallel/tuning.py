@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..configs.comm import AUTO_QUANTIZER, CommConfig
-from ..configs.files import FilePath
-from ..configs.tuning import Machine, Tuned, default_table_path, nearest, read_table
-from ..kernels.plan import Plan, Resources, plan_call
-from .hardware import describe_hardware, processor_name
-from .teams import Team
+from ..configs.comm import AUTO_QUANTIZER, CommConfig, is_portable
+from ..configs.formats.config_files import FilePath
+from ..configs.formats.tuning_table import Machine, Tuned, default_table_path, nearest, read_table
+from ..kernels.launch.plan import LaunchDescriptor, plan_call
+from ..kernels.launch.resources import Resources
+from .transport.rendezvous import Rendezvous
+from .transport.topology import describe_hardware, processor_name
 
 _LEAST_GAIN = 1.1  # Rounding is not worth less.
-_LEAST_BYTES_BETWEEN_MACHINES = 1 << 20
+_LEAST_BYTES_BETWEEN_NODES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,20 +35,23 @@ class Tuning:
             pays = (gain := exact_us[quantized.size_bytes] / quantized.time_us) >= _LEAST_GAIN
             reason = f"{AUTO_QUANTIZER} was measured at {gain:.2f} times none's speed, for {quantized.size_bytes} bytes"
         else:
-            pays = self.resources.machines > 1 and size_bytes >= _LEAST_BYTES_BETWEEN_MACHINES
-            reason = "where `thinreduce tune` has not measured, auto quantizes only from 1 MiB, and between machines"
+            pays = self.resources.nodes > 1 and size_bytes >= _LEAST_BYTES_BETWEEN_NODES
+            reason = "where `thinreduce tune` has not measured, auto quantizes only from 1 MiB, and between nodes"
         return replace(config, codec=AUTO_QUANTIZER if pays else "none"), (f"codec: {reason}",)
 
-    def all_reduce_plan(self, config: CommConfig, numel: int, dtype: torch.dtype) -> Plan:
+    def all_reduce_plan(
+        self, config: CommConfig, numel: int, dtype: torch.dtype, channels: int = 0
+    ) -> LaunchDescriptor:
         """Settings are tuned together, so they apply only where the config leaves all of them open."""
-        plan = plan_call(config, numel, dtype, self.resources)
-        is_open = config._is_portable and not (config.chunk_bytes or config.num_sm)
+        plan = plan_call(config, numel, dtype, self.resources, channels=channels)
+        is_open = is_portable(config) and not (config.chunk_bytes or config.num_sm)
         tuned = nearest(self._measured(config, dtype), numel * dtype.itemsize) if is_open else None
         if tuned is None or config.algorithm not in ("auto", tuned.algorithm):
             return plan
         config = replace(config, algorithm=tuned.algorithm, chunk_bytes=tuned.chunk_bytes, num_sm=tuned.num_sm)
         try:
-            plan, reason = plan_call(config, numel, dtype, self.resources), f"as tuned for {tuned.size_bytes} bytes"
+            plan = plan_call(config, numel, dtype, self.resources, channels=channels)
+            reason = f"as tuned for {tuned.size_bytes} bytes"
         except ValueError as error:
             reason = f"not as tuned, because {error}"
         return replace(plan, reasons=(*plan.reasons, f"algorithm, chunk_bytes, num_sm: {reason}"))
@@ -68,13 +72,20 @@ def require_table_choice(tuning: object) -> None:
 
 
 def load_tuning(
-    team: Team, device: torch.device, resources: Resources, tuning: FilePath | bool, timeout_s: float
+    rendezvous: Rendezvous, device: torch.device, resources: Resources, tuning: FilePath | bool, timeout_s: float
 ) -> Tuning:
     """Collective."""
     settings: list[Tuned] = []
     path, problem = default_table_path() if isinstance(tuning, bool) else tuning, None
-    if team.rank == 0 and team.size > 1 and tuning and (tuning is not True or os.path.exists(path)):
-        machine = Machine(describe_hardware(team, device, resources), team.size, resources.transport)
+    is_emulated = resources.device_type != device.type  # What was measured on the CPU says nothing about a GPU.
+    if (
+        rendezvous.rank == 0
+        and rendezvous.size > 1
+        and not is_emulated
+        and tuning
+        and (tuning is not True or os.path.exists(path))
+    ):
+        machine = Machine(describe_hardware(rendezvous, device, resources), rendezvous.size, resources.transport)
         try:
             table = read_table(path)
         except (OSError, ValueError) as error:
@@ -85,7 +96,7 @@ def load_tuning(
             is_own = tuning is True and any(processor_name(device) in each.hardware for each in table)
             if not (settings or is_own):
                 problem = f"{path} has nothing for {machine.ranks} ranks over {machine.transport} on {machine.hardware}"
-    shared = team.gather(settings, timeout_s)[0]
+    shared = rendezvous.gather(settings, timeout_s)[0]
     if problem:
         warnings.warn(f"the tuning table is ignored: {problem}", stacklevel=3)
     return Tuning(resources, tuple(Tuned(*each) for each in shared))

@@ -1,22 +1,44 @@
 """`thinreduce.plot`: chooses the panels that a set of rows calls for, and lays them out."""
 
 import math
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..configs.results import PathLike, Row
-from .selection import CONDITIONS, FILE, SETTINGS, describe, distinct, gather_rows, require_column, split, varying
+from ..configs.formats.results import PathLike, Row
+from .caption import note_marks, origins, skip_notes
+from .selection import (
+    CONDITIONS,
+    FILE,
+    HEAT_AXES,
+    SETTINGS,
+    describe,
+    distinct,
+    filter_rows,
+    gather_rows,
+    is_timed,
+    name_of_row,
+    require_column,
+    split,
+    varying,
+)
+from .speedup import SPEEDUP, with_speedups
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from .style import ResultFigure
+
 _X_OF_EXPERIMENT = {"chunk": "chunk_bytes", "sm": "num_sm"}
-_HEAT_AXES = ["requested_chunk_bytes", "requested_num_sm"]
-_PANEL_INCHES = (4.6, 3.3)
+_ACCURACY_AXES = (("bits_per_value", "kl_divergence"), ("layer", "relative_error"))
+_PANEL_INCHES, _LINE_INCHES = (4.6, 3.3), 0.14
+_BANDED = ("time_us", "algbw_gbps", "busbw_gbps", SPEEDUP)
 _MOST_PANELS = 24
+_MOST_KEYS_INSIDE = 4
 
 
 @dataclass(frozen=True)
@@ -25,7 +47,11 @@ class _Panel:
     title: str
     y: str
     x: str | None = None  # None for a heat map, and for timelines.
-    by: Sequence[str] = ()
+    by: Sequence[str] = ()  # What tells its curves apart, or a heat map from the others.
+
+    @property
+    def has_named_points(self) -> bool:
+        return (self.x, self.y) == _ACCURACY_AXES[0]
 
 
 def plot(
@@ -37,54 +63,73 @@ def plot(
     facet: str | None = None,
     where: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
+    baseline: str | None = None,
 ) -> "Figure":
     """Draws rows, result files or nccl-tests logs, and saves the figure to `out` if that is given.
 
     By default it shows bus bandwidth against what the sweep varied, a heat map where both chunk size and SM count
     did, the error too for a user's own input, and the timelines of an overlap sweep. Rows that differ in any setting
     never share a curve: `by` and `facet` choose whether a column makes curves or panels. `where` maps columns to the
-    value or values to keep.
+    value or values to keep. `y="speedup"` compares each row with the baseline of its own run, or with `baseline`: the
+    name of an implementation, a codec, an algorithm or a file.
     """
     # Importing matplotlib takes longer than most ranks, which never plot, should wait.
     import matplotlib
 
     from .style import RC
 
-    selected = gather_rows(rows, where)
-    for role, column in {"x": x, "y": y, "by": by, "facet": facet}.items():
-        if column is not None:
-            require_column(selected, role, column, numeric=role in "xy")
-            if not distinct(selected, column):
-                raise ValueError(f"no row has a value in {column}")
+    if baseline is not None and (y := y or SPEEDUP) != SPEEDUP:
+        raise ValueError(f"baseline goes with y='speedup', not with y={y!r}")
+    everything = gather_rows(rows, [column for column in (x, y) if isinstance(column, str)])
+    matching = filter_rows(everything, where)
+    selected, skipped = list(filter(is_timed, matching)), [row for row in matching if not is_timed(row)]
+    caption = origins(selected)
+    if y == SPEEDUP and (baseline is not None or not distinct(selected, SPEEDUP)):
+        selected, used, left_out = with_speedups(selected, list(filter(is_timed, everything)), baseline)
+        caption = origins([*selected, *used])
+        if left_out:
+            names = ", ".join(dict.fromkeys(map(name_of_row, left_out)))
+            caption.append(f"Left out, for lack of a single baseline: {len(left_out)} point(s) of {names}.")
+    x, y, by, facet = (_column(selected, *each) for each in {"x": x, "y": y, "by": by, "facet": facet}.items())
     experiments = [selected] if x else [part for rows in split(selected, ["experiment"]) for part in _apart(rows)]
     panels = [panel for experiment in experiments for panel in _panels(experiment, x, y, by, facet)]
+    if not (panels := [panel for panel in panels if panel.y == "timeline" or distinct(panel.rows, panel.y)]):
+        raise ValueError("these rows have nothing to draw by default: choose columns with `x` and `y`")
     if len(panels) > _MOST_PANELS:
         raise ValueError(f"these rows make {len(panels)} panels: narrow them with `where`")
+    if any(panel.x and panel.y in _BANDED for panel in panels) and distinct(selected, "time_p10_us"):
+        caption.append("Bands: 10th to 90th percentile.")
     with matplotlib.rc_context(RC):
-        figure = _draw(panels, selected)
+        figure = _draw(panels, skipped, " ".join(caption))
         if out is not None:
-            if Path(out).suffix.lower() not in (".png", ".pdf", ".svg"):
-                raise ValueError(f"{out} must end in .png, .pdf or .svg")
-            Path(out).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(out)
+            figure.save(Path(out))
     return figure
+
+
+def _column(rows: Sequence[Row], role: str, column: str | None) -> str | None:
+    if column is not None:
+        column = require_column(rows, role, column, numeric=role in "xy", extra=[SPEEDUP] if role == "y" else [])
+        if not distinct(rows, column):
+            raise ValueError(f"no row has a value in {column}")
+    return column
 
 
 def _apart(rows: list[Row]) -> list[list[Row]]:
     """Separates a grid of chunk sizes and SM counts from rows that left either of them open."""
-    grid = [row for row in rows if all(row[column] for column in _HEAT_AXES)]
-    others = [row for row in rows if not all(row[column] for column in _HEAT_AXES)]
-    if varying(grid, _HEAT_AXES) == _HEAT_AXES and any(row["codec"] for row in others):
+    grid = [row for row in rows if all(row[column] for column in HEAT_AXES)]
+    others = [row for row in rows if not all(row[column] for column in HEAT_AXES)]
+    if varying(grid, HEAT_AXES) == HEAT_AXES and any(row["codec"] for row in others):
         return [others, grid]
     return [rows]
 
 
 def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet: str | None) -> list[_Panel]:
-    if rows[0]["experiment"] == "accuracy" and not (x or y):
+    accuracy_axes = [pair for pair in _ACCURACY_AXES if x in (None, pair[0]) and y in (None, pair[1])]
+    if rows[0]["experiment"] == "accuracy" and accuracy_axes:
         return [
             _Panel(part, describe(group[0], ["model", "ranks", "dtype"]), y, x, varying(part, SETTINGS))
             for group in split(rows, [facet or "model", "model", "ranks", "dtype", "hardware"])
-            for x, y in (("bits_per_value", "kl_divergence"), ("layer", "relative_error"))
+            for x, y in accuracy_axes
             if (part := [row for row in group if row[x] is not None and row[y] and row["codec"] != "none"])
         ]
     if rows[0]["experiment"] == "training" and not (x or y):
@@ -95,13 +140,18 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
             for x in ("step", "sent_bytes")
         ]
     if rows[0]["experiment"] == "overlap" and not (x or y):
-        shown = ["gemm", "shape", *varying(rows, ["overlap_config", "hardware", "ranks", "dtype"])]
-        return [_Panel(group, describe(group[0], shown), "timeline") for group in split(rows, shown)]
-    is_heat_map = not x and not by and all(len(distinct(rows, column)) > 1 for column in _HEAT_AXES)
+        shown = ["gemm", "shape", "ranks", *varying(rows, ["overlap_config", "hardware", "dtype"])]
+        return [
+            _Panel(group, f"{describe(group[0], shown)}, {name_of_row(group[0])}", "timeline")
+            for group in split(rows, [*shown, "codec", "gather_codec", FILE])
+        ]
+    is_heat_map = not x and not by and all(len(distinct(rows, column)) > 1 for column in HEAT_AXES)
     x = x or _X_OF_EXPERIMENT.get(rows[0]["experiment"], "size_bytes")
-    on_axes = _HEAT_AXES if is_heat_map else [x, f"requested_{x}"]
+    on_axes = HEAT_AXES if is_heat_map else [x, f"requested_{x}"]
     conditions = [column for column in CONDITIONS if column not in (*on_axes, by)]
     settings = [column for column in SETTINGS if column not in on_axes and column not in (f"requested_{by}", by)]
+    if "ranks" in (x, by) and len({re.sub(r"^\d+ x ", "", str(row["hardware"])) for row in rows}) == 1:
+        conditions = [column for column in conditions if column != "hardware"]  # It only counts the GPUs.
     files = split(rows, [FILE])
     if is_overlay := len(files) > 1 and not is_heat_map and facet != FILE:
         # What differs only from file to file tells curves apart, and not panels.
@@ -111,62 +161,113 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
     shown = list(dict.fromkeys([*(name for name in ("ranks", "dtype", "size_bytes") if name in conditions), *facets]))
 
     if is_heat_map:
-        facets += ["codec", *varying(rows, [*settings, FILE])]
-        groups = split([row for row in rows if row["chunk_bytes"] and row["num_sm"]], facets)
-        return [_Panel(group, describe(group[0], dict.fromkeys(shown + facets)), y or "busbw_gbps") for group in groups]
+        facets += ["codec", "gather_codec", *varying(rows, [*settings, FILE])]
+        y, matched = y or "busbw_gbps", ["experiment", *conditions, *settings, "codec", "gather_codec", FILE]
+        groups = split([row for row in rows if all(map(row.get, HEAT_AXES)) and row.get(y) is not None], facets)
+        return [_Panel(group, describe(group[0], dict.fromkeys(shown + facets)), y, by=matched) for group in groups]
 
     panels = []
     for group in split(rows, facets):
-        curves = [*([by] if by and by not in ("codec", "implementation") else []), *varying(group, settings)]
-        curves = list(dict.fromkeys([*curves, *[FILE] * is_overlay]))
+        curves = [
+            *([by] if by and by not in ("codec", "gather_codec", "implementation") else []),
+            *varying(group, settings),
+        ]
+        curves = list(dict.fromkeys([*curves, FILE] if is_overlay else curves))
         own_input = group[0]["input"] not in ("gaussian", None)
-        title = describe(group[0], dict.fromkeys([*shown, *["input"] * own_input]))
+        title = describe(group[0], dict.fromkeys([*shown, "input"] if own_input else shown))
+        if len(algorithms := distinct(group, "requested_algorithm")) == 1 and algorithms != ["auto"]:
+            title += f", {algorithms[0]}"
         if distinct(group, "source") == ["modelled"] and "source" not in shown:
             title += ", modelled"
-        for column in [y] if y else ["busbw_gbps", *["relative_error"] * own_input]:
+        for column in [y] if y else ["busbw_gbps", "relative_error"] if own_input else ["busbw_gbps"]:
             panels.append(_Panel(group, title, column, x, curves))
     return panels
 
 
-def _draw(panels: Sequence[_Panel], rows: Sequence[Row]) -> "Figure":
-    from .panels import draw_curves, draw_heat_map
+def _draw(panels: Sequence[_Panel], skipped: Sequence[Row], caption: str) -> "ResultFigure":
+    from .accuracy_points import SCALE_KEYS, draw_points, name_points
+    from .panels import draw_curves, draw_heat_map, ran_as_asked
     from .style import ResultFigure, Styles
-    from .timelines import KEYS, draw_timelines
+    from .timelines import TIMELINE_KEYS, draw_timelines
 
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     lines = math.ceil(len(panels) / columns)
-    figure = ResultFigure((_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * lines + 0.3), layout="constrained")
-    styles = Styles()
-    heat = [row[panel.y] for panel in panels if panel.x is None and panel.y != "timeline" for row in panel.rows]
-    for position, panel in enumerate(panels, start=1):
-        axes = figure.add_subplot(lines, columns, position)
-        axes.set_title(textwrap.fill(panel.title, 60))
+    text = [line for part in (caption, *skip_notes(skipped)) for line in textwrap.wrap(part, 80 * columns)]
+    figure, styles = ResultFigure(layout="constrained"), Styles()
+    heat_maps = [panel for panel in panels if panel.x is None and panel.y != "timeline"]
+    heat = [row[panel.y] for panel in heat_maps for row in panel.rows if ran_as_asked(row)] or [0, 1]
+    all_axes = [figure.add_subplot(lines, columns, position + 1) for position in range(len(panels))]
+    for axes, panel in zip(all_axes, panels, strict=True):
+        axes.set_title(_wrapped(panel.title, 32 if panel.y == "timeline" else 50))
         if panel.y == "timeline":
             draw_timelines(axes, panel.rows)
+        elif panel.has_named_points:
+            draw_points(axes, panel.rows, panel.by, styles)
         elif panel.x is None:
-            draw_heat_map(axes, panel.rows, panel.y, (min(heat), max(heat)))
+            own = [row for row in skipped if all(row.get(name) == panel.rows[0].get(name) for name in panel.by)]
+            own = [row for row in own if all(map(row.get, HEAT_AXES))]
+            draw_heat_map(axes, panel.rows + own, panel.y, (min(heat), max(heat)), note_marks(skipped))
         else:
             draw_curves(axes, panel.rows, panel.x, panel.y, panel.by, styles)
-            if len(axes.lines) > 6:
-                axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-            else:
-                axes.legend(ncols=2)
-    if any(panel.y == "timeline" for panel in panels):
-        figure.legend(handles=KEYS, loc="outside upper center", ncols=len(KEYS))
-    origins = _origins(rows)
-    if any(panel.x for panel in panels) and distinct(rows, "time_p10_us"):
-        origins.append("Bands: 10th to 90th percentile.")
-    figure.supxlabel(textwrap.fill(" ".join(origins), 80 * columns), fontsize=7.5, color="#444444")
+    _share_axes(dict(zip(all_axes, panels, strict=True)))
+    named = [axes for axes, panel in zip(all_axes, panels, strict=True) if panel.has_named_points]
+    if named:
+        name_points(named)
+    if any(distinct(panel.rows, "channel_scales") for panel in panels if panel.has_named_points):
+        named[0].legend(handles=SCALE_KEYS, loc="lower left")
+    with_curves = [axes for axes in all_axes if axes not in named]
+    keys = {str(line.get_label()): line for axes in with_curves for line in axes.lines}
+    has_timelines = any(panel.y == "timeline" for panel in panels)
+    # A legend avoids curves, but not the line at a speedup of 1.
+    if len(keys) <= _MOST_KEYS_INSIDE and all(panel.y != SPEEDUP for panel in panels):
+        for axes in with_curves:
+            if axes.lines:
+                axes.legend()
+        keys = {}
+    key_lines = _add_legend(figure, [*keys.values(), *(TIMELINE_KEYS if has_timelines else [])], columns)
+    figure.supxlabel("\n".join(text), fontsize=7.5, color="#444444")
+    height = _PANEL_INCHES[1] * lines + _LINE_INCHES * (len(text) + 1.3 * key_lines)
+    figure.set_size_inches(_PANEL_INCHES[0] * columns, height)
     return figure
 
 
-def _origins(rows: Sequence[Row]) -> list[str]:
-    def origin(row: Row) -> str:
-        source = str(row["source"])
-        place = f"{ {'imported': 'from', 'modelled': 'for'}.get(source, 'on') } {row['hardware']}"
-        if not has_files or not row.get(FILE):
-            return f"{source.capitalize()} {place}."
-        return f"{row[FILE]}: {describe(row, ['ranks', 'dtype'])}, {source} {place}."
+def _wrapped(title: str, width: int) -> str:
+    """It breaks lines at commas, so that a number stays with its unit."""
+    lines: list[str] = []
+    for part in title.split(", "):
+        if lines and len(lines[-1]) + len(part) + 2 <= width:
+            lines[-1] += f", {part}"
+        else:
+            lines.append(part)
+    return ",\n".join(textwrap.fill(line, width) for line in lines)
 
-    has_files = len(distinct(rows, FILE)) > 1
-    return list(dict.fromkeys(map(origin, rows)))
+
+def _add_legend(figure: "Figure", keys: Sequence[Any], columns: int) -> int:
+    """One for all panels, above them, where it hides no curve. Returns its number of lines."""
+    if not keys:
+        return 0
+    per_line = max(1, 72 * columns // (10 + max(len(key.get_label()) for key in keys)))
+    figure.legend(keys, [key.get_label() for key in keys], loc="outside upper center", ncols=per_line)
+    return math.ceil(len(keys) / per_line)
+
+
+def _share_axes(panels: Mapping["Axes", _Panel]) -> None:
+    """Panels of one quantity get one scale and one range."""
+    from .scales import scale_x, scale_y
+
+    quantities: dict[tuple[str, Any], list[Axes]] = {}
+    for axes, panel in panels.items():
+        if panel.x:
+            quantities.setdefault(("x", panel.x), []).append(axes)
+            quantities.setdefault(("y", panel.y), []).append(axes)
+        elif panel.y == "timeline":  # A whole layer takes many times as long as one of its GEMMs.
+            quantities.setdefault(("time", panel.rows[0]["gemm"] == "layer"), []).append(axes)
+    for (role, column), (first, *others) in quantities.items():
+        rows = [row for axes in (first, *others) for row in panels[axes].rows]
+        for axes in others:
+            (axes.sharey if role == "y" else axes.sharex)(first)
+        first.autoscale(axis="y" if role == "y" else "x")
+        if role == "time":
+            first.set_xlim(left=0)
+        else:
+            (scale_y if role == "y" else scale_x)(first, rows, column)

@@ -2,24 +2,30 @@
 
 import io
 import itertools
+import operator
+from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+
+from ..configs.formats.atomic_write import replace_file
 
 RC: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9.5,
     "legend.fontsize": 8,
     "legend.frameon": False,
+    "legend.handlelength": 3.4,  # Long enough to show the dashes.
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.axisbelow": True,
     "grid.color": "#e6e6e6",
     "grid.linewidth": 0.6,
     "lines.linewidth": 1.6,
     "lines.markersize": 4.5,
     "text.parse_math": False,  # Labels come from users, and may hold a dollar sign.
     "savefig.dpi": 200,
-    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    "pdf.fonttype": 42,  # Publishers reject Type 3 fonts.
 }
 
 AXIS_LABELS = {
@@ -32,6 +38,8 @@ AXIS_LABELS = {
     "relative_error": "Relative L2 error",
     "bits_per_value": "Bits per value on the wire",
     "kl_divergence": "KL divergence from the unquantized model",
+    "ranks": "Ranks",
+    "hidden_share": "Share of the collective that is hidden",
     "layer": "Row-parallel layer",
     "step": "Step",
     "loss": "Held-out loss",
@@ -39,15 +47,24 @@ AXIS_LABELS = {
     "wire_bytes": "Bytes sent per rank",
 }
 
-# The palette of Okabe and Ito. The usual series keep their colour from figure to figure.
-_FIXED = {"fp8_e4m3": ("#D55E00", "o"), "int8": ("#0072B2", "s"), "none": ("#009E73", "^")}
-_OTHERS = [("#CC79A7", "D"), ("#E69F00", "v"), ("#56B4E9", "P"), ("#882255", "X"), ("#999933", "<"), ("#332288", ">")]
-_BASELINES = [("#333333", "x"), ("#777777", "+"), ("#999999", "1"), ("#555555", "*")]
-_DASHES = ["-", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2))]
+# From the palettes of Okabe and Ito, Tol and Brewer. The usual series keep their look from figure to figure.
+_COLORS = ["#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933", "#332288", "#8C510A"]
+_MARKERS = ["o", "s", "^", "D", "v", "P", "X", "<", ">", "p"]
+_USUAL = ("fp8_e4m3", "int8", "none")
+_DASHES = ["-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (4, 1, 1, 1, 1, 1)), (0, (9, 2))]
+_GREYS, _BASELINE_MARKERS = ["#222222", "#888888"], ["x", "+", "1", "*", "|"]
 
 
 class ResultFigure(Figure):
     """Shows itself in a notebook, although it was made without pyplot's global state."""
+
+    def save(self, path: Path) -> None:
+        """Unlike `savefig`, it leaves an older figure intact if drawing or writing fails."""
+        if (kind := path.suffix.lower()[1:]) not in ("png", "pdf", "svg"):
+            raise ValueError(f"{path} must end in .png, .pdf or .svg")
+        self.savefig(image := io.BytesIO(), format=kind)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, image.getvalue())
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
@@ -56,20 +73,40 @@ class ResultFigure(Figure):
 
 
 class Styles:
-    """Gives each series of a figure a look: colour by name, and dashes for its variants."""
+    """Gives each series of a figure a look: colour by name, and dashes by variant.
+
+    Any two differ in at least two of colour, dashes and marker, for as long as there are such looks.
+    """
 
     def __init__(self) -> None:
-        self._looks = dict(_FIXED)
-        self._spare = {False: itertools.cycle(_OTHERS), True: itertools.cycle(_BASELINES)}
-        self._variants: dict[str, list[str]] = {}
+        self._names = {False: list(_USUAL), True: list[str]()}
+        self._variants: list[str] = []
+        self._looks: dict[tuple[str, str], tuple[Any, ...]] = {}
 
     def of(self, name: str, variant: str, is_baseline: bool) -> dict[str, Any]:
-        if name not in self._looks:
-            self._looks[name] = next(self._spare[is_baseline])
-        variants = self._variants.setdefault(name, [])
-        if variant not in variants:
-            variants.append(variant)
-        position = variants.index(variant)
-        color, marker = self._looks[name]
-        dashes = "--" if is_baseline and not position else _DASHES[position % len(_DASHES)]
-        return {"color": color, "marker": marker, "linestyle": dashes}
+        if (name, variant) not in self._looks:
+            self._looks[name, variant] = self._new_look(name, variant, is_baseline)
+        return dict(zip(("color", "linestyle", "marker"), self._looks[name, variant], strict=True))
+
+    def _new_look(self, name: str, variant: str, is_baseline: bool) -> tuple[Any, ...]:
+        index = _position(self._names[is_baseline], name)
+        if is_baseline:
+            choices = _from(_GREYS, index), _from(_DASHES[1:], index), _from(_BASELINE_MARKERS, index)
+        else:
+            step = _position(self._variants, variant)
+            choices = _from(_COLORS, index), _from(_DASHES, step), _from(_MARKERS, index + len(_USUAL) * step)
+        for most_shared in (1, 2):
+            for look in itertools.product(*choices):
+                if all(sum(map(operator.eq, look, used)) <= most_shared for used in self._looks.values()):
+                    return look
+        raise ValueError("these rows make too many curves to tell apart: narrow them with `where`")
+
+
+def _position(seen: list[str], name: str) -> int:
+    if name not in seen:
+        seen.append(name)
+    return seen.index(name)
+
+
+def _from(choices: list[Any], first: int) -> list[Any]:
+    return choices[first % len(choices) :] + choices[: first % len(choices)]

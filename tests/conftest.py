@@ -1,27 +1,143 @@
+"""`pytest -m gpus` runs the GPU tests, and needs no package beyond pytest. Every other run hides the GPUs."""
+
+import contextlib
+import faulthandler
+import importlib
 import os
+import re
+import shutil
 import signal
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
-settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    settings.load_profile("seeded")
 
 # No test may read or change the user's tuning table.
 _data_home = tempfile.TemporaryDirectory()
 os.environ["XDG_DATA_HOME"] = _data_home.name
+# Ranks that are streams of one GPU would deadlock if two shared a hardware queue.
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
 # Tests fork their ranks, which is safe only while PyTorch has started no thread pool.
 torch.set_num_threads(1)
 # A shell ignores Ctrl-C in its background jobs, and the tests that send one would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_HAS_GPU_TESTS = re.compile(r"mark\.gpus\(|def test\w*\([^)]*\bdevice\b")
+
+
+def pytest_addoption(parser, pluginmanager):
+    parser.addoption("--rehearse", action="store_true", help="with -m gpus, run those that take `device` on the CPU")
+    parser.addoption("--exhaustive", action="store_true", help="run every case where a plain run takes a sample")
+    parser.addoption("--unattended", action="store_true", help="print failures at once, and fail if no test passes")
+    if not _has_timeout_plugin(pluginmanager):
+        parser.addini("timeout", "seconds after which a test's process prints its stacks and exits")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "smoke: the GPU report runs it first")
+    config.addinivalue_line("markers", "processes: the GPU report's tests with one process per rank")
+    if not _selects_gpu_tests(config) or config.option.rehearse:
+        # With a GPU visible, a backward pass starts autograd's threads, and the tests cannot fork after that.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if not _has_timeout_plugin(config.pluginmanager):
+        config.pluginmanager.register(_Timeouts(config))
+    if config.option.unattended and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Unattended(config))
+
+
+def _selects_gpu_tests(config):
+    return re.match(r"gpus( and |$)", config.option.markexpr.strip()) is not None
+
+
+def _has_timeout_plugin(pluginmanager):
+    return pluginmanager.has_plugin("timeout") or pluginmanager.has_plugin("pytest_timeout")
+
+
+def pytest_ignore_collect(collection_path, config):
+    # The other files may import packages that a GPU machine lacks.
+    if _selects_gpu_tests(config) and collection_path.suffix == ".py":
+        return None if _HAS_GPU_TESTS.search(collection_path.read_text()) else True
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(config, items):
+    def device_of(item):
+        return item.callspec.params.get("device") if hasattr(item, "callspec") else None
+
+    if config.option.rehearse:
+        items[:] = [item for item in items if device_of(item) != "cuda"]
+        for item in items:
+            if device_of(item) == "cpu":
+                item.add_marker(pytest.mark.gpus(0))
+
 
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpus"):
+        if not _selects_gpu_tests(item.config):
+            pytest.skip("GPU tests run only under `-m gpus`")
         if torch.cuda.device_count() < mark.args[0]:
             pytest.skip(f"needs {mark.args[0]} CUDA device(s), and there are {torch.cuda.device_count()}")
+
+
+def pytest_runtest_teardown(item):
+    """An illegal access breaks CUDA for good, and would fail every later test. pytest-xdist replaces the worker."""
+    if hasattr(item.config, "workerinput") and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
+class _Timeouts:
+    """Stands in for pytest-timeout. It exits the process, since nothing can interrupt a blocked CUDA call."""
+
+    def __init__(self, config):
+        config.addinivalue_line("markers", "timeout(seconds): replaces the default limit")
+        self._stderr = os.dup(2)  # While a test runs, descriptor 2 is captured.
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item):
+        mark = item.get_closest_marker("timeout")
+        seconds = mark.args[0] if mark else float(item.config.getini("timeout"))
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stderr)
+        try:
+            return (yield)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+class _Unattended:
+    """For a run that may be killed before pytest's summary, and that is judged by its exit status."""
+
+    def __init__(self, config):
+        self._config, self._any_passed = config, False
+        config.option.no_summary = True
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report):
+        self._any_passed |= report.passed and report.when == "call"
+        self.pytest_collectreport(report)
+
+    def pytest_collectreport(self, report):
+        if report.failed:
+            terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write_sep("_", report.nodeid)
+            terminal.write_line("\n".join(filter(None, [report.longreprtext, report.capstdout, report.capstderr])))
+            terminal.flush()
+
+    def pytest_sessionfinish(self, session):
+        if session.exitstatus == pytest.ExitCode.OK and not self._any_passed:
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpus(1))])
@@ -32,3 +148,47 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def edited(tmp_path, monkeypatch):
+    """Copies the kernels' source with one edit, routes launches through that copy, and returns its two-shot."""
+    import thinreduce as tr
+    from thinreduce.kernels.launch import specializations
+    from thinreduce.parallel import checking
+
+    package, copy = f"thinreduce.{tmp_path.name}", tmp_path / tmp_path.name
+
+    def copied(file, name):
+        (path,) = copy.rglob(f"{file}.py")
+        return getattr(importlib.import_module(".".join([package, *path.relative_to(copy).parts[:-1], file])), name)
+
+    def load(file, old, new):
+        shutil.copytree(Path(tr.__file__).with_name("kernels"), copy, ignore=shutil.ignore_patterns("__pycache__"))
+        (path,) = copy.rglob(f"{file}.py")
+        assert path.read_text().count(old) == 1
+        path.write_text(path.read_text().replace(old, new))
+        monkeypatch.setattr(tr, "__path__", [*tr.__path__, str(tmp_path)])
+        importlib.invalidate_caches()
+        for module in (specializations, checking):
+            monkeypatch.setattr(module, "entry_kernel", copied("signalling", "entry_kernel"))
+        for gemm in ("gemm_reduce", "gather_gemm"):
+            monkeypatch.setattr(specializations, f"{gemm}_kernel", copied(gemm, f"{gemm}_kernel"))
+        return copied("two_shot", "TWO_SHOT")
+
+    yield load
+    for name in [name for name in sys.modules if name.startswith(package)]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def sweeps_on_threads(monkeypatch):
+    """Threads start at once, where processes take seconds."""
+    monkeypatch.setattr("thinreduce.experiments.harness.runner._task_for_processes", lambda experiment: None)
+
+
+@pytest.fixture(params=["symmetric_memory", "process_group"])
+def transport(request, device):
+    if (request.param, device) == ("process_group", "cuda"):
+        pytest.skip("NCCL needs a GPU for each rank, so this runs under torchrun instead")
+    return request.param

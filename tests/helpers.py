@@ -1,20 +1,26 @@
 """Comparisons and rank launchers shared by the tests."""
 
+import contextlib
 import gc
 import importlib.util
 import multiprocessing
 import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import thinreduce as tr
+from thinreduce.kernels import workspace_layout as layout
+from thinreduce.parallel.communicator import dispatcher_of, gather_values
 
+RELEASED_FILES = Path(__file__).with_name("released_files")  # One of each version of each format.
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -37,7 +43,9 @@ def assert_within_bound(result, inputs, config, op="sum"):
     stacked = torch.stack(list(inputs)).double().cpu()
     exact = stacked.mean(0) if op == "avg" else stacked.sum(0)
     bound = tr.error_bound([x.cpu() for x in inputs], config, op)
+    assert bound.isfinite().all(), "the bound is not finite, so it would allow any result"
     fits = exact.abs() + bound <= torch.finfo(result.dtype).max
+    assert fits.any() or not fits.numel(), "every sum may overflow, so nothing would be compared"
     assert ((result.cpu().double() - exact).abs() <= bound)[fits].all()
 
 
@@ -65,6 +73,17 @@ def outcome_of(action):
         return error
 
 
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Stands in for a full disk. Python ignores the signal that comes with the error."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
 def import_source(folder, name, source):
     """Triton reads a kernel's source from its file, so generated kernels need one."""
     path = folder / f"{name}.py"
@@ -75,15 +94,16 @@ def import_source(folder, name, source):
     return module
 
 
-def in_processes(fn, world_size, timeout_s=120, killed=()):
-    """Runs `fn(rank)` in forked processes that share a Gloo group. Results must be plain Python values."""
+def in_processes(fn, world_size, timeout_s=120, killed=(), backend="gloo", **settings):
+    """Runs `fn(rank)` in forked processes that share a process group. Results must be plain Python values."""
     context = multiprocessing.get_context("fork")
 
     def child(rank, store, results):
         gc.freeze()  # Collecting a Gloo group of the parent's would close descriptors that the two share.
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.set_num_threads(1)  # Rebuilds the thread pool after the fork, before two of Gloo's threads race to.
         try:
-            dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world_size)
+            dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=world_size, **settings)
             dist.barrier()
             results.send((fn(rank), None))
         except BaseException:
@@ -99,7 +119,7 @@ def in_processes(fn, world_size, timeout_s=120, killed=()):
                 sender.close()
             deadline, results = time.monotonic() + timeout_s, []
             for rank, (_, receiver) in enumerate(ranks):
-                assert receiver.poll(max(0, deadline - time.monotonic())), f"rank {rank} hangs"
+                assert rank in killed or receiver.poll(max(0, deadline - time.monotonic())), f"rank {rank} hangs"
                 result, failure = (None, None) if rank in killed else receiver.recv()
                 assert failure is None, f"rank {rank} failed:\n{failure}"
                 results.append(result)
@@ -118,3 +138,26 @@ def torchrun(ranks, *command, cwd=None):
     done = subprocess.run([*launcher, *command], cwd=cwd, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def skip_to_call(comm, number):
+    """Collective. It leaves the counters, and the signatures' tags, as that many calls would."""
+    comm.synchronize()
+    gather_values(comm, None)
+    words = dispatcher_of(comm).transport.memory.workspaces[comm.rank]
+    words[: layout.MAX_PROGRAMS.value] = number
+    mailboxes = words[layout.MAILBOXES.value : layout.FLAGS.value].view(layout.MAX_RANKS.value, -1)
+    mailboxes[:, : layout.NOTICE.value] = number % 2**layout.TAG_BITS.value
+    comm.synchronize()
+    gather_values(comm, None)
+
+
+def uneven_inputs(sizes, row_shape=(), dtype=torch.bfloat16):
+    """For an all-to-all in which rank r sends `sizes[r][s]` rows to rank s."""
+    return [random_inputs(1, (sum(row), *row_shape), dtype, seed=rank)[0] for rank, row in enumerate(sizes)]
+
+
+def all_to_all(comm, inputs, sizes, **options):
+    """This rank's call, from everyone's inputs and sizes."""
+    received = [row[comm.rank] for row in sizes]
+    return comm.all_to_all(inputs[comm.rank].to(comm.device), received, sizes[comm.rank], **options)

@@ -7,7 +7,16 @@ from helpers import import_source
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/overlap.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(
+            pytest.param(f"docs/{name}.md", marks=pytest.mark.integration)
+            for name in ("codecs", "emulator", "kernels", "launch", "overlap")
+        ),
+    ],
+)
 def test_the_examples_run(tmp_path, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert "assert " in "".join(examples)

@@ -1,13 +1,13 @@
 """Each notebook runs from top to bottom in a real Jupyter kernel."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from jupyter_client import KernelManager
-from nbclient import NotebookClient
+
+nbclient, nbformat, jupyter_client = map(pytest.importorskip, ("nbclient", "nbformat", "jupyter_client"))
 
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 pytestmark = pytest.mark.integration
@@ -20,9 +20,9 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def execute(notebook):
-        manager = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
+        manager = jupyter_client.KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
         try:
-            NotebookClient(notebook, manager, timeout=200).execute()
+            nbclient.NotebookClient(notebook, manager, timeout=200).execute()
         finally:
             manager.shutdown_kernel(now=True)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -52,6 +52,17 @@ def test_find_a_race(run):
     race, _, rest = printed.partition("clean, and equal")
     assert "gather(comm, cut, SUMS" in race and "reduce(comm, cut, step - 1" in race
     assert "sm_90" in rest and "0 violation(s)" in rest
+
+
+@pytest.mark.timeout(400)
+def test_reproduce_a_paper(run):
+    pytest.importorskip("transformers")
+    printed, figures = run(read("4_reproduce_a_paper"))
+    errors = [float(each) for each in re.findall(r"mean squared error (\S+)", printed)]
+    assert errors == pytest.approx([0.03454, 0.009497, 0.002499], rel=0.1)  # Max, 1960.
+    assert figures == 2 and printed.count("clean, and equal") == 2
+    divergence = {name: float(value) for name, value in re.findall(r"(\w+) +\S+ bits, KL (\S+)", printed)}
+    assert divergence["lloyd_max5"] < divergence["lloyd_max4"] < divergence["lloyd_max3"]
 
 
 def test_redefining_a_function_that_a_kernel_calls_takes_effect(run):

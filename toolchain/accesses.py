@@ -1,10 +1,17 @@
 """One description for every op that touches global memory, whether Triton's own or one of our intrinsics."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from .intrinsics import LOAD_ASM, PLAIN_LOAD_ASM, PLAIN_STORE_ASM, STORE_ASM
-from .ir import Module, Op, Value
+from .intrinsics import (
+    LOAD_ASM,
+    PLAIN_LOAD_ASM,
+    PLAIN_STORE_ASM,
+    STORE_ASM,
+    TAGGED_LOAD_ASM,
+    TAGGED_RELOAD_ASM,
+    TAGGED_STORE_ASM,
+)
+from .ir import Op, Value
 
 BARRIERS = ("gpu.barrier", "ttg.barrier")
 
@@ -17,7 +24,7 @@ _ASSEMBLY = {
     for order in (ordered, "relaxed")
     for scope in _SCOPES.values()
 }
-
+_TAGGED_ASSEMBLY = {TAGGED_LOAD_ASM: "load", TAGGED_RELOAD_ASM: "load", TAGGED_STORE_ASM: "store"}
 _PLAIN_ASSEMBLY = {
     template.format(bits=bits): (kind, f"i{bits}")
     for kind, template in (("load", PLAIN_LOAD_ASM), ("store", PLAIN_STORE_ASM))
@@ -36,6 +43,7 @@ class Access:
     order: str | None = None  # None for a plain access.
     scope: str | None = None
     in_place: bool = False  # Whether several threads may make it for one element, however large the tile.
+    is_tagged: bool = False  # Whether the word says by itself that it has arrived, and so needs no order.
 
     @property
     def reads(self) -> bool:
@@ -63,6 +71,9 @@ def access_of(op: Op) -> Access | None:
     if op.name == "tt.elementwise_inline_asm":
         if plain := _PLAIN_ASSEMBLY.get(op.string("asm_string")):
             return Access(*plain, op.operands[0], value=op.operands[1] if plain[0] == "store" else None, in_place=True)
+        if kind := _TAGGED_ASSEMBLY.get(op.string("asm_string")):
+            value, mask = op.operands[1:] if kind == "store" else (None, None)
+            return Access(kind, "i64", op.operands[0], mask, value, order="relaxed", scope="sys", is_tagged=True)
         if (known := _ASSEMBLY.get(op.string("asm_string"))) is None:
             return None
         kind, order, scope = known
@@ -97,39 +108,3 @@ def _is_zero(value: Value | None) -> bool:
     if producer is None or producer.name != "arith.constant":
         return False
     return producer.attributes["value"].split(" : ")[0] in ("0", "dense<0>")
-
-
-def plain_polls(module: Module) -> Iterator[Op]:
-    """Plain loads of an unchanging address that decide whether a loop, which writes nothing, goes on.
-
-    Such a loop waits for another program. A compiler may load once, or drop the loop, and nothing gets ordered.
-    """
-    for function in module.functions.values():
-        for loop in (op for op in function.walk() if op.name == "scf.while"):
-            inside = list(module.walk(loop))
-            if any(access.writes or access.is_atomic for op in inside if (access := access_of(op))):
-                continue
-            test, body = (region[0] for region in loop.regions)
-            # What each of the loop's variables comes from. One that is passed round untouched does not change.
-            sources = dict(zip(body.arguments, test.ops[-1].operands[1:], strict=True))
-            sources |= dict(zip(test.arguments, body.ops[-1].operands, strict=True))
-            changing = {value for value in test.arguments if sources.get(sources[value]) is not value}
-            for value in _origins(test.ops[-1].operands[0], sources):
-                load = value.producer
-                if (
-                    load in inside
-                    and load
-                    and load.name == "tt.load"
-                    and not changing & _origins(load.operands[0], sources)
-                ):
-                    yield load
-
-
-def _origins(value: Value, sources: Mapping[Value, Value]) -> set[Value]:
-    """Every value that this one is computed from."""
-    found, frontier = set[Value](), [value]
-    while frontier:
-        if (value := frontier.pop()) not in found:
-            found.add(value)
-            frontier += value.producer.operands if value.producer else [sources[value]] if value in sources else []
-    return found

@@ -1,14 +1,11 @@
 """Runs Triton's own front end without a GPU, so that its type rules and error messages hold on the CPU too."""
 
-import functools
-
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.compiler.compiler import filter_traceback
 
-from .accesses import plain_polls
-from .ir import Module, SourceLine, parse
+from .ir import Module, parse
 from .specialization import Specialization
 
 # The CPU stands in for Hopper, the first generation whose FP8 casts are all native.
@@ -31,6 +28,10 @@ def lower(specialization: Specialization, capability: int = HOST_CAPABILITY, sim
     if simplified:
         manager = ir.pass_manager(context)
         passes.common.add_inliner(manager)
+        # Triton's own way with block pointers, and with descriptors on GPUs that lack TMA.
+        if hasattr(passes.ttir, "add_rewrite_tensor_pointer"):  # From 3.8 on, none reach the IR.
+            passes.ttir.add_rewrite_tensor_pointer(manager)
+        passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
         passes.common.add_canonicalizer(manager)
         passes.common.add_cse(manager)
         passes.common.add_symbol_dce(manager)
@@ -39,9 +40,3 @@ def lower(specialization: Specialization, capability: int = HOST_CAPABILITY, sim
     # and an attribute without a dialect prefix is enough for that.
     module.set_attr("generic", ir.builder(context).get_unit_attr())
     return parse(str(module))
-
-
-@functools.lru_cache(maxsize=16)
-def plain_waits(specialization: Specialization) -> list[tuple[SourceLine, ...]]:
-    """Where the kernel spins on a plain load. Simplifying would delete such a loop, as it does for a GPU."""
-    return [load.stack for load in plain_polls(lower(specialization, simplified=False))]

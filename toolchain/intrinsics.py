@@ -12,13 +12,27 @@ import triton.language as tl
 
 LOAD_ASM = "{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b64 $0, 0; @p ld.{order}.{scope}.global.b64 $0, [$1]; }}"
 STORE_ASM = "{{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.{order}.{scope}.global.b64 [$1], $2; mov.b32 $0, 0; }}"
+# Relaxed accesses to a word that carries its own tag. The register's name sets them apart from a forgotten order.
+TAGGED_LOAD_ASM = "{ .reg .pred tagged; ld.relaxed.sys.global.b64 $0, [$1]; }"
+TAGGED_STORE_ASM = (
+    "{ .reg .pred tagged; setp.ne.b32 tagged, $3, 0; @tagged st.relaxed.sys.global.b64 [$1], $2; mov.b32 $0, 0; }"
+)
+TAGGED_RELOAD_ASM = (
+    "{ .reg .pred tagged; .reg .b32 payload, tag; mov.b64 {payload, tag}, $2; setp.ne.b32 tagged, tag, $3; "
+    "mov.b64 $0, $2; @tagged ld.relaxed.sys.global.b64 $0, [$1]; }"
+)
 # Plain accesses to one element, with the value in a 32-bit register whatever its width.
 PLAIN_LOAD_ASM = "ld.global.u{bits} $0, [$1];"
 PLAIN_STORE_ASM = "{{ st.global.u{bits} [$1], $2; mov.b32 $0, 0; }}"
+PIN_ASM = "{ pmevent 0; mov.b32 $0, 0; }"
 CLOCK_ASM = "mov.u64 $0, %globaltimer;"
 
 _LOAD_ACQUIRE = tl.constexpr(LOAD_ASM.format(order="acquire", scope="sys"))
 _STORE_RELEASE = tl.constexpr(STORE_ASM.format(order="release", scope="sys"))
+_LOAD_TAGGED = tl.constexpr(TAGGED_LOAD_ASM)
+_RELOAD_TAGGED = tl.constexpr(TAGGED_RELOAD_ASM)
+_STORE_TAGGED = tl.constexpr(TAGGED_STORE_ASM)
+_PIN = tl.constexpr(PIN_ASM)
 _CLOCK = tl.constexpr(CLOCK_ASM)
 
 
@@ -34,6 +48,26 @@ def store_release(word_ptr: tl.tensor, value: tl.tensor, mask: tl.tensor) -> Non
     """Stores int64 words with release order at system scope."""
     operands = [word_ptr.to(tl.int64), tl.cast(value, tl.int64), mask.to(tl.int32)]
     tl.inline_asm_elementwise(_STORE_RELEASE, "=r,l,l,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def load_tagged(word_ptr: tl.tensor) -> tl.tensor:
+    """Loads int64 words, each whole and afresh, but in no order with any other access."""
+    return tl.inline_asm_elementwise(_LOAD_TAGGED, "=l,l", [word_ptr.to(tl.int64)], tl.int64, is_pure=False, pack=1)
+
+
+@triton.jit
+def reload_tagged(word_ptr: tl.tensor, word: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    """For words that are known to have arrived. A thread loads again only if its own copy lacks the tag."""
+    operands = [word_ptr.to(tl.int64), word, tag]
+    return tl.inline_asm_elementwise(_RELOAD_TAGGED, "=&l,l,l,r", operands, tl.int64, is_pure=False, pack=1)
+
+
+@triton.jit
+def store_tagged(word_ptr: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Stores int64 words, each whole, but in no order with any other access. It costs no fence."""
+    operands = [word_ptr.to(tl.int64), tl.cast(value, tl.int64), tl.cast(mask, tl.int32)]
+    tl.inline_asm_elementwise(_STORE_TAGGED, "=r,l,l,r", operands, tl.int32, is_pure=False, pack=1)
 
 
 @tl.core.builtin
@@ -64,6 +98,15 @@ def store_in_place(pointers: tl.tensor, values: tl.tensor, _semantic: Any = None
 def _element_and_word(pointers: tl.tensor) -> tuple[tl.dtype, tl.dtype]:
     dtype = pointers.dtype.element_ty
     return dtype, tl.core.get_int_dtype(dtype.primitive_bitwidth, signed=False)
+
+
+@triton.jit
+def keep_in_order() -> None:
+    """ptxas moves no instruction past this. It would otherwise delay some loads of a batch until others had arrived.
+
+    The instruction only ticks a performance counter. Weaker ones, such as a warp barrier, are dropped or passed.
+    """
+    tl.inline_asm_elementwise(_PIN, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """A small typed form of Triton's IR, parsed from MLIR's generic syntax, in which every op is printed alike."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from typing import NamedTuple
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _OP = re.compile(r'(?:(?P<results>%[^=]+) = )?"(?P<name>[\w.]+)"\((?P<operands>[^)]*)\)(?:\[(?P<targets>[^]]*)\])?')
+_LOCATION = re.compile(r'(#loc\d*)|"([^"]*)":(\d+):(\d+)')
+_PUNCTUATION = re.compile(rf"{_STRING}|->|[][(){{}}<>,]")
 _SIGNATURE = re.compile(r" : \([^()]*\) -> (?P<types>.*?) loc\((?P<location>.*)\)$")
 
 
@@ -103,6 +106,7 @@ def parse(text: str) -> Module:
     return Module({op.string("sym_name"): op for op in _Parser(text).module().regions[0][0].ops})
 
 
+@functools.cache
 def _parse_type(text: str) -> Type:
     shape: tuple[int, ...] = ()
     if tensor := re.fullmatch(r"tensor<((?:\d+x)*)(.*)>", text):
@@ -115,7 +119,7 @@ def _parse_type(text: str) -> Type:
 def _split(text: str) -> list[str]:
     """Splits at the commas outside brackets and strings, up to the first closing bracket that has no partner."""
     items, start, depth, end = [], 0, 0, len(text)
-    for token in re.finditer(rf"{_STRING}|->|[][(){{}}<>,]", text):
+    for token in _PUNCTUATION.finditer(text):
         depth += (token[0] in "[({<") - (token[0] in "])}>")
         if depth < 0:
             end = token.start()
@@ -132,6 +136,7 @@ class _Parser:
         self._aliases = dict(line.split(" = ", 1) for line in lines if line.startswith("#"))
         self._lines = iter(line for line in lines if line and not line.startswith("#"))
         self._values: dict[str, Value] = {}
+        self._stacks: dict[str, tuple[SourceLine, ...]] = {}
 
     def module(self) -> Op:
         return self._op(next(self._lines))
@@ -185,7 +190,9 @@ class _Parser:
         return block
 
     def _stack(self, location: str) -> tuple[SourceLine, ...]:
-        lines: list[SourceLine] = []
-        for alias, file, line, column in re.findall(r'(#loc\d*)|"([^"]*)":(\d+):(\d+)', location):
-            lines += self._stack(self._aliases[alias]) if alias else [SourceLine(file, int(line), int(column))]
-        return tuple(lines)
+        if location not in self._stacks:
+            lines: list[SourceLine] = []
+            for alias, file, line, column in _LOCATION.findall(location):
+                lines += self._stack(self._aliases[alias]) if alias else [SourceLine(file, int(line), int(column))]
+            self._stacks[location] = tuple(lines)
+        return self._stacks[location]

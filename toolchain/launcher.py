@@ -1,19 +1,36 @@
 """Launches a Triton kernel wherever its tensors live."""
 
+import copy
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
+from numbers import Integral
 from typing import Any, Protocol
 
 import torch
-from triton.runtime.jit import JITFunction
+from triton.backends.nvidia.compiler import CUDAOptions
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
+from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITFunction, KernelInterface
 
-from .gpu import GpuExecutable
+from .decorators import candidates
+from .errors import DoesNotFitError
+from .gpu import Gpu, GpuExecutable
 from .host.executable import HostExecutable, host_variant
-from .specialization import Specialization, bind, leaves, require_kernel, specialize
+from .specialization import Specialization, bind, leaves, named_arguments, specialize, with_constant_ones
 
 Grid = tuple[int, int, int]
+LaunchGrid = int | Sequence[int] | Callable[[dict[str, Any]], int | Sequence[int]]
+
+# The device decides the others.
+_OPTIONS = CUDAOptions.__dataclass_fields__.keys() - {"arch", "backend_name", "warp_size"}
+# The options of a `triton.Config`, and their least values.
+_COUNTS = {"num_warps": 1, "num_stages": 0, "num_ctas": 1, "maxnreg": 1}
+# For these, an autotuned kernel goes on to its next config. Triton also passes over a failure of ptxas, but that may
+# strike one rank alone, as when its disk is full.
+_MISFITS = (CompileTimeAssertionFailure, OutOfResources, DoesNotFitError)
 
 
 class Executable(Protocol):
@@ -22,11 +39,16 @@ class Executable(Protocol):
     ) -> None: ...
 
 
-# The race checker sets this, to get its own build of every kernel that is loaded in its context.
+# The race checker and the emulator set this, to get their own build of every kernel that is loaded in its context.
 replacement_loader: ContextVar[Callable[[Specialization], Executable] | None] = ContextVar("loader", default=None)
+# Under the emulator, calls on CPU tensors are planned for this GPU.
+emulated_gpu: ContextVar[Gpu | None] = ContextVar("emulated_gpu", default=None)
 
 _loaded: dict[tuple[Specialization, torch.device, str], Executable] = {}
 _recent: dict[Any, tuple[JITFunction, Executable]] = {}
+# So that no launch compiles a variant again only to pass over it. They are copies, since a traceback would keep
+# the launch's tensors alive.
+_failures: dict[Any, Exception] = {}
 # Ranks that are threads all want the same kernel at once, and one compile serves them all.
 compile_lock = threading.Lock()
 
@@ -53,8 +75,11 @@ def load(
 
 
 def full_grid(grid: int | Sequence[int]) -> Grid:
-    sizes = [grid] if isinstance(grid, int) else list(grid)
-    if not 1 <= len(sizes) <= 3 or not all(isinstance(size, int) and 0 <= size < 2**31 for size in sizes):
+    try:
+        sizes = [*map(operator.index, grid if isinstance(grid, Iterable) else [grid])]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3 or not all(0 <= size < 2**31 for size in sizes):
         raise ValueError(f"a grid is one to three program counts, not {grid!r}")
     x, y, z = [*sizes, 1, 1][:3]
     return x, y, z
@@ -68,31 +93,96 @@ def device_of(args: Sequence[Any]) -> torch.device:
 
 
 def launch(
-    kernel: JITFunction,
-    grid: int | Sequence[int],
+    kernel: KernelInterface,
+    grid: LaunchGrid,
     /,
     *args: Any,
-    num_warps: int = 4,
+    num_warps: int | None = None,
     maxnreg: int | None = None,
     **kwargs: Any,
 ) -> None:
-    """Like `kernel[grid](*args, **kwargs)`, except that CPU tensors run natively on the CPU."""
-    require_kernel(kernel)
-    sizes, loader = full_grid(grid), replacement_loader.get()
+    """Like `kernel[grid](*args, **kwargs)`, except that CPU tensors run natively on the CPU.
+
+    An autotuned kernel is not timed. It takes its first config that compiles and fits, so that ranks agree.
+    """
+    if num_warps is not None:
+        kwargs["num_warps"] = num_warps
+    if maxnreg is not None:
+        kwargs["maxnreg"] = maxnreg
+    misfits = []
+    for function, keywords in candidates(kernel, args, kwargs):
+        keywords, options = _split_options(function.arg_names[len(args) :], keywords)
+        sizes = full_grid(grid(named_arguments(function, args, keywords)) if callable(grid) else grid)
+        try:
+            executable, bound = _prepare(function, args, keywords, options)
+        except _MISFITS as error:
+            misfits.append(error)
+            continue
+        if programs := sizes[0] * sizes[1] * sizes[2]:
+            executable(sizes, bound, min(programs, torch.get_num_threads()))
+        return
+    if len(misfits) > 1:
+        misfits[0].add_note(f"That was the first of {len(misfits)} configs, and none of them can run.")
+    raise misfits[0]
+
+
+def _split_options(parameters: Sequence[str], keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The kernel's own keywords, and the compiler's. As in Triton, a count such as `num_warps` can be both."""
+    own, options = {}, {}
+    for name, value in keywords.items():
+        is_count = name in _COUNTS and isinstance(value, Integral) and int(value) >= _COUNTS[name]
+        if name in parameters or name not in _OPTIONS:
+            own[name] = value
+            if is_count:
+                options[name] = value
+        elif value is not None:
+            if name in _COUNTS and not is_count:
+                raise ValueError(f"{name} must be an integer of at least {_COUNTS[name]}, not {value!r}")
+            options[name] = tuple(value.items()) if isinstance(value, dict) else value
+    return own, options
+
+
+def _prepare(
+    kernel: JITFunction, args: tuple[Any, ...], keywords: dict[str, Any], options: dict[str, Any]
+) -> tuple[Executable, tuple[Any, ...]]:
     # Binding and specializing cost more than a small kernel, so a launch like an earlier one skips them.
     may_change = kernel.__module__ == "__main__"  # A notebook may have redefined what it calls.
-    key = (
-        None
-        if kwargs or loader or may_change
-        else (id(kernel), num_warps, maxnreg, *map(_likeness, args, kernel.params))
-    )
-    if len(args) != len(kernel.params) or (executable := _recent.get(key, (None, None))[1]) is None:
-        args = bind(kernel, args, kwargs)
-        executable = load(specialize(kernel, args, num_warps, maxnreg), device_of(args))
-        if key and None not in key[3:] and len(key) == 3 + len(args):
+    key = None
+    if not (keywords or may_change or replacement_loader.get()) and len(args) == len(kernel.params):
+        key = (id(kernel), tuple(options.items()), *map(_likeness, args, kernel.params))
+        if recent := _recent.get(key):
+            return recent[1], args
+    args = bind(kernel, args, keywords)
+    general = specialize(kernel, args, **options)
+    device = device_of(args)
+    try:
+        executable = _load_unless_known_to_fail(general, device)
+        if key and None not in key[2:]:
             _recent[key] = kernel, executable  # Holding the kernel keeps its id from being reused.
-    if programs := sizes[0] * sizes[1] * sizes[2]:
-        executable(sizes, args, min(programs, torch.get_num_threads()))
+        return executable, args
+    except CompilationError as error:
+        # Triton makes a constant of every integer that is 1, and a descriptor's last stride has to be a constant.
+        # Other kernels do without, which saves them a compile and keeps their arguments' types.
+        failure, special = error, with_constant_ones(general, args)
+        if special == general:
+            raise
+    executable = _load_unless_known_to_fail(special, device)
+    _failures[_failure_key(general, device)] = copy.copy(failure)
+    return executable, args
+
+
+def _load_unless_known_to_fail(specialization: Specialization, device: torch.device) -> Executable:
+    if _failures and (known := _failures.get(_failure_key(specialization, device))):
+        raise copy.copy(known)
+    try:
+        return load(specialization, device)
+    except _MISFITS as error:
+        _failures[_failure_key(specialization, device)] = copy.copy(error)
+        raise
+
+
+def _failure_key(specialization: Specialization, device: torch.device) -> Any:
+    return specialization, repr(specialization.constants), device, emulated_gpu.get()
 
 
 def _likeness(arg: Any, param: Any) -> Any:

@@ -4,13 +4,14 @@ import functools
 import hashlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import triton.language as tl
 from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 _ALIGNMENT = 16
 # Triton parses a function to hash it and to compile it, and Python 3.11's parser fails when threads overlap in it.
@@ -18,13 +19,17 @@ _parser_lock = threading.RLock()
 
 
 class _Source(ASTSource):
+    generation = 0  # Counts the corrupt cache entries that were passed over.
+    was_lowered = False  # It stays so when Triton finds the kernel in its cache.
+
     def hash(self) -> str:
         # Triton's hash leaves out file names, which our reports quote and the audit matches.
         functions = [self.fn, *(value for value in self.constants.values() if isinstance(value, JITFunction))]
         files = [function.fn.__code__.co_filename for function in functions]
-        return hashlib.sha256(f"{super().hash()} {files}".encode()).hexdigest()
+        return hashlib.sha256(f"{super().hash()} {files} {self.generation}".encode()).hexdigest()
 
     def make_ir(self, *args: Any) -> Any:
+        self.was_lowered = True
         with _parser_lock:
             return super().make_ir(*args)
 
@@ -43,7 +48,7 @@ def source_digest(function: JITFunction, callers: tuple[int, ...] = ()) -> str:
                 if isinstance(each, JITFunction) and id(each) not in callers
             ]
             if vars(function).setdefault("_used", used) != used:
-                function._used, function.hash, function.used_global_vals = used, None, {}
+                vars(function)["_used"], function.hash, function.used_global_vals = used, None, {}
         return function.cache_key
 
 
@@ -71,6 +76,7 @@ class Specialization:
     debug: bool
     maxnreg: int | None
     digests: tuple[str, ...]  # Of the functions' sources.
+    other_options: tuple[tuple[str, Any], ...] = ()  # Of Triton's compiler, such as `num_stages`.
 
     def source(self) -> ASTSource:
         signature = dict(zip(self.kernel.arg_names, self.types, strict=True))
@@ -79,7 +85,8 @@ class Specialization:
 
     def options(self) -> dict[str, Any]:
         # A fused multiply-add rounds once where the CPU and the references round twice.
-        return {"num_warps": self.num_warps, "debug": self.debug, "maxnreg": self.maxnreg, "enable_fp_fusion": False}
+        own = {"num_warps": self.num_warps, "debug": self.debug, "maxnreg": self.maxnreg, "enable_fp_fusion": False}
+        return own | dict(self.other_options)
 
 
 def stand_in(dtype: torch.dtype, aligned: bool = True) -> torch.Tensor:
@@ -91,7 +98,7 @@ def require_kernel(kernel: Any, role: str = "kernel") -> None:
     if not isinstance(kernel, JITFunction):
         raise TypeError(
             f"{role} must be a plain @triton.jit function, not {type(kernel).__name__} "
-            "(autotuned kernels and TRITON_INTERPRET=1 are not supported)"
+            "(only thinreduce.launch takes autotuned kernels, and TRITON_INTERPRET=1 is not supported)"
         )
 
 
@@ -101,12 +108,17 @@ def bind(kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any], sk
     The first `skip` parameters are left out, for callers that supply them on the device.
     """
     require_kernel(kernel)
+    named = named_arguments(kernel, [*[None] * skip, *args], kwargs)
+    return tuple(_annotated(named[param.name], param) for param in kernel.params[skip:])
+
+
+def named_arguments(kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        bound = kernel.signature.bind(*[None] * skip, *args, **kwargs)
+        bound = kernel.signature.bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"{kernel.__name__}: {error}") from None
     bound.apply_defaults()
-    return tuple(_annotated(bound.arguments[param.name], param) for param in kernel.params[skip:])
+    return bound.arguments
 
 
 def _annotated(value: Any, param: Any) -> Any:
@@ -127,7 +139,12 @@ def _typed(kind: str) -> type:
 
 
 def specialize(
-    kernel: JITFunction, args: Sequence[Any], num_warps: int = 4, maxnreg: int | None = None, debug: bool = False
+    kernel: JITFunction,
+    args: Sequence[Any],
+    num_warps: int = 4,
+    maxnreg: int | None = None,
+    debug: bool = False,
+    **other_options: Any,
 ) -> Specialization:
     """Describes bound arguments. As in Triton, pointers and plain integers are specialized on alignment."""
     if num_warps not in (1, 2, 4, 8, 16, 32):
@@ -137,16 +154,15 @@ def specialize(
 
     def describe(value: Any, path: tuple[int, ...]) -> Any:
         if isinstance(value, tuple):
-            types = [describe(item, (*path, index)) for index, item in enumerate(value)]
-            return value._make(types) if hasattr(value, "_make") else tuple(types)
+            return _like(value, [describe(item, (*path, index)) for index, item in enumerate(value)])
         if value is None or isinstance(value, tl.constexpr | JITFunction):
             constants.append((path, value.value if isinstance(value, tl.constexpr) else value))
             return "constexpr"
         if hasattr(value, "triton_type"):
             return value.triton_type
-        if not isinstance(value, torch.Tensor | int | float):
+        if not isinstance(value, torch.Tensor | TensorWrapper | TensorDescriptor | int | float):
             raise TypeError(f"a kernel cannot take a {type(value).__name__} unless its parameter is a tl.constexpr")
-        number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+        number = value.data_ptr() if isinstance(value, torch.Tensor | TensorWrapper) else value
         if type(number) is int and number % _ALIGNMENT == 0:
             aligned.append(path)
         return mangle_type(value)
@@ -155,13 +171,37 @@ def specialize(
     # Triton keeps the digests, so hashing the result needs no parser.
     digests = tuple(map(source_digest, (kernel, *(value for _, value in constants if isinstance(value, JITFunction)))))
     debug = debug or bool(kernel.debug)
-    return Specialization(kernel, types, tuple(constants), tuple(aligned), num_warps, debug, maxnreg, digests)
+    options = tuple(sorted(other_options.items()))
+    return Specialization(kernel, types, tuple(constants), tuple(aligned), num_warps, debug, maxnreg, digests, options)
+
+
+def with_constant_ones(specialization: Specialization, args: Sequence[Any]) -> Specialization:
+    """The variant in which, as in Triton, each plain integer that is 1 is a constant."""
+    constants = list(specialization.constants)
+
+    def retype(kind: Any, value: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(kind, tuple):
+            return _like(kind, [retype(kind[index], item, (*path, index)) for index, item in enumerate(value)])
+        if type(value) is not int or value != 1 or specialization.kernel.params[path[0]].do_not_specialize:
+            return kind
+        constants.append((path, 1))
+        return "constexpr"
+
+    types = retype(specialization.types, args, ())
+    return replace(specialization, types=types, constants=tuple(constants))
+
+
+def _like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """A named tuple stays one."""
+    return original._make(items) if hasattr(original, "_make") else tuple(items)
 
 
 def leaves(nested: Sequence[Any]) -> Iterator[Any]:
-    """The items of nested tuples, in order."""
+    """The items of nested tuples, in order. A descriptor or a reinterpreted tensor gives the tensor under it."""
     for item in nested:
         if isinstance(item, tuple):
             yield from leaves(item)
+        elif isinstance(item, TensorDescriptor | TensorWrapper):
+            yield from leaves([item.base])
         else:
             yield item

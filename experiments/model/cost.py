@@ -1,56 +1,74 @@
 """The time of an all-reduce, NCCL's and ours.
 
 Ours is a latency, and then stages that work on different chunks at once: the links, the SMs and the host. The slowest
-stage takes its whole time, and each of the others adds only what it spends on one chunk.
+stage takes its whole time, and each of the others adds only what it spends on one chunk. The SMs' time
+comes from the counts of the compiled kernel.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
 
 from ...configs.comm import CommConfig
-from ...kernels.layout import MAX_PROGRAMS
-from ...kernels.plan import Plan, Resources, plan_call
-from ...parallel.topology import DEFAULT_SM
-from .curves import bus_bytes
-from .systems import System
+from ...kernels.launch.plan import LaunchDescriptor, plan_call, workspace_for
+from ...kernels.launch.resources import Resources
+from ...kernels.workspace_layout import MAX_PROGRAMS
+from ...parallel.transport.topology import default_sm
+from .counts import KernelCounts, Work, recorded_counts
+from .systems import System, bus_bytes
 
-_HOPS = {"one_shot": 1, "two_shot": 2, "hierarchical": 4}
+# A load takes about 0.3 us from L2 and 0.6 from DRAM. Only a long message's input comes from there.
+_TRIP_US, _TRIP_US_OF_LONG_MESSAGES, _LONG_MESSAGE_BYTES = 0.3, 0.45, 16 << 20
+_SCHEDULERS = 4  # Of an SM. Each issues an instruction per cycle, and a lone warp about every second cycle.
+_STAGE_LAUNCHES = 6  # Over a process group, for the stages and the exchanges.
 _ROTATION_COST = 2.0  # In the audit, and on a CPU, rotated codecs do about this much more work.
 
 
 class Estimate(NamedTuple):
     time_us: float
     bound_by: str
-    plan: Plan
+    plan: LaunchDescriptor
 
 
-def count_machines(system: System, ranks: int) -> int:
-    if ranks > system.machine_size and ranks % system.machine_size:
-        raise ValueError(f"ranks={ranks} does not fill machines of {system.machine_size}")
-    return -(-ranks // system.machine_size)
+def count_nodes(system: System, ranks: int) -> int:
+    if ranks > system.node_size and ranks % system.node_size:
+        raise ValueError(f"ranks={ranks} does not fill nodes of {system.node_size}")
+    return math.ceil(ranks / system.node_size)
 
 
 def baseline_us(system: System, ranks: int, size_bytes: int) -> float:
-    """Between machines it is a tree of machines, and each rank's network link carries its share of the message."""
+    """Between nodes it is a tree of nodes, and each rank's network link carries its share of the message."""
     if ranks in system.logged:
         return float(system.logged[ranks].time_us(bus_bytes(size_bytes, ranks)))
-    machines = count_machines(system, ranks)
-    inside = ranks // machines
+    nodes = count_nodes(system, ranks)
+    inside = ranks // nodes
     curve = system.nccl_curve(inside) if inside > 1 else None
     inside_us = float(curve.time_us(bus_bytes(size_bytes, inside))) if curve else 0
-    network_us = bus_bytes(size_bytes / inside, machines) / system.network_gbps / 1e3
-    latency_us = 2 * math.ceil(math.log2(machines)) * system.network_latency_us
+    network_us = bus_bytes(size_bytes / inside, nodes) / system.network_gbps / 1e3
+    latency_us = 2 * math.ceil(math.log2(nodes)) * system.network_latency_us
     return latency_us + max(inside_us, (curve.latency_us if curve else 0) + network_us)
 
 
-def estimate(system: System, ranks: int, size_bytes: int, dtype: torch.dtype, config: CommConfig) -> Estimate:
-    machines = count_machines(system, ranks)
-    plan = plan_call(config, size_bytes // dtype.itemsize, dtype, _resources(system, ranks, machines))
-    wire, algorithm, programs = plan._wire, plan._algorithm.name, plan.config.num_sm
-    encoded = size_bytes * wire.PACKET_BYTES / (wire.TILE * dtype.itemsize)
-    sent = (ranks - 1) * encoded if algorithm == "one_shot" else bus_bytes(encoded, ranks)
+def estimate(
+    system: System,
+    ranks: int,
+    size_bytes: int,
+    dtype: torch.dtype,
+    config: CommConfig,
+    counts_of: Callable[[LaunchDescriptor], KernelCounts] = recorded_counts,
+) -> Estimate:
+    nodes = count_nodes(system, ranks)
+    plan = plan_call(config, size_bytes // dtype.itemsize, dtype, _resources(system, ranks, nodes, config))
+    wire, algorithm, programs = plan.wire, plan.algorithm.name, plan.config.num_sm
+    counts = counts_of(plan) if programs else None
+    phases = (wire, wire.gather) if plan.algorithm.sharded else (wire,)
+    encoded = size_bytes * fmean(each.CODE_BYTES + each.scale_bytes for each in phases) / (wire.TILE * dtype.itemsize)
+    sent = bus_bytes(encoded, ranks) if plan.algorithm.sharded else (ranks - 1) * encoded
+    sent = plan.wire_bytes * counts.sent_ratio if counts else sent
 
     def leaving(size: int) -> float:
         """What one rank sends out of its group of `size` consecutive ranks."""
@@ -58,26 +76,30 @@ def estimate(system: System, ranks: int, size_bytes: int, dtype: torch.dtype, co
             return 2 * encoded / (plan.config.ranks_per_numa or 1) * (ranks - size) / ranks
         return sent * (ranks - size) / (ranks - 1)
 
-    inside, stages = ranks // machines, {}
+    inside, stages = ranks // nodes, {}
     if inside > 1:
         stages["links"] = (sent - leaving(inside)) / system.link_gbps
     if system.island_size and inside > system.island_size:
         island = system.island_size
         stages["the link between islands"] = island * (leaving(island) - leaving(inside)) / system.between_islands_gbps
-    if machines > 1:
+    if nodes > 1:
         stages["network"] = leaving(inside) / system.network_gbps
     # The input is read and the output written. What is sent, and this rank's own packets, are written and read again.
-    moved = (2 * size_bytes + 2 * (sent + encoded * 2 / ranks)) * (_ROTATION_COST if wire.ROTATED else 1)
-    all_programs = programs or (math.inf if system.device_type == "cuda" else 1)
-    stages["SMs"] = moved / min(all_programs * system.sm_gbps, system.memory_gbps)
+    moved = 2 * size_bytes + 2 * (sent + encoded * 2 / ranks)
+    slowdown = 1 if counts else fmean(_ROTATION_COST if each.ROTATED else 1 for each in phases)
+    stages["SMs"] = moved / system.memory_gbps * slowdown
     stages = {name: nanoseconds / 1e3 for name, nanoseconds in stages.items()}
 
     chunks = math.ceil(size_bytes / (plan.config.chunk_bytes or 1) / (programs or 1))
-    latency_us = (1 + _HOPS[algorithm]) * system.signal_us
-    if not programs:
+    if counts:
+        stages["SMs"] = max(stages["SMs"], _program_us(system, ranks, plan, counts, chunks))
+        hops = max(1, counts.per_call.fences + counts.per_step.fences)
+        latency_us = system.launch_us + _work_us(system, plan, counts.per_call) + hops * system.latency_us / 2
+    else:
         # Over a process group the ranks first compare their calls, and then make two exchanges.
-        latency_us += baseline_us(system, ranks, 0) + 2 * system.network_latency_us * (machines > 1)
-        stages["host"] = chunks * (system.host_us + (machines - 1) * system.peer_us)
+        latency_us = _STAGE_LAUNCHES * system.launch_us + baseline_us(system, ranks, 0)
+        latency_us += 2 * system.network_latency_us * (nodes > 1)
+        stages["host"] = chunks * (system.host_us + (nodes - 1) * system.peer_us)
         if system.device_type == "cpu":
             stages["SMs"] += stages.pop("host")  # One core does both.
     slowest = max(stages, key=stages.__getitem__)
@@ -85,8 +107,27 @@ def estimate(system: System, ranks: int, size_bytes: int, dtype: torch.dtype, co
     return Estimate(time_us, "latency" if latency_us > stages[slowest] else slowest, plan)
 
 
-def _resources(system: System, ranks: int, machines: int) -> Resources:
-    transport = "symmetric_memory" if machines == 1 else "process_group"
-    island_size = system.machine_size if machines > 1 and system.machine_size > 1 else None
-    sms = DEFAULT_SM[system.device_type], MAX_PROGRAMS.value
-    return Resources(system.device_type, ranks, *sms, None, transport, "", island_size, system.island_size, machines)
+def _program_us(system: System, ranks: int, plan: LaunchDescriptor, counts: KernelCounts, steps: int) -> float:
+    """The busiest program's steps and tiles. A tile's work grows with the ranks, and with the values per thread."""
+    wire, shards = plan.wire, ranks if plan.algorithm.sharded else 1
+    tiles = min(steps * plan.piece_tiles, math.ceil(plan.numel / wire.TILE / shards))
+    scale = ranks / counts.ranks * wire.TILE / (32 * wire.num_warps) / counts.values_per_thread
+    return steps * _work_us(system, plan, counts.per_step) + tiles * scale * _work_us(system, plan, counts.per_tile)
+
+
+def _work_us(system: System, plan: LaunchDescriptor, work: Work) -> float:
+    """A program has its SM to itself, so nothing hides its waits."""
+    cycles = work.instructions * max(2, plan.wire.num_warps / _SCHEDULERS)
+    trip_us = _TRIP_US_OF_LONG_MESSAGES if plan.numel * plan.wire.dtype.itemsize > _LONG_MESSAGE_BYTES else _TRIP_US
+    return cycles / system.clock_ghz / 1e3 + work.trips * trip_us + work.fences * system.latency_us
+
+
+def _resources(system: System, ranks: int, nodes: int, config: CommConfig) -> Resources:
+    """Those of a communicator that was made with this config."""
+    sms = default_sm(system.device_type, system.sms), min(system.sms, MAX_PROGRAMS.value)
+    numa_size = system.island_size if system.island_size and ranks % system.island_size == 0 else None
+    resources = Resources(system.device_type, ranks, *sms, numa_size=numa_size, nodes=nodes, over_pcie=system.over_pcie)
+    if nodes > 1:
+        island_size = system.node_size if system.node_size > 1 else None
+        return replace(resources, transport="process_group", island_size=island_size)
+    return replace(resources, workspace_bytes=workspace_for(config, resources))

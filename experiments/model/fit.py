@@ -1,12 +1,13 @@
 """Fits the profiles' curves, and states the model's error on points that it was not fitted to.
 
-    python -m thinreduce.experiments.model.fit TIMINGS.csv [--logs LOG...] [--shaped FILE.csv...]
+    python -m thinreduce.experiments.model.fit [TIMINGS.csv] [--logs LOG...] [--shaped FILE.csv...]
 
 TIMINGS.csv has the columns system, gpus, bytes and time_us. The shaped files come from shaped_link.py, at 1 Gbit/s.
+docs/tuning.md says where each input comes from.
 """
 
 import argparse
-import csv
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,11 +17,11 @@ import numpy as np
 import torch
 
 from ...configs.comm import CommConfig
-from ...configs.nccl_log import read_nccl_log
-from ...configs.results import read_results
+from ...configs.formats.csv_tables import read_table
+from ...configs.formats.nccl_log import read_runs
+from ...configs.formats.results import read_results
 from .cost import baseline_us, estimate
-from .curves import bus_bytes, fit_curve
-from .systems import SYSTEMS, system_for_gpu
+from .systems import SYSTEMS, bus_bytes, fit_curve, system_for_gpu
 
 # FlashInfer's published times on 8 H200 in bf16, in microseconds: NCCL's, and its own FP8 two-shot's.
 _FLASHINFER = {
@@ -47,7 +48,7 @@ def _fit_timings(path: Path) -> Pairs:
     """Prints each curve. Returns every second size, as a fit to the others alone gives it."""
     series = defaultdict(list)
     held_out: Pairs = []
-    for row in csv.DictReader(path.read_text().splitlines()):
+    for _, row in read_table(path, ("system", "gpus", "bytes", "time_us")):
         if row["system"] in SYSTEMS:
             series[row["system"], int(row["gpus"])].append((int(row["bytes"]), float(row["time_us"])))
     for (system, ranks), points in series.items():
@@ -59,11 +60,14 @@ def _fit_timings(path: Path) -> Pairs:
 
 
 def _against_log(path: Path, network_gbps: float) -> Pairs:
-    rows = [row for row in read_nccl_log(path) if row["size_bytes"] >= 512]
-    if (system := system_for_gpu(rows[0]["hardware"])) is None:
-        raise SystemExit(f"{rows[0]['hardware']} has no profile")
-    system = replace(system, network_gbps=network_gbps)
-    return [(baseline_us(system, row["ranks"], row["size_bytes"]), row["time_us"]) for row in rows]
+    pairs = []
+    for _, gpu, nodes, rows in read_runs(path):
+        if (system := system_for_gpu(gpu)) is None or nodes is None:
+            raise ValueError(f"{path}: {rows[0]['hardware']} needs a profile and a whole device list")
+        system = replace(system, network_gbps=network_gbps, node_size=math.ceil(rows[0]["ranks"] / nodes))
+        rows = [row for row in rows if row["size_bytes"] >= 512 and row["collective"] == "all_reduce"]
+        pairs += [(baseline_us(system, row["ranks"], row["size_bytes"]), row["time_us"]) for row in rows]
+    return pairs
 
 
 def _against_shaped_link(paths: Iterable[Path]) -> Pairs:
@@ -77,12 +81,12 @@ def _against_shaped_link(paths: Iterable[Path]) -> Pairs:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("timings", type=Path)
+    parser.add_argument("timings", type=Path, nargs="?")
     parser.add_argument("--logs", type=Path, nargs="*", default=[])
-    parser.add_argument("--network-gbps", type=float, default=6.25, help="per rank, for logs from several machines")
+    parser.add_argument("--network-gbps", type=float, default=6.25, help="per rank, for logs from several nodes")
     parser.add_argument("--shaped", type=Path, nargs="*", default=[])
     options = parser.parse_args()
-    sets = {"NCCL, every second size": _fit_timings(options.timings)}
+    sets = {"NCCL, every second size": _fit_timings(options.timings) if options.timings else []}
     sets |= {f"NCCL in {path.name}": _against_log(path, options.network_gbps) for path in options.logs}
     sets["NCCL in FlashInfer's table"], sets["FlashInfer's FP8"] = against_flashinfer()
     sets["ours on the shaped link"] = _against_shaped_link(options.shaped)
@@ -92,4 +96,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        raise SystemExit(str(error)) from None

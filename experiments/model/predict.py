@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from ...configs.checks import require_choice, require_positive_int
-from ...configs.comm import CommConfig, config_or_default, name_of
-from ...configs.results import PathLike, Row, bandwidths, make_row, rounded
+from ...configs.checks import require_positive_int
+from ...configs.comm import MOST_LOCAL_RANKS, CommConfig, config_or_default
+from ...configs.formats.results import PathLike, Row
 from ...configs.units import parse_bytes
-from ..job import as_list, message_sizes, parse_dtype
-from .cost import baseline_us, count_machines, estimate
-from .systems import SYSTEMS, System, system_for_gpu, system_from_log
+from ..harness.arguments import as_list, message_sizes, parse_dtype
+from .cost import count_nodes, estimate
+from .rows import baseline_row, our_row
+from .systems import SYSTEMS, System, load_system, system_for_gpu, system_from_log
 
 
 def predict(
-    system: str | None = None,
+    system: PathLike | None = None,
     *,
     log: PathLike | None = None,
     ranks: Any = None,
@@ -30,14 +31,21 @@ def predict(
     ranks_per_machine: int | None = None,
     network_gbps: float | None = None,
     network_latency_us: float | None = None,
+    log_run: int | None = None,
 ) -> list[Row]:
     """Modelled rows for the baseline's all-reduce and for ours. Each of ours has in `note` what bounds it.
 
-    `system` names a profile: by default this machine's GPU's, or else "h100_sxm". With `log`, the output of nccl-tests'
-    all_reduce_perf, the profile is fitted to that. `ranks` and `codec` take one value or a list. `network_gbps` is in
-    GB/s per rank. docs/tuning.md has the model and its error.
+    `system` is a profile's name, or a file that describes one: by default the local GPU's, or else "h100_sxm". With
+    `log`, the output of nccl-tests' all_reduce_perf, the profile is fitted to that. `log_run` chooses among several
+    runs, counting from 1, and a log without its device list needs `ranks_per_machine`. `ranks` and `codec` take one
+    value or a list. `network_gbps` is in GB/s per rank. docs/tuning.md has the model and its error.
     """
-    profile, logged_ranks = _profile(system, log)
+    for name, value in {"ranks_per_machine": ranks_per_machine, "log_run": log_run}.items():
+        if value is not None:
+            require_positive_int(name, value)
+    if log_run and not log:
+        raise ValueError("--log-run needs --log (in Python, log_run needs log)")
+    profile, logged_ranks = _profile(system, log, log_run, ranks_per_machine)
     profile = _with_changes(profile, ranks_per_machine, network_gbps, network_latency_us)
     config, element = config_or_default(config), parse_dtype(dtype)
     configs = [replace(config, codec=each) for each in as_list("codec", codec)]
@@ -50,7 +58,7 @@ def predict(
     if not sizes:
         raise ValueError(f"max_bytes={max_bytes} is less than one element")
     rows = []
-    for count in as_list("ranks", logged_ranks or max(2, profile.machine_size) if ranks is None else ranks):
+    for count in as_list("ranks", logged_ranks or max(2, profile.node_size) if ranks is None else ranks):
         require_positive_int("ranks", count)
         if count < 2:
             raise ValueError("ranks must be 2 or more")
@@ -58,55 +66,41 @@ def predict(
     return rows
 
 
-def _profile(name: str | None, log: PathLike | None) -> tuple[System, int | None]:
-    if name is not None:
-        require_choice("system", name, [key for key, each in SYSTEMS.items() if each.nccl or not log])
+def _profile(
+    system: PathLike | None, log: PathLike | None, run: int | None, node_size: int | None
+) -> tuple[System, int | None]:
+    named = None if system is None else load_system(system)
     if log:
-        return system_from_log(log, SYSTEMS[name] if name else None)
-    if name or not torch.cuda.is_available():
-        return SYSTEMS[name or "h100_sxm"], None
+        if named and not named.nccl:
+            raise ValueError(f"system={system!r} has no GPUs, so it cannot go with a log")
+        return system_from_log(log, named, run, node_size)
+    if named or not torch.cuda.is_available():
+        return named or SYSTEMS["h100_sxm"], None
     if (own := system_for_gpu(gpu := torch.cuda.get_device_name())) is None:
-        warnings.warn(f"{gpu} has no profile, so this is for h100_sxm: give an nccl-tests log instead", stacklevel=3)
+        warnings.warn(f"{gpu} has no profile, so this is for h100_sxm: give an nccl-tests log with --log", stacklevel=3)
     return own or SYSTEMS["h100_sxm"], None
 
 
-def _with_changes(system: System, machine_size: int | None, gbps: float | None, latency_us: float | None) -> System:
+def _with_changes(system: System, node_size: int | None, gbps: float | None, latency_us: float | None) -> System:
     changes: dict[str, Any] = {"network_gbps": gbps, "network_latency_us": latency_us}
     for name, value in changes.items():
         if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
             raise ValueError(f"{name} must be a positive number, not {value!r}")
-    if machine_size is not None:
-        require_positive_int("ranks_per_machine", machine_size)
-        if machine_size > (most := 16 if system.nccl else 1):
-            raise ValueError(f"ranks_per_machine must be at most {most} on this system, not {machine_size}")
-    changes["machine_size"] = machine_size
+    if node_size and node_size > (most := MOST_LOCAL_RANKS if system.nccl else 1):
+        raise ValueError(f"ranks_per_machine must be at most {most} on this system, not {node_size}")
+    changes["node_size"] = None if node_size == system.node_size else node_size
     changes = {name: value for name, value in changes.items() if value}
     return replace(system, **changes, logged={}) if changes else system
 
 
 def _rows(system: System, ranks: int, size: int, dtype: torch.dtype, configs: list[CommConfig]) -> list[Row]:
-    machines = count_machines(system, ranks)
-    network = f", on {machines} machines with {system.network_gbps:.3g} GB/s per rank" * (machines > 1)
-    common = {"experiment": "size", "status": "ok", "source": "modelled", "collective": "all_reduce", "op": "sum"}
-    point = {"size_bytes": size, "count": size // dtype.itemsize, "dtype": str(dtype).removeprefix("torch.")}
-    place = {"ranks": ranks, "device": system.device_type, "hardware": f"{ranks} x {system.name}{network}"}
-
-    def row(time_us: float, **cells: Any) -> Row:
-        speed = zip(("time_us", "algbw_gbps", "busbw_gbps"), (time_us, *bandwidths(size, time_us, ranks)), strict=True)
-        return make_row(**common, **point, **place, **{name: rounded(value) for name, value in speed}, **cells)
-
-    rows = [row(baseline_us(system, ranks, size), implementation="nccl" if system.device_type == "cuda" else "gloo")]
+    nodes, rows = count_nodes(system, ranks), [baseline_row(system, ranks, size, dtype)]
     for config in configs:
-        # On a machine with islands, a user would set them.
-        has_choice = config.algorithm == "auto" and not config.ranks_per_numa and machines == 1 and system.island_size
-        choices = [config, *[replace(config, algorithm="hierarchical")] * bool(has_choice and ranks % has_choice == 0)]
-        time_us, bound_by, plan = min(
-            (estimate(system, ranks, size, dtype, each) for each in choices), key=lambda each: each[0]
-        )
-        settings = {
-            name: getattr(plan.config, name)
-            for name in ("algorithm", "transport", "group_size", "chunk_bytes", "num_sm")
-        }
-        cells = {"codec": name_of(config.codec), "wire_bytes": plan.wire_bytes, "note": f"bound by {bound_by}"}
-        rows.append(row(time_us, implementation="thinreduce", **settings, **cells))
+        # On a node with islands, a user would set them.
+        choices = [config]
+        has_islands = nodes == 1 and system.island_size and ranks % system.island_size == 0
+        if has_islands and config.algorithm == "auto" and not config.ranks_per_numa:
+            choices.append(replace(config, algorithm="hierarchical"))
+        best = min((estimate(system, ranks, size, dtype, each) for each in choices), key=lambda each: each.time_us)
+        rows.append(our_row(system, ranks, size, dtype, best))
     return rows

@@ -1,16 +1,63 @@
 """What the model knows of common systems, and how a user's own nccl-tests log replaces that."""
 
 import math
+import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...configs.nccl_log import read_nccl_log
-from ...configs.results import PathLike
-from .curves import Curve, bus_bytes, fit_curve
+from ...configs.checks import require_choice
+from ...configs.comm import MOST_LOCAL_RANKS
+from ...configs.formats.config_files import errors_in
+from ...configs.formats.nccl_log import Run, read_runs
+from ...configs.formats.results import PathLike
+from ...configs.formats.system_file import read_system
+from ...toolchain.gpu import GPUS
+
+
+class Curve(NamedTuple):
+    """NCCL's all-reduce time, as the minimum of two alpha-beta models. Bandwidths are bus bandwidths, in GB/s.
+
+    NCCL has one protocol with low latency and part of the bandwidth, and another with the reverse.
+    """
+
+    latency_us: float
+    small_gbps: float
+    bulk_latency_us: float
+    bulk_gbps: float
+
+    def time_us(self, bus_bytes: Any) -> Any:
+        small = self.latency_us + bus_bytes / self.small_gbps / 1e3
+        return np.minimum(small, self.bulk_latency_us + bus_bytes / self.bulk_gbps / 1e3)
+
+
+def bus_bytes(size_bytes: Any, ranks: int) -> Any:
+    """What each rank sends in an all-reduce that is made of a reduce-scatter and an all-gather."""
+    return 2 * (ranks - 1) / ranks * size_bytes
+
+
+def fit_curve(sizes: Sequence[int], times_us: Sequence[float], ranks: int) -> Curve:
+    """The least mean error of the logarithm, on a grid. That is robust to the odd slow point."""
+    sent, times = bus_bytes(np.array(sizes, dtype=float), ranks), np.array(times_us)
+    if len(set(sizes)) < 4 or times.max() < 8 * times.min():
+        raise ValueError(
+            "the sizes must range from latency-bound to bandwidth-bound: run all_reduce_perf with -b 1K -e 1G -f 2"
+        )
+    latency, share, longer, bulk = np.meshgrid(
+        times.min() * np.geomspace(0.7, 1.6, 10),
+        np.geomspace(0.1, 1, 12),
+        np.geomspace(1, 40, 24),
+        (sent / times / 1e3).max() * np.geomspace(0.85, 1.3, 22),
+        indexing="ij",
+    )
+    grid = np.stack([latency, share * bulk, longer * latency, bulk]).reshape(4, -1)
+    errors = sum(np.abs(np.log(Curve(*grid).time_us(size) / time)) for size, time in zip(sent, times, strict=True))
+    return Curve(*(float(f"{value:.3g}") for value in grid[:, np.argmin(errors)]))
 
 
 @dataclass(frozen=True)
@@ -18,26 +65,30 @@ class System:
     """Bandwidths are in GB/s, each way.
 
     Attributes:
-        nccl: NCCL's curve inside one machine, by the number of ranks.
-        signal_us: One signal and the wait for it. A launch costs as much.
-        sm_gbps: The loads and stores that one program gets through.
-        memory_gbps: Those that all programs together do.
+        nccl: NCCL's curve inside one node, by the number of ranks.
+        latency_us: A round trip to a peer, which is what a system fence takes.
+        launch_us: From one kernel's end to the next one's first instruction.
+        memory_gbps: The loads and stores that all programs together get through.
         network_gbps: Per rank.
-        island_size: Ranks whose links to each other are faster than the one link to the machine's other ranks.
+        island_size: Ranks whose links to each other are faster than the one link to the node's other ranks.
         host_us: The host's work for one chunk over a process group.
-        peer_us: What each other machine adds to that.
+        peer_us: What each other node adds to that.
         fastest_link_gbps: A limit on the bandwidth of our kernels, where `nccl` may come from adding in the switch.
-        logged: NCCL's curve over several machines, by the number of ranks, where a log gave it.
+        logged: NCCL's curve over several nodes, by the number of ranks, where a log gave it.
     """
 
     name: str
     nccl: Mapping[int, Curve]
-    signal_us: float
-    sm_gbps: float
+    latency_us: float
+    launch_us: float
     memory_gbps: float
     network_gbps: float
+    architecture: int = 90
+    sms: int = 132
+    clock_ghz: float = 1.98
+    over_pcie: bool = False
     network_latency_us: float = 10.0
-    machine_size: int = 8
+    node_size: int = 8
     island_size: int | None = None
     host_us: float = 500.0
     peer_us: float = 4.0
@@ -57,7 +108,7 @@ class System:
         if self.island_size is None:
             return curve
         alike = self.nccl[counts[0] if ranks <= self.island_size else counts[-1]]
-        return curve._replace(quick_gbps=alike.quick_gbps, bulk_gbps=alike.bulk_gbps)
+        return curve._replace(small_gbps=alike.small_gbps, bulk_gbps=alike.bulk_gbps)
 
     @property
     def link_gbps(self) -> float:
@@ -77,18 +128,18 @@ _NCCL: dict[str, dict[int, Curve]] = {
     "b200_sxm": {2: Curve(10.3, 236, 22.9, 545), 8: Curve(25.4, 330, 91.5, 763)},
     "rtx_pro_6000_server": {2: Curve(6.29, 19.8, 16.5, 37.1), 8: Curve(24.5, 10.5, 64, 24.2)},
 }
-# The signal is half the base latency in NCCL 2.30's model of its symmetric kernels, and the rate per SM is that
-# model's too. Memory is at 85% of its data sheet. The networks and the islands are assumptions: usual for such a host.
+# A round trip is a sixth of the base latency in NCCL 2.30's model of its symmetric kernels, and a launch is a quarter.
+# Memory is at 85% of its data sheet, and clocks are boost clocks. The networks and the islands are assumptions.
 SYSTEMS = {
-    "a100_sxm": System("A100-SXM4-80GB", _NCCL["a100_sxm"], 3.9, 70, 1730, 25),
-    "h100_sxm": System("H100 80GB HBM3", _NCCL["h100_sxm"], 3.9, 70, 2850, 50),
-    "h200_sxm": System("H200", _NCCL["h200_sxm"], 3.9, 70, 4080, 50),
-    "b200_sxm": System("B200", _NCCL["b200_sxm"], 9.75, 59, 6800, 50),
+    "a100_sxm": System("A100-SXM4-80GB", _NCCL["a100_sxm"], 1.3, 1.95, 1730, 25, 80, 108, 1.41),
+    "h100_sxm": System("H100 80GB HBM3", _NCCL["h100_sxm"], 1.3, 1.95, 2850, 50),
+    "h200_sxm": System("H200", _NCCL["h200_sxm"], 1.3, 1.95, 4080, 50),
+    "b200_sxm": System("B200", _NCCL["b200_sxm"], 3.25, 4.9, 6800, 50, 100, 148, 1.96),
     "rtx_pro_6000_server": System(
-        "RTX PRO 6000 on PCIe", _NCCL["rtx_pro_6000_server"], 9.75, 59, 1360, 6.25, island_size=4
+        "RTX PRO 6000 on PCIe", _NCCL["rtx_pro_6000_server"], 3.25, 4.9, 1360, 6.25, 120, 188, 2.43, True, island_size=4
     ),
-    # One core per machine, with Gloo as the baseline. Its rate is about int8's in shared memory.
-    "cpu_1gbit": System("CPU core", {}, 0, 8, math.inf, 0.125, 100, machine_size=1, device_type="cpu"),
+    # One core per node, with Gloo as the baseline. Its rate is about int8's in shared memory.
+    "cpu_1gbit": System("CPU core", {}, 0, 0, 8, 0.125, network_latency_us=100, node_size=1, device_type="cpu"),
 }
 _FALLBACK = "h100_sxm"
 # The same chip on PCIe, or with an NVLink bridge, is another system.
@@ -101,18 +152,51 @@ _GPU_NAMES = {
 }
 
 
+def load_system(system: PathLike) -> System:
+    """A profile by its name, or the system in a file."""
+    if not isinstance(system, os.PathLike) and not (isinstance(system, str) and Path(system).suffix):
+        require_choice("system", system, SYSTEMS)
+        return SYSTEMS[system]
+    file = read_system(system)
+    with errors_in(system):
+        if file.architecture not in GPUS:
+            raise ValueError(f"architecture must be one of {', '.join(map(str, GPUS))}, not {file.architecture}")
+    # NCCL is taken to behave as on a system whose switches do not add, in proportion to the links.
+    base = SYSTEMS["rtx_pro_6000_server" if file.link == "pcie" else "a100_sxm"]
+
+    def scaled(ranks: int, gbps: float) -> Curve:
+        curve, slower = base.nccl_curve(ranks), file.latency_us / base.latency_us
+        small_gbps = curve.small_gbps * gbps / curve.bulk_gbps
+        return Curve(curve.latency_us * slower, small_gbps, curve.bulk_latency_us * slower, gbps)
+
+    nccl = {2: scaled(2, file.link_gbps), file.gpus: scaled(file.gpus, file.between_islands_gbps or file.link_gbps)}
+    names = "name", "latency_us", "memory_gbps", "architecture", "sms", "clock_ghz", "island_size"
+    same = {name: getattr(file, name) for name in names}
+    return replace(base, nccl=nccl, node_size=file.gpus, launch_us=SYSTEMS[_FALLBACK].launch_us, **same)
+
+
 def system_for_gpu(name: str) -> System | None:
     return next((SYSTEMS[key] for key, pattern in _GPU_NAMES.items() if re.search(pattern, name)), None)
 
 
-def system_from_log(path: PathLike, base: System | None) -> tuple[System, int]:
-    """The system, and the log's number of ranks. What the log cannot show is from `base`, or its GPU's profile."""
-    rows = [row for row in read_nccl_log(path) if row["collective"] == "all_reduce"]
-    if len({row["hardware"] for row in rows}) != 1:
-        raise ValueError(f"{path} must hold all_reduce_perf's output for one set of GPUs")
-    ranks, described = rows[0]["ranks"], re.fullmatch(r"\d+ x (.*?)(?:, on (\d+) machines)?", rows[0]["hardware"])
-    assert described
-    name, machines = described[1], int(described[2] or 1)
+def system_from_log(
+    path: PathLike, base: System | None, number: int | None, node_size: int | None
+) -> tuple[System, int]:
+    """The system, and the rank count of run `number`. What the log cannot show is from `base`, or its GPU's profile."""
+    _, name, nodes, rows = _chosen_run(path, number)
+    if (ranks := rows[0]["ranks"]) < 2:
+        raise ValueError(f"{path}: a run on one GPU measures no link")
+    if nodes is None:
+        if node_size is None:
+            raise ValueError(
+                f"{path} does not say how many nodes its {ranks} ranks were on: give the log with all its '# Rank' "
+                "lines, or pass --ranks-per-machine (in Python, ranks_per_machine)"
+            )
+        nodes = math.ceil(ranks / node_size)
+    if ranks % nodes or ranks // nodes > MOST_LOCAL_RANKS:
+        raise ValueError(
+            f"{path} has {ranks} ranks on {nodes} node(s). The model needs equal nodes of at most {MOST_LOCAL_RANKS}"
+        )
     if (base := base or system_for_gpu(name)) is None:
         warnings.warn(f"{name} has no profile, so what {path} cannot show is {_FALLBACK}'s", stacklevel=3)
         base = SYSTEMS[_FALLBACK]
@@ -120,15 +204,29 @@ def system_from_log(path: PathLike, base: System | None) -> tuple[System, int]:
         curve = fit_curve([row["size_bytes"] for row in rows], [row["time_us"] for row in rows], ranks)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    if machines == 1:
+    if nodes == 1:
         # Ranks inside one island are missing from a log that spans several.
         inner = {min(base.nccl): base.nccl[min(base.nccl)]} if ranks > (base.island_size or ranks) else {}
         # The profile's pair is faster than the log where the links are slow, and slower where the switch adds.
         base = replace(base, fastest_link_gbps=base.link_gbps)
-        return replace(base, name=name, nccl=inner | {ranks: curve}, machine_size=max(ranks, base.machine_size)), ranks
-    size = -(-ranks // machines)
+        return replace(base, name=name, nccl=inner | {ranks: curve}, node_size=max(ranks, base.node_size)), ranks
+    size = ranks // nodes
     inside_us = base.nccl_curve(size).latency_us if size > 1 else 0
-    latency = max(curve.latency_us - inside_us, 1) / (2 * math.ceil(math.log2(machines)))
-    share = bus_bytes(1 / size, machines) / bus_bytes(1, ranks)
+    latency = max(curve.latency_us - inside_us, 1) / (2 * math.ceil(math.log2(nodes)))
+    share = bus_bytes(1 / size, nodes) / bus_bytes(1, ranks)
     network = {"network_gbps": curve.bulk_gbps * share, "network_latency_us": latency}
-    return replace(base, name=name, machine_size=size, logged={ranks: curve}, **network), ranks
+    return replace(base, name=name, node_size=size, logged={ranks: curve}, **network), ranks
+
+
+def _chosen_run(path: PathLike, number: int | None) -> Run:
+    """Runs are never pooled: even on the same GPUs, they may differ in NCCL's settings, which a log does not show."""
+    runs = [run for run in read_runs(path) if run.rows[0]["collective"] == "all_reduce"]
+    if not runs:
+        raise ValueError(f"{path} has no all-reduce: give the output of all_reduce_perf")
+    if number in range(1, len(runs) + 1) or (number is None and len(runs) == 1):
+        return runs[(number or 1) - 1]
+    listing = "".join(
+        f"\n  {index}: from line {run.line}, {run.rows[0]['dtype']} on {run.rows[0]['hardware']}"
+        for index, run in enumerate(runs[:20], start=1)
+    )
+    raise ValueError(f"{path} has {len(runs)} all-reduce run(s): choose with --log-run (in Python, log_run){listing}")

@@ -8,9 +8,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
-from ...configs.engine_plans import LINEAR_CONVERTER, QuantizeConfig
-from ..mxfp8 import is_native, mxfp8_linear
-from .layout import Layout
+from ...configs.engine.plans import LINEAR_CONVERTER, QuantizeConfig
+from ..layers.mxfp8_linear import is_native, mxfp8_linear
+from .hooks import wrap_forward
+from .parallel_dims import Layout
 from .steps import Planning, Step, is_within, outermost
 
 
@@ -28,15 +29,13 @@ def plan_recomputation(planning: Planning) -> None:
 
 
 def _recompute(module: nn.Module, layout: Layout) -> None:
-    forward = module.forward
+    wrap_forward(module, _checkpointed)
 
-    @functools.wraps(forward)
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
-    module.forward = checkpointed
+def _checkpointed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def plan_mxfp8(planning: Planning) -> None:
@@ -74,17 +73,18 @@ def plan_mxfp8(planning: Planning) -> None:
 
 
 def _use_mxfp8(layer: Any, gradients: torch.dtype, layout: Layout) -> None:
-    def forward(input: Any) -> torch.Tensor:
-        weight = layer.weight
-        if isinstance(weight, DTensor):
-            is_column = weight.placements == (Shard(0),)
-            own = input.to_local(grad_placements=[Partial()] if is_column else None)
-            y = _Distribute.apply(mxfp8_linear(own, weight.to_local(), gradients), weight.device_mesh, is_column)
-        else:
-            y = mxfp8_linear(input, weight, gradients)
-        return y if layer.bias is None else y + layer.bias.to(y.dtype)
+    layer.forward = functools.partial(_mxfp8_forward, layer, gradients)
 
-    layer.forward = forward
+
+def _mxfp8_forward(layer: Any, gradients: torch.dtype, input: Any) -> torch.Tensor:
+    weight = layer.weight
+    if isinstance(weight, DTensor):
+        is_column = weight.placements == (Shard(0),)
+        own = input.to_local(grad_placements=[Partial()] if is_column else None)
+        y = _Distribute.apply(mxfp8_linear(own, weight.to_local(), gradients), weight.device_mesh, is_column)
+    else:
+        y = mxfp8_linear(input, weight, gradients)
+    return y if layer.bias is None else y + layer.bias.to(y.dtype)
 
 
 class _Distribute(torch.autograd.Function):

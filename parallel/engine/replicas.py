@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .layout import Layout
+from .parallel_dims import Layout
 
 
 def copy_weights_from_first_rank(model: nn.Module, device: torch.device) -> None:
@@ -19,9 +19,17 @@ def copy_weights_from_first_rank(model: nn.Module, device: torch.device) -> None
 
 def copy_weights_at_first_call(model: nn.Module, layout: Layout) -> None:
     """For a model on the meta device, which each rank will initialize by itself."""
+    model.register_forward_pre_hook(_CopyOnce(layout), prepend=True)  # Before FSDP gathers them.
 
-    def copy(*_: Any) -> None:
-        handle.remove()
+
+class _CopyOnce:
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._is_done = layout, False
+
+    def __call__(self, model: nn.Module, _: Any) -> None:
+        if self._is_done:
+            return
+        layout, self._is_done = self._layout, True
         for parameter in model.parameters():
             mesh, local, split = layout.mesh, parameter.detach(), set()
             if isinstance(local, DTensor):
@@ -31,8 +39,6 @@ def copy_weights_at_first_call(model: nn.Module, layout: Layout) -> None:
             for name in mesh.mesh_dim_names or ():
                 if name not in split:
                     _broadcast(local, layout.group(name), layout.device)
-
-    handle = model.register_forward_pre_hook(copy, prepend=True)  # Before FSDP gathers them.
 
 
 def share_random_state(layout: Layout) -> None:

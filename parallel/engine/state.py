@@ -1,7 +1,7 @@
 """What `parallelize` did to a model, and what a training loop needs to know of it."""
 
 import math
-import re
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
-from .layout import Layout
-from .steps import Step
+from .loss_scaling import ShardedGradScaler, local_gradient
+from .parallel_dims import Layout
+from .sharded_unit import reshard
+from .steps import Step, without_numbers
 
 STATE_ATTRIBUTE = "_thinreduce_parallel_state"
 
@@ -32,11 +35,15 @@ class ParallelState:
         self.data_rank, self.data_size = dist.get_rank() // (sizes.tp * sizes.cp), sizes.dp * sizes.fsdp // sizes.cp
         actions: dict[str, list[str]] = {name: [] for name, _ in model.named_modules()}
         for step in steps:
-            actions[step.name].append(step.description)
+            if step.description:
+                actions[step.name].append(step.description)
+        # Unpickling a handle keeps new hooks from taking the numbers of the model's, and so replacing them.
+        self._newest_hook = RemovableHandle(OrderedDict())
         self.actions = {name: done for name, done in actions.items() if done}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """For the optimizer, whose fused and foreach updates cannot mix DTensors with plain tensors."""
+        reshard(self._model)
         groups: dict[Any, list[nn.Parameter]] = {}
         for parameter in self._model.parameters():
             groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
@@ -45,13 +52,13 @@ class ParallelState:
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Like PyTorch's, which cannot mix meshes. It is collective, and returns the 2-norm before clipping."""
+        reshard(self._model)
         pieces, total = [], torch.zeros((), dtype=torch.float64, device=self._layout.device)
         for parameter in self._model.parameters():
-            grad, shards = parameter.grad, 1
-            if isinstance(grad, DTensor) and isinstance(parameter, DTensor):
-                parameter.grad = grad = grad.redistribute(placements=parameter.placements)
-                dims = zip(grad.device_mesh.shape, grad.placements, strict=True)
-                grad, shards = grad.to_local(), math.prod(size for size, each in dims if not each.is_replicate())
+            grad, shards = local_gradient(parameter), 1
+            if isinstance(parameter, DTensor):
+                dims = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+                shards = math.prod(size for size, each in dims if not each.is_replicate())
             if grad is not None:
                 pieces.append(grad)
                 norm = torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32))
@@ -62,8 +69,15 @@ class ParallelState:
             piece.mul_((max_norm / (norm + 1e-6)).clamp(max=1).to(piece.device))
         return norm
 
+    def grad_scaler(self, **settings: Any) -> torch.amp.GradScaler:
+        """A new `torch.amp.GradScaler`, with these keywords of its constructor. PyTorch's own cannot mix meshes.
+
+        Its `unscale_` and `step` are collective: if a gradient overflows on any rank, every rank skips the step.
+        """
+        return ShardedGradScaler(self._layout.device.type, **settings)
+
     def close(self) -> None:
-        """Closes the communicators of `comm_plan`. It is collective, and the model cannot run afterwards."""
+        """Closes the communicators of `comm_plan`. It is collective, and the model and its copies need them."""
         for comm in self._layout.communicators.values():
             comm.close()
 
@@ -71,7 +85,7 @@ class ParallelState:
         # Layers that were treated alike share a line.
         lines: dict[tuple[str, str], list[str]] = {}
         for name, done in self.actions.items():
-            lines.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "{*}", name), "; ".join(done)), []).append(name)
+            lines.setdefault((without_numbers(name), "; ".join(done)), []).append(name)
         texts = [
             f"{(names[0] or '(the model)') if len(names) == 1 else f'{pattern} ({len(names)})'}: {done}"
             for (pattern, done), names in lines.items()

@@ -1,35 +1,37 @@
 """What the planners share: the model's modules by name, and the steps that will change them."""
 
 import difflib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ...configs.engine import ParallelEngineConfig
-from ...configs.patterns import matches
-from .layout import Layout, Sizes
+from ...configs.engine.config import ParallelEngineConfig
+from ...configs.engine.module_patterns import matches
+from .parallel_dims import Layout, Sizes
 
 
 class Step(NamedTuple):
     name: str  # Of the module.
-    description: str
+    description: str  # Empty for what the user need not hear of.
     apply: Callable[[Layout], object] = lambda layout: None
 
 
 @dataclass
 class Planning:
-    """A planner reads the model, and only adds to `steps` and `warnings`."""
+    """A planner reads the model, and only adds to the lists."""
 
     modules: dict[str, Any]  # By name, parents first. The model itself is "".
     config: ParallelEngineConfig
     sizes: Sizes
     device: torch.device
+    example_inputs: Any = None
     steps: list[Step] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    with_split_activations: list[str] = field(default_factory=list)  # The modules in which TP keeps them split.
 
     def matching(self, field: str, patterns: Iterable[str]) -> list[str]:
         """The names that any pattern matches, in the model's order. Each pattern must match one."""
@@ -59,6 +61,10 @@ class Planning:
     def no_effect(self, field: str, reason: str) -> None:
         self.warnings.append(f"{field} has no effect, because {reason}")
 
+    def leave_whole(self, name: str, reason: str) -> None:
+        """For a module that the model's own plan would split."""
+        self.steps.append(Step(name, f"left whole over tp, because it {reason}"))
+
     def turn_cache_off(self) -> None:
         """A Hugging Face model keeps keys and values even in training."""
         settings: Any = getattr(self.modules[""], "config", None)
@@ -68,6 +74,11 @@ class Planning:
 
 def parent_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def without_numbers(name: str) -> str:
+    """The pattern that matches this module in every layer."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "{*}", name)
 
 
 def is_within(name: str, ancestors: Iterable[str]) -> bool:
@@ -80,32 +91,3 @@ def outermost(names: list[str]) -> list[str]:
         if not is_within(name, kept):
             kept.append(name)
     return kept
-
-
-def change_input(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Of the first tensor that the module is called with, by position or by keyword."""
-
-    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        if args:
-            return (change(args[0]), *args[1:]), kwargs
-        tensors = (key for key, value in kwargs.items() if isinstance(value, torch.Tensor))
-        key = "hidden_states" if "hidden_states" in kwargs else next(tensors)
-        return args, kwargs | {key: change(kwargs[key])}
-
-    module.register_forward_pre_hook(hook, with_kwargs=True)
-
-
-def change_output(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Of its result, or the first of them."""
-    module.register_forward_hook(lambda _, args, y: (change(y[0]), *y[1:]) if isinstance(y, tuple) else change(y))
-
-
-@contextmanager
-def using_parameters(module: nn.Module, tensors: dict[str, Any]) -> Iterator[None]:
-    """Inside the block, the module's own code finds these in place of its parameters."""
-    before = dict(module._parameters)
-    module._parameters.update(tensors)
-    try:
-        yield
-    finally:
-        module._parameters.update(before)

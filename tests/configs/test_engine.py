@@ -1,11 +1,11 @@
 import dataclasses
-from pathlib import Path
 
 import pytest
 import torch
+from helpers import RELEASED_FILES
 
 import thinreduce as tr
-from thinreduce.configs.patterns import matches
+from thinreduce.configs.engine.module_patterns import matches
 
 VERSION_1 = tr.ParallelEngineConfig(
     fully_shard_parallel_size=2,
@@ -15,6 +15,9 @@ VERSION_1 = tr.ParallelEngineConfig(
     ep_plan=tr.EPPlanConfig(dispatcher="mc2"),
     quantization_plan=tr.QuantizeConfig(quant_recipe="mxfp8", extra_args={"note": [1, 2]}),
     comm_plan=tr.CommPlanConfig(tr.CommConfig("int8_hadamard"), tr.CommConfig("int8", group_size=64)),
+)
+NEWER_KEYS = tr.ParallelEngineConfig(
+    tp_plan="auto", comm_plan=tr.CommPlanConfig(experts="int8", context="fp8_e4m3", exempt=["*.bias"])
 )
 TRAINER = """
 model: {model_id: toy, tokenizer_name_or_path: None, quant_recipe: mxfp8, quant_block_size: 32}
@@ -30,10 +33,14 @@ training: {lr: 1e-05}
 
 
 def test_format_version_1_opens_whole():
-    assert tr.ParallelEngineConfig.from_file(Path(__file__).with_name("engine_v1.yaml")) == VERSION_1
+    assert tr.ParallelEngineConfig.from_file(RELEASED_FILES / "engine_v1.yaml") == VERSION_1
 
 
-@pytest.mark.parametrize("config", [VERSION_1, tr.ParallelEngineConfig()])
+def test_a_config_without_the_newer_keys_is_written_without_them():
+    assert set(VERSION_1.to_dict()["comm_plan"]) == {"activations", "gradients", "parameters"}
+
+
+@pytest.mark.parametrize("config", [VERSION_1, NEWER_KEYS, tr.ParallelEngineConfig()])
 def test_round_trips(config, tmp_path):
     for name in ("a.yaml", "a.json"):
         config.to_file(tmp_path / name)
@@ -66,6 +73,7 @@ def test_a_trainers_file_gets_its_defaults_only_for_what_is_on(tmp_path):
         (TRAINER.replace("quant_recipe", "quant_recipy"), "Did you mean 'quant_recipe'"),
         ("format_version: 2", "needs a newer thinreduce"),
         ("tp_plan: {colwise: [a]}", "Did you mean 'colwise_parallel'"),
+        ("tp_plan: atuo", "Did you mean 'auto'"),
         ("recompute_plan: ['layers.{3-1}']", "recompute_plan: in 'layers.{3-1}', braces"),
         ("fsdp_plan: {param_dtype: int8}", "fsdp_plan: param_dtype"),
         ("fsdp_plan: {apply_modules: {a: {mesh: 1}}}", "unknown keyword of fully_shard 'mesh'"),

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from omegaconf.basecontainer import BaseContainer
 
-from thinreduce.configs.overlap import (
+from thinreduce.configs.overlap.layer import (
     GEMMS,
     BulkOverlapCfg,
     PipelineOverlapCfg,
@@ -15,8 +16,8 @@ from thinreduce.configs.overlap import (
     default_overlap,
     usable_methods,
 )
-from thinreduce.configs.overlap import TransformerLayerTPOverlapCfg as Layer
-from thinreduce.configs.overlap_presets import OVERLAP_PRESETS, overlap_preset
+from thinreduce.configs.overlap.layer import TransformerLayerTPOverlapCfg as Layer
+from thinreduce.configs.overlap.presets import OVERLAP_PRESETS, overlap_preset
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -183,3 +184,60 @@ def test_the_manual_lists_the_presets_that_exist():
     assert re.findall(r"^\| .* \| `(\w+_seqlen\w+)` \|$", page, re.MULTILINE) == [
         name.removeprefix("userbuffers_") for name in OVERLAP_PRESETS
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TEXT.replace("num_sm: 2", "num_sm: '${oc.decode:${oc.env:UNSET,2}}'"),
+        TEXT.replace("num_sm: 2", "num_sm: '${oc.decode:${oc.env:TWO,16}}'"),
+        TEXT.replace("pipeline", "'${oc.env:UNSET,pipe}line'"),
+        TEXT.replace("num_sm: 2", "num_sm: '${oc.select:model.absent,2}'"),
+        "sm: [1, 2]\nfew: ${sm}\n" + TEXT.replace("num_sm: 2", "num_sm: '${few[1]}'"),
+        under("model", "sm: 2\nlr: ${mul:1,2}\nshell: ${#\n" + under("x", TEXT.replace("sm: 2", "sm: '${...sm}'"))),
+    ],
+)
+def test_omegaconf_expressions(load, monkeypatch, text):
+    monkeypatch.setenv("TWO", "2")
+    assert text != TEXT and load(text) == LAYER
+
+
+def test_an_environment_variable_that_is_not_decoded_is_read_with_a_warning(load):
+    with pytest.warns(UserWarning, match="qkv_fprop.aggregate: .* is read as False"):
+        assert load("qkv_fprop:\n  aggregate: ${oc.env:UNSET,False}").qkv_fprop.aggregate is False
+
+
+def references(link, length, start="x"):
+    steps = "".join(f"k{i + 1}: {link.replace('@', f'${{k{i}}}')}\n" for i in range(length))
+    return f"k0: {start}\n{steps}qkv_fprop: ${{k{length}}}"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("qkv_fprop: ${oc.env:UNSET}", "qkv_fprop: Environment variable 'UNSET' not found"),
+        ("qkv_fprop:\n  num_sm: ${model.sm}", "qkv_fprop.num_sm: it refers to 'model.sm', which is not in this file"),
+        ("qkv_fprop: ${a", "qkv_fprop: .* not valid in OmegaConf's syntax"),
+        ("qkv_fprop: {num_sm: '${qkv_fprop}'}", ".*qkv_fprop refers to itself"),
+        ("unused: 1\nqkv_fprop: {}", "unknown GEMM 'unused'"),
+        (references("@", 100), ".*limit of 64 levels"),
+        (references("@@@@", 20, "x" * 100_000), ".*limit of 200,000 values"),
+        (references("['@', '@']", 20, [0] * 10_000), ".*limit of 200,000 values"),
+        (references("@@", 20), ".*limit of 2,000 expressions"),
+    ],
+    ids=range(9),
+)
+def test_a_fault_in_an_expression_is_located(load, text, message):
+    with pytest.raises(ValueError, match=f"in.yaml: {message}"):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    "expression", ["${eval:1}", "${${oc.env:UNSET,eval}:1}", r"${oc.decode:'\${eval:1}'}", "${oc.coerce:os.x,1}"]
+)
+def test_expressions_never_call_the_programs_resolvers(load, monkeypatch, expression):
+    calls = []
+    monkeypatch.setitem(BaseContainer._resolvers, "eval", lambda *args: calls.append(args))
+    with pytest.raises(ValueError, match="runs no code"):
+        load(f"qkv_fprop:\n  num_sm: {expression}")
+    assert not calls

@@ -8,26 +8,29 @@ import torch
 from helpers import assert_same_bits, random_inputs, torchrun
 
 import thinreduce as tr
+from thinreduce.parallel.communicator import gather_values
 
 INT8 = tr.CommConfig(codec="int8")
 
 
+@pytest.mark.smoke
 @pytest.mark.gpus(1)
 @pytest.mark.parametrize("async_op", [False, True])
-def test_graph_replays_give_new_sums(async_op):
-    rounds, one_capture_at_a_time = [random_inputs(4, 300_001, seed=seed) for seed in range(5)], threading.Lock()
+@pytest.mark.parametrize("numel", [5001, 300_001], ids=["low_latency", "two_shot"])
+def test_graph_replays_give_new_sums(async_op, numel):
+    rounds, one_capture_at_a_time = [random_inputs(4, numel, seed=seed) for seed in range(5)], threading.Lock()
 
     def rank(comm):
         inputs = [inputs[comm.rank].cuda() for inputs in rounds]
         x, out, results = torch.empty_like(inputs[0]), torch.empty_like(inputs[0]), [x.clone() for x in inputs]
         comm.prepare(x, out=out)
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        comm._gather(None)
+        gather_values(comm, None)
         with one_capture_at_a_time, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             work = comm.all_reduce(x, out=out, async_op=async_op)
             if async_op:
                 work.wait()
-        comm._gather(None)
+        gather_values(comm, None)
         for source, result in zip(inputs, results, strict=True):
             x.copy_(source)
             comm.barrier()
@@ -54,7 +57,10 @@ def test_calls_from_two_streams_are_serialized():
     assert tr.run_ranks(rank, 2, "cuda", INT8) == [[1024]] * 2
 
 
-@pytest.mark.parametrize("device_type", ["cpu", pytest.param("cuda", marks=pytest.mark.gpus(2))])
+@pytest.mark.parametrize(
+    "device_type", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpus(2), pytest.mark.processes])]
+)
+@pytest.mark.integration
 def test_under_torchrun(device_type):
     ranks = torch.cuda.device_count() if device_type == "cuda" else 2
     done = torchrun(ranks, str(Path(__file__).with_name("under_torchrun.py")), device_type)

@@ -12,6 +12,8 @@ import triton.language as tl
 from helpers import outcome_of
 
 import thinreduce as tr
+from thinreduce.parallel.communicator import dispatcher_of, gather_values
+from thinreduce.parallel.tracing import observing
 
 INT8 = tr.CommConfig(codec="int8")
 
@@ -112,7 +114,7 @@ def test_a_mismatch_is_an_error_on_every_rank(device, change, message):
         x = ones(call["length"], call["dtype"], device)
         config, out = tr.CommConfig(call["codec"], chunk_bytes=call["chunk_bytes"], num_sm=3), torch.zeros_like(x)
         comm.prepare(x, call["op"], out, config)
-        comm._gather(None)
+        gather_values(comm, None)
         with pytest.raises(tr.CallMismatchError, match=message):
             finished(comm, x, call["op"], out, config)
         with pytest.raises(tr.CallMismatchError):
@@ -181,6 +183,28 @@ def test_close_raises_a_failure_that_nobody_has_seen():
         tr.run_ranks(lambda comm: comm.all_reduce(ones(8 + comm.rank), async_op=True), 2, config=INT8)
 
 
+@pytest.mark.parametrize("transport", ["symmetric_memory", "process_group"])
+def test_synchronize_reports_an_async_call_that_raised(transport):
+    def out_of_memory(call, action):
+        def run():
+            raise MemoryError("no room for the copy")
+
+        return run if call.comm.rank else action
+
+    def rank(comm):
+        outs = ones(), ones(), ones()
+        comm.all_reduce(ones(), out=outs[0], async_op=True)
+        outcome_of(lambda: comm.all_reduce(ones(), out=outs[1], async_op=True))
+        error = outcome_of(comm.synchronize)
+        outcome_of(lambda: comm.all_reduce(ones(), out=outs[2]))
+        assert isinstance(error, tr.CommAbortedError) and all(out.isnan().all() for out in outs)
+        return str(error)
+
+    with observing(out_of_memory):
+        message = tr.run_ranks(rank, 2, config=tr.CommConfig("int8", transport=transport))[1]
+    assert message == "rank 1 aborted the communicator after MemoryError: no room for the copy"
+
+
 def test_abort_from_another_thread():
     told = threading.Event()
 
@@ -234,7 +258,7 @@ def test_ctrl_c_stops_every_kernel_and_the_next_cell_works(kernel):
         comm.launch(kernel, 2, torch.zeros(1))
 
     def interrupt_once_spinning(comm):
-        while not all(workspace[0] for workspace in comm._transport.memory.workspaces):
+        while not all(workspace[0] for workspace in dispatcher_of(comm).transport.memory.workspaces):
             time.sleep(0.01)
         _thread.interrupt_main()
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import thinreduce as tr
 from thinreduce.__main__ import main
-from thinreduce.parallel.mapping import AXES, Mapping
+from thinreduce.parallel.mapping import AXES, Mapping, axis_of, placement_of
 from thinreduce.parallel.mapping_groups import with_islands
-from thinreduce.plots.layout import draw_layout
+from thinreduce.plots.mapping_diagram import draw_layout
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -219,11 +219,11 @@ def test_the_command(saved, capsys):
         assert main(["mapping", *map(str, arguments)]) == 0
         return capsys.readouterr().out
 
-    assert "Rank 0 is GPU 0 of machine 0" in printed()
+    assert "Rank 0 is GPU 0 of node 0" in printed()
     assert "crossing" not in printed("--tp", 4, "--pp", 2)
     text = printed(saved({"mapping": {"tp_size": 3, "pp_size": 4}}), "--ranks-per-numa", 4)
-    assert "crossing machines: 1 of 4 groups, first [6, 7, 8]" in text
-    assert "crossing islands inside a machine: 1 of 4 groups, first [3, 4, 5]" in text
+    assert "crossing nodes: 1 of 4 groups, first [6, 7, 8]" in text
+    assert "crossing islands inside a node: 1 of 4 groups, first [3, 4, 5]" in text
     text = printed("--world-size", 100_000, "--pp", 12_500, "--rank", 99_999)
     assert len(text) < 1000 and "position 12499 in [7, 15, ..., 99999]" in text
     assert main(["mapping", "--tp", "4", "--moe-ep", "3"]) == 1
@@ -232,8 +232,8 @@ def test_the_command(saved, capsys):
 
 def test_the_drawing_of_a_huge_world_shows_the_ranks_own_groups(tmp_path):
     m = Mapping(100_000, 54_321, tp_size=8, pp_size=12_500)
-    axes = {name: m._axis(name) for name in ("tp", "pp")}
-    tp, pp = draw_layout(axes, m._placement, m.rank, "title", tmp_path / "layout.svg").axes
+    axes = {name: axis_of(m, name) for name in ("tp", "pp")}
+    tp, pp = draw_layout(axes, placement_of(m), m.rank, "title", tmp_path / "layout.svg").axes
     shown = {int(label.get_text()) for label in pp.get_xticklabels()}
     assert len(shown) <= 64 and shown >= {*m.tp_group, *m.pp_group[:2], m.pp_group[-1]}
     assert {line.get_linestyle() for line in tp.lines} == {"-", "None"}

@@ -4,11 +4,11 @@ import linecache
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..ir import SourceLine
-from .sass import Instruction
+from .sass import NO_SCOREBOARD, Instruction
 
 
 class Payload(NamedTuple):
@@ -24,13 +24,16 @@ class HotLoop:
     instructions: int
     barriers: int
     elements: float  # Per thread.
+    bytes_in_flight: int = 0  # The most payload that a program has asked for and not yet waited for.
 
     @property
     def instructions_per_element(self) -> float:
         return self.instructions / self.elements
 
 
-def hot_loops(instructions: Sequence[Instruction], payloads: Mapping[SourceLine, Payload]) -> list[HotLoop]:
+def hot_loops(
+    instructions: Sequence[Instruction], payloads: Mapping[SourceLine, Payload], threads: int
+) -> list[HotLoop]:
     """`payloads` has the listed lines that move full tiles.
 
     A loop is named after the functions that move its payload. Payload outside any loop counts as one trip.
@@ -50,12 +53,30 @@ def hot_loops(instructions: Sequence[Instruction], payloads: Mapping[SourceLine,
         if moved:
             name = " > ".join(dict.fromkeys(_function_at(source) for source, _ in moved))
             barriers = sum(instruction.opcode.startswith("BAR") for instruction in path)
-            loop = HotLoop(name, len(path), barriers, max(moved.values()))
+            loop = HotLoop(name, len(path), barriers, max(moved.values()), threads * _in_flight(path, payloads))
             # Unrolling leaves several loops of one name, of which the costliest is the one worth watching. It also
             # leaves a few trips outside any loop, which would be charged with the kernel's whole set-up.
             if ends is not exits or name not in found:
-                found[name] = max(loop, found.get(name, loop), key=lambda each: each.instructions_per_element)
+                alike = loop, found.get(name, loop)
+                costliest = max(alike, key=lambda each: each.instructions_per_element)
+                found[name] = replace(costliest, bytes_in_flight=max(each.bytes_in_flight for each in alike))
     return list(found.values())
+
+
+def _in_flight(path: Sequence[Instruction], payloads: Mapping[SourceLine, Payload]) -> int:
+    """Per thread. A load without a scoreboard ends with the next one that has one, since loads return in order."""
+    pending: Counter[int] = Counter()
+    most = 0
+    for instruction in path:
+        for scoreboard in range(NO_SCOREBOARD):
+            if instruction.awaits_scoreboards >> scoreboard & 1:
+                pending[scoreboard] = 0
+        if instruction.opcode.startswith("LDG."):
+            loaded = _width(instruction.opcode) if _moves_payload(instruction, payloads) else 0
+            untracked = pending.pop(NO_SCOREBOARD, 0)
+            pending[instruction.sets_scoreboard] += untracked + loaded
+            most = max(most, pending.total())
+    return most
 
 
 def _forward_order(instructions: Sequence[Instruction]) -> list[int]:

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 
 import triton
 
-from ..frontend import lower, plain_waits
-from ..gpu import compile_for_gpu
+from ..errors import ToolchainError
+from ..frontend import lower
+from ..gpu import GPUS, compile_for_gpu
+from ..plain_waits import plain_waits
+from ..ptx import parse_ptx
 from ..specialization import Specialization
 from .loops import HotLoop, hot_loops
-from .ptx import parse_ptx
 from .rules import Evidence, Violation, payload_by_line, violations
 from .sass import disassemble
 
-ARCHITECTURES = (80, 89, 90, 100, 120)
+ARCHITECTURES = tuple(GPUS)
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,10 @@ class AuditReport:
         table = [["kernel", "arch", "regs", "spill", "shared", "bars", "accesses", "SASS per element [barriers]"]]
         problems = []
         for kernel in self.kernels:
-            figures = map(str, (kernel.registers, kernel.spill_bytes, kernel.shared_bytes, kernel.barriers))
+            counts = map(str, (kernel.registers, kernel.spill_bytes, kernel.shared_bytes, kernel.barriers))
             widths = " ".join(f"{count}x{width}B" for width, count in sorted(kernel.access_widths.items())[::-1])
-            loops = ", ".join(f"{x.name} {x.instructions_per_element:.1f} [{x.barriers}]" for x in kernel.hot_loops)
-            table.append([kernel.name, f"sm_{kernel.architecture}", *figures, widths, loops])
+            loops = ", ".join(map(_describe_loop, kernel.hot_loops))
+            table.append([kernel.name, f"sm_{kernel.architecture}", *counts, widths, loops])
             problems += [
                 f"{kernel.name} on sm_{kernel.architecture}:\n{textwrap.indent(str(violation), '  ')}"
                 for violation in kernel.violations
@@ -64,6 +66,11 @@ class AuditReport:
         lines = ["  ".join(cell.ljust(size) for cell, size in zip(row, sizes, strict=True)).rstrip() for row in table]
         verdict = f"{len(self.kernels)} kernels compiled with Triton {triton.__version__}, {len(problems)} violation(s)"
         return "\n".join([*lines, *problems, verdict])
+
+
+def _describe_loop(loop: HotLoop) -> str:
+    in_flight = f" {loop.bytes_in_flight / 1024:g} KiB in flight" if loop.bytes_in_flight else ""
+    return f"{loop.name} {loop.instructions_per_element:.1f} [{loop.barriers}]{in_flight}"
 
 
 def audit_specializations(
@@ -82,7 +89,9 @@ def audit_specializations(
 
 def _audit(name: str, specialization: Specialization, architecture: int) -> KernelAudit:
     compiled = compile_for_gpu(specialization, architecture)
-    code, ptx = disassemble(compiled.asm["cubin"]), parse_ptx(compiled.asm["ptx"])
+    code, ptx = disassemble(compiled.asm["cubin"]), parse_ptx(compiled.asm["ptx"]).instructions
+    if not any(instruction.location.file for instruction in ptx):
+        raise ToolchainError("The audit needs source lines in the PTX: unset TRITON_DISABLE_LINE_INFO.")
     evidence = Evidence(
         lower(specialization, architecture), ptx, code, 32 * specialization.num_warps, plain_waits(specialization)
     )
@@ -94,7 +103,7 @@ def _audit(name: str, specialization: Specialization, architecture: int) -> Kern
         shared_bytes=compiled.metadata.shared,
         barriers=code.count("BAR"),
         access_widths=dict(Counter(instruction.width for instruction in ptx if instruction.is_plain)),
-        hot_loops=hot_loops(code.instructions, payload_by_line(evidence)),
+        hot_loops=hot_loops(code.instructions, payload_by_line(evidence), evidence.threads),
         violations=violations(evidence),
         layout_conversions=compiled.asm["ttgir"].count("ttg.convert_layout"),
     )

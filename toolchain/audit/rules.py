@@ -8,8 +8,8 @@ from ..accesses import Access, access_of
 from ..errors import format_stack
 from ..host.scalars import byte_width
 from ..ir import Module, Op, SourceLine, Value
+from ..ptx import Instruction, reached_without_barrier
 from .loops import Payload
-from .ptx import Instruction, reached_without_barrier
 from .sass import MachineCode
 
 _WIDE = 16
@@ -58,12 +58,18 @@ class Evidence:
         return [(op, access) for op, access in plain if access.address.type.size >= smallest]
 
     def _tails(self) -> Iterator[Op]:
-        """Masked accesses in one arm of an `if` whose other arm does the same without a mask."""
+        """Masked accesses in an arm of an `if`, where the other arm needs no mask, or the same is done outside."""
+        everywhere = list(self.accesses())
         for branch in (op for op in self.module.walk(self.module.entry) if op.name == "scf.if"):
             arms = [[(op, a) for block in arm for op in block.ops if (a := access_of(op))] for arm in branch.regions]
+            inside = set(self.module.walk(branch))
+            outside = {(access.kind, access.address) for op, access in everywhere if op not in inside}
             for arm, other in (arms, arms[::-1]):
                 unmasked = {(access.kind, access.address.type) for _, access in other if not access.mask}
-                yield from (op for op, access in arm if access.mask and (access.kind, access.address.type) in unmasked)
+                for op, access in arm:
+                    kind, address = access.kind, access.address
+                    if access.mask and ((kind, address.type) in unmasked or (kind, address) in outside):
+                        yield op
 
 
 def _spills(evidence: Evidence) -> Iterator[str]:
@@ -76,14 +82,17 @@ def _width(evidence: Evidence) -> Iterator[str]:
     sharing_a_line: dict[tuple[SourceLine, ...], list[Op]] = defaultdict(list)
     for op, _ in evidence.accesses():
         sharing_a_line[op.stack[:1]].append(op)
-    for op in payload:
+    stored = max((byte_width(access.element) for access in payload.values() if access.writes), default=1)
+    for op, access in payload.items():
+        # Codes that widen into one full store are better loaded by the thread that stores them.
+        wanted = _WIDE // stored if access.element == "i8" and not access.writes else _WIDE
         widths = [each.width for each in evidence.instructions_of(op) if each.is_plain]
         # A helper may also be called for something small, and its instructions cannot be told apart.
         judge = min if all(other in payload for other in sharing_a_line[op.stack[:1]]) else max
         if not widths:
             yield f"this access cannot be found in the PTX, so its width is unknown\n{format_stack(op.stack)}"
-        elif judge(widths) < _WIDE:
-            yield f"the payload moves {judge(widths)} byte(s) at a time, not {_WIDE}\n{format_stack(op.stack)}"
+        elif judge(widths) < wanted:
+            yield f"the payload moves {judge(widths)} byte(s) at a time, not {wanted}\n{format_stack(op.stack)}"
 
 
 def _fp16_detour(evidence: Evidence) -> Iterator[str]:
@@ -94,7 +103,7 @@ def _fp16_detour(evidence: Evidence) -> Iterator[str]:
 
 def _signal_order(evidence: Evidence) -> Iterator[str]:
     for op, access in evidence.accesses():
-        if access.is_atomic and access.writes and _may_reach_a_peer(evidence.module, access):
+        if access.is_atomic and access.writes and not access.is_tagged and _may_reach_a_peer(evidence.module, access):
             if not access.releases or access.scope != "sys":
                 yield _misordered(op, access, "signal", "release")
 
@@ -104,14 +113,28 @@ def _wait_order(evidence: Evidence) -> Iterator[str]:
         yield f"a wait is a plain load, not acquire at sys\n{format_stack(stack)}"
     for loop in (op for op in evidence.module.walk(evidence.module.entry) if op.name == "scf.while"):
         for op, access in evidence.accesses(loop):
-            if access.is_atomic and access.kind in ("load", "compare_exchange"):
+            if access.is_atomic and not access.is_tagged and access.kind in ("load", "compare_exchange"):
                 if not access.acquires or access.scope != "sys":
                     yield _misordered(op, access, "wait", "acquire")
 
 
+def _tagged_words(evidence: Evidence) -> Iterator[str]:
+    loops = (op for op in evidence.module.walk(evidence.module.entry) if op.name == "scf.while")
+    polled = {op for loop in loops for op, _ in evidence.accesses(loop)}
+    for op, access in evidence.accesses():
+        is_reload = len(op.operands) > 1  # It takes the word that a poll returned.
+        if access.is_tagged and access.reads and op not in polled and not is_reload:
+            yield f"a tagged word is read once, and not polled until it arrives\n{format_stack(op.stack)}"
+
+
 def _signal_barrier(evidence: Evidence) -> Iterator[str]:
-    for access in filter(lambda each: each.is_plain, evidence.ptx):
-        for release in reached_without_barrier(access, lambda each: each.has_order("release")):
+    predecessors = defaultdict(list)
+    for instruction in evidence.ptx:
+        for successor in instruction.successors:
+            predecessors[successor].append(instruction)
+    # Backwards, because releases are few.
+    for release in filter(lambda each: each.has_order("release"), evidence.ptx):
+        for access in reached_without_barrier(release, lambda each: each.is_plain, predecessors.__getitem__):
             yield f"no barrier between an access and the release\n{_lines(access, release)}"
 
 
@@ -133,6 +156,7 @@ RULES: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "width": _width,
     "fp16_detour": _fp16_detour,
     "signal_order": _signal_order,
+    "tagged_words": _tagged_words,
     "signal_barrier": _signal_barrier,
     "wait_order": _wait_order,
     "wait_barrier": _wait_barrier,

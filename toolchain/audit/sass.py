@@ -11,6 +11,10 @@ from ..errors import ToolchainError
 from ..ir import SourceLine
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]+\*/\s+(?P<guard>@!?\w+\s+)?(?P<opcode>[\w.]+)(?P<operands>[^;]*);")
+# The upper half of an instruction's encoding stands alone on the next line, and holds its scheduling bits.
+_UPPER_HALF = re.compile(r"\s*/\* (0x[0-9a-f]{16}) \*/\s*")
+_SETS_SHIFT, _AWAITS_SHIFT = 46, 52
+NO_SCOREBOARD = 7
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Instruction:
     opcode: str
     location: SourceLine
     successors: tuple[int, ...]
+    sets_scoreboard: int = NO_SCOREBOARD  # The one that tracks its result, if that takes a variable time.
+    awaits_scoreboards: int = 0  # A bit for each.
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,8 @@ def disassemble(cubin: bytes) -> MachineCode:
         file.write(cubin)
         file.flush()
         usage = _run(triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
-        listing = _run(triton.knobs.nvidia.nvdisasm.path, "-c", "-g", file.name)
-    figures = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
+        listing = _run(triton.knobs.nvidia.nvdisasm.path, "-c", "-g", "-hex", file.name)
+    resources = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
     labels: dict[str, int] = {}
     found: list[tuple[re.Match[str], SourceLine]] = []
     location = SourceLine("", 0)
@@ -47,15 +53,18 @@ def disassemble(cubin: bytes) -> MachineCode:
             labels[line[:-1]] = len(found)
         elif match := _INSTRUCTION.search(line):
             found.append((match, location))
+    upper_halves = [int(half[1], 16) for line in listing.splitlines() if (half := _UPPER_HALF.fullmatch(line))]
     instructions = []
-    for position, (match, location) in enumerate(found):
+    for position, ((match, location), bits) in enumerate(zip(found, upper_halves, strict=True)):
         kind, operands = match["opcode"].split(".")[0], match["operands"]
         label = re.search(r"`\((.*)\)", operands) if kind == "BRA" else None
         conditional = bool(match["guard"]) or "," in operands
         falls_through = conditional or kind not in ("BRA", "EXIT", "RET")
-        successors = [position + 1] * falls_through + ([labels[label[1]]] if label else [])
-        instructions.append(Instruction(match["opcode"], location, tuple(at for at in successors if at < len(found))))
-    return MachineCode(figures["REG"], figures["STACK"] + figures["LOCAL"], instructions)
+        successors = ([position + 1] if falls_through else []) + ([labels[label[1]]] if label else [])
+        inside = tuple(at for at in successors if at < len(found))
+        scoreboards = bits >> _SETS_SHIFT & 7, bits >> _AWAITS_SHIFT & 63
+        instructions.append(Instruction(match["opcode"], location, inside, *scoreboards))
+    return MachineCode(resources["REG"], resources["STACK"] + resources["LOCAL"], instructions)
 
 
 def _run(*command: str) -> str:

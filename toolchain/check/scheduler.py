@@ -8,7 +8,6 @@ held back while any program can do something else. A wait then learns no more th
 hides a missing one.
 """
 
-import functools
 import itertools
 import random
 import threading
@@ -16,58 +15,92 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from ..launcher import Executable, Grid, compile_lock
 from ..specialization import Specialization
 from .clocks import Clock, Timeline, empty_clock, joined
 from .detector import Actor, Detector
 from .errors import DeadlockError, RaceError
-from .instrumented import InstrumentedKernel, instrument
 from .program import Program
-from .shadow import Region
-
-# Gives a launch's name, and the memory that it may touch.
-Describe = Callable[[Specialization, Sequence[Any]], tuple[str, Sequence[Region]]]
+from .shadow import Call, Region
 
 _RESHUFFLE_CHANCE = 0.02
-_PATIENCE = 30  # Rounds of fruitless polling before a deadlock is declared, for loops that give up by themselves.
+# A step is idle if it touches no addresses that its program has not touched before. These count them, in a row.
+_FAIR_AFTER = 64  # Then every program gets a turn, since the busy one may be spinning in a way that is not recognized.
+_PATIENCE = 1000  # Then programs that all wait are deadlocked. A loop may give up by itself before.
+_ENDLESS = 50_000  # Then so are programs that keep changing memory.
+_ROUNDS = 30  # Each of those limits also grows with the number of programs. Patience allows this many polls each.
+_ROUND_NS = 100_000  # The virtual time that each of those rounds takes.
 _HOST_GRACE_S = 2.0  # A rank that stays in Python for longer may be waiting there for a peer's kernel.
 
 
-@dataclass(eq=False)
-class _Launch:
-    rank: int
+class Kernel(Protocol):
+    """A build of a kernel whose programs can be stepped."""
+
+    threads: int | None  # Of a program, as in `Actor`.
+    resident: int  # How many programs run at once.
+    plain_waits: Sequence[str]
+
+    @property
+    def pack(self) -> Callable[[Sequence[Any]], Any]: ...
+
+    def start(
+        self, actor: Actor, place: Grid, grid: Grid, arguments: Any, detector: Detector, clock_ns: Callable[[], int]
+    ) -> Program: ...
+
+
+class Description(NamedTuple):
+    """What a launch's arguments mean."""
+
     name: str
-    kernel: InstrumentedKernel
+    regions: Sequence[Region]  # The memory that it may touch.
+    call: Call | None
+
+
+@dataclass(eq=False)
+class Launch:
+    rank: int
+    description: Description
+    kernel: Kernel
     grid: Grid
-    arguments: bytes
-    threads: int
-    regions: Sequence[Region]
-    unstarted: list[tuple[int, ...]] | None = None  # Set when the scheduler admits it.
+    args: Sequence[Any]  # Kept alive, since reused addresses would look like races.
+    packed: Any
+    name: str = ""
+    unstarted: list[Grid] | None = None  # Set when the scheduler admits it.
     running: list[Program] = field(default_factory=list)
+    finished: list[Program] = field(default_factory=list)
+    bytes_written: Counter[Region] = field(default_factory=Counter)
     start: Clock = field(default_factory=empty_clock)
     end: Clock = field(default_factory=empty_clock)
     columns: list[int] = field(default_factory=list)
-    used_columns: list[int] = field(default_factory=list)
     done: threading.Event = field(default_factory=threading.Event)
 
 
 class Scheduler:
-    def __init__(self, ranks: int, seed: int, resident: int, host_timeout_s: float, describe: Describe) -> None:
-        self._seed, self._resident, self._host_timeout_s, self._describe = seed, resident, host_timeout_s, describe
+    def __init__(
+        self,
+        ranks: int,
+        seed: int,
+        host_timeout_s: float,
+        build: Callable[[Specialization], Kernel],
+        describe: Callable[[Specialization, Sequence[Any]], Description],
+    ) -> None:
+        self._seed, self._host_timeout_s, self._build, self._describe = seed, host_timeout_s, build, describe
         self._random = random.Random(seed)
-        self.detector = Detector(seed)
+        self._detector = Detector(seed)
+        self.finished: list[Launch] = []
+        self._now_ns = 0  # Time passes only while every program waits.
+        self._away_s = self._uncounted_s = 0.0  # How long ranks have been away, and how much of that the clock lacks.
         self._changed = threading.Condition()
         self._live, self._away = set(range(ranks)), set[int]()
-        self._launches: list[_Launch] = []
+        self._launches: list[Launch] = []
         self._launch_counts: Counter[int] = Counter()
         self._rank_clocks: dict[int, Clock] = defaultdict(empty_clock)
         # A finished program hands its column of the clocks to a program of a later launch of its rank.
         self._spare_columns: dict[int, list[int]] = defaultdict(list)
         self._columns = itertools.count()
         self._priorities: dict[Program, float] = {}
-        self._kept_alive: list[Sequence[Any]] = []  # Reused addresses would look like races.
         self._error: BaseException | None = None
         self._closed = False
         self._thread = threading.Thread(target=self._main, name="thinreduce-scheduler", daemon=True)
@@ -76,15 +109,12 @@ class Scheduler:
     def loader(self, rank: int) -> Callable[[Specialization], Executable]:
         def load(specialization: Specialization) -> Executable:
             with compile_lock:
-                kernel = instrument(specialization)
+                kernel = self._build(specialization)
 
             def execute(
                 grid: Grid, args: Sequence[Any], threads: int = 1, while_waiting: Callable[[], None] | None = None
             ) -> None:
-                name, regions = self._describe(specialization, args)
-                self._kept_alive.append(args)
-                launch = _Launch(rank, name, kernel, grid, kernel.pack(args), 32 * specialization.num_warps, regions)
-                self._run(launch)
+                self._run(Launch(rank, self._describe(specialization, args), kernel, grid, args, kernel.pack(args)))
 
             return execute
 
@@ -102,9 +132,9 @@ class Scheduler:
             self._closed = True
             self._changed.notify_all()
         self._thread.join()
-        return self._error or self.detector.undefined_read
+        return self._error or self._detector.undefined_read
 
-    def _run(self, launch: _Launch) -> None:
+    def _run(self, launch: Launch) -> None:
         with self._changed:
             if self._closed:
                 launch.done.set()
@@ -116,24 +146,8 @@ class Scheduler:
             raise CheckStopped
 
     def _main(self) -> None:
-        fruitless, holds_signals = 0, self._seed % 2 == 0
         try:
-            while launches := self._when_all_are_launching():
-                for launch in launches:
-                    self._start_programs(launch)
-                programs = [(launch, program) for launch in launches for program in launch.running]
-                if self._random.random() < _RESHUFFLE_CHANCE:
-                    self._priorities = {program: self._random.random() for _, program in programs}
-                programs.sort(key=lambda pair: (holds_signals and pair[1].is_signalling, self._priorities[pair[1]]))
-                ready = next((pair for pair in programs if not pair[1].is_waiting), None)
-                if ready:
-                    fruitless = 0 if self._step(*ready) else fruitless
-                elif fruitless < _PATIENCE:
-                    fruitless = 0 if sum(self._step(*pair) for pair in programs) else fruitless + 1
-                elif self._a_rank_returns():
-                    fruitless = 0
-                elif not self._closed:
-                    raise self._deadlock(launches)
+            self._schedule()
         except BaseException as error:
             self._error = error
         with self._changed:
@@ -143,80 +157,116 @@ class Scheduler:
                 program.stop()
             launch.done.set()
 
-    def _when_all_are_launching(self) -> list[_Launch]:
+    def _schedule(self) -> None:
+        idle = turn = rounds = 0  # Idle steps, those since every program had a turn, and rounds in which all waited.
+        holds_signals = self._seed % 2 == 0
+        while launches := self._when_all_are_launching():
+            for launch in launches:
+                self._start_programs(launch)
+            programs = [(launch, program) for launch in launches for program in launch.running]
+            if self._random.random() < _RESHUFFLE_CHANCE:
+                self._priorities = {program: self._random.random() for _, program in programs}
+            programs.sort(key=lambda pair: (holds_signals and pair[1].is_signalling, self._priorities[pair[1]]))
+            ready = next((pair for pair in programs if not pair[1].is_waiting), None)
+
+            is_endless = idle > _ENDLESS + 10 * _ROUNDS * len(programs)
+            if ready is None or is_endless:
+                rounds += 1
+                self._now_ns += _ROUND_NS * (rounds <= _ROUNDS)
+                if self._waits_for_a_rank():
+                    idle = min(idle, _ENDLESS) if is_endless else 0
+                elif rounds > _ROUNDS and idle > _PATIENCE:
+                    raise self._deadlock(launches, all_wait=ready is None)
+            if ready and turn < _FAIR_AFTER + 8 * len(programs):
+                chosen, turn = [ready], turn + 1
+            else:
+                chosen, turn = programs, 0
+            idle += len(chosen)
+            if sum(self._step(*pair) for pair in chosen):
+                idle = turn = rounds = 0
+
+    def _when_all_are_launching(self) -> list[Launch]:
+        grace_s = min(_HOST_GRACE_S, self._host_timeout_s)
         with self._changed:
             while not self._closed:
                 absent = self._live - self._away - {launch.rank for launch in self._launches}
                 if self._launches and not absent:
                     return sorted(self._launches, key=lambda launch: launch.rank)
-                if not self._changed.wait(_HOST_GRACE_S) and self._launches and not compile_lock.locked():
+                if not self._changed.wait(grace_s) and self._launches and not compile_lock.locked():
                     self._away |= absent
+                    self._away_s, self._uncounted_s = 0.0, grace_s
             return []
 
-    def _a_rank_returns(self) -> bool:
-        """Waits for the ranks that are away in Python, since their next launch may be what the others wait for."""
+    def _waits_for_a_rank(self) -> bool:
+        """Spends real time on the ranks that are away in Python, since the others may wait for their next launch."""
         with self._changed:
-            away, deadline = self._away & self._live, time.monotonic() + self._host_timeout_s
-            while away and away == self._away & self._live and not self._closed:
-                if compile_lock.locked():
-                    deadline = time.monotonic() + self._host_timeout_s
-                if time.monotonic() > deadline:
-                    return False
-                self._changed.wait(0.1)
-            return bool(away)
+            if not self._away & self._live or self._away_s > self._host_timeout_s + _HOST_GRACE_S:
+                return False
+            started = time.monotonic()
+            self._changed.wait(0.05)
+            waited_s = 0.0 if compile_lock.locked() else time.monotonic() - started
+            self._now_ns += int(1e9 * (waited_s + self._uncounted_s))
+            self._away_s, self._uncounted_s = self._away_s + waited_s, 0.0
+            return True
 
-    def _start_programs(self, launch: _Launch) -> None:
+    def _start_programs(self, launch: Launch) -> None:
         rank = launch.rank
         if launch.unstarted is None:
             for source in launch.kernel.plain_waits:
                 advice = "it orders nothing, and a compiler may load once or drop the loop; use an acquire"
                 raise RaceError(f"Wait on a plain load: {advice}.\n{source}", "plain_wait", self._seed)
             self._launch_counts[rank] += 1
-            launch.name = f"launch {self._launch_counts[rank]} ({launch.name})"
+            launch.name = f"launch {self._launch_counts[rank]} ({launch.description.name})"
             launch.start = self._rank_clocks[rank]
             # A GPU promises no order in which programs start.
-            launch.unstarted = list(itertools.product(*map(range, launch.grid)))
+            launch.unstarted = [(x, y, z) for x, y, z in itertools.product(*map(range, launch.grid))]
             self._random.shuffle(launch.unstarted)
             launch.columns, self._spare_columns[rank] = self._spare_columns[rank], []
-        while launch.unstarted and len(launch.running) < self._resident:
-            place = launch.unstarted.pop()
-            column = launch.columns.pop() if launch.columns else next(self._columns)
+        while launch.unstarted and len(launch.running) < launch.kernel.resident:
+            place, kernel = launch.unstarted.pop(), launch.kernel
+            timeline = Timeline(launch.columns.pop() if launch.columns else next(self._columns), launch.start)
             who = f"rank {rank}, program {place[0] if launch.grid[1:] == (1, 1) else place} of {launch.name}"
-            actor = Actor(rank, who, launch.threads, launch.regions, Timeline(column, launch.start))
-            run = functools.partial(launch.kernel.run, place, launch.grid, launch.arguments)
-            launch.running.append(Program(actor, launch.kernel, run, self.detector))
-            self._priorities[launch.running[-1]] = self._random.random()
+            _, regions, call = launch.description
+            actor = Actor(rank, who, kernel.threads, regions, timeline, call, launch.bytes_written)
+            program = kernel.start(actor, place, launch.grid, launch.packed, self._detector, lambda: self._now_ns)
+            launch.running.append(program)
+            self._priorities[program] = self._random.random()
 
-    def _step(self, launch: _Launch, program: Program) -> bool:
-        """Returns whether the program did anything but poll."""
+    def _step(self, launch: Launch, program: Program) -> bool:
+        """Returns whether the program made progress."""
         before = program.progress
         program.step()
-        if program.error:
-            raise program.error
         if program.finished:
-            program.actor.timeline.barrier()
             launch.end = joined(launch.end, program.actor.timeline.visible)
-            launch.used_columns.append(program.actor.timeline.column)
             launch.running.remove(program)
+            launch.finished.append(program)
             if not launch.running and not launch.unstarted:
                 self._finish(launch)
         return program.progress != before
 
-    def _finish(self, launch: _Launch) -> None:
+    def _finish(self, launch: Launch) -> None:
         self._rank_clocks[launch.rank] = joined(self._rank_clocks[launch.rank], launch.end)
-        self._spare_columns[launch.rank] += launch.columns + launch.used_columns
+        self._spare_columns[launch.rank] += launch.columns + [each.actor.timeline.column for each in launch.finished]
+        self.finished.append(launch)
         with self._changed:
             self._launches.remove(launch)
         launch.done.set()
 
-    def _deadlock(self, launches: list[_Launch]) -> DeadlockError:
-        lines = ["Deadlock: every running program waits for words that nobody is left to change."]
+    def _deadlock(self, launches: list[Launch], all_wait: bool) -> DeadlockError:
+        lines = [
+            "Deadlock: every running program waits for words that nobody is left to change."
+            if all_wait
+            else f"Deadlock: the programs have taken {_ENDLESS} steps round their loops, and touched no new address."
+        ]
         for launch in launches:
             lines += [program.describe_wait() for program in sorted(launch.running, key=lambda each: each.actor.who)]
             if launch.unstarted:
                 waiting = ", ".join(str(place[0]) for place in sorted(launch.unstarted))
-                lines.append(f"  rank {launch.rank} cannot start program(s) {waiting}: {self._resident} fit at once")
+                fit = launch.kernel.resident
+                lines.append(f"  rank {launch.rank} cannot start program(s) {waiting}: {fit} fit at once")
         lines += [f"  rank {rank} stays in Python" for rank in sorted(self._away & self._live)]
+        if all_wait:
+            lines.append(f"A loop that would end by itself after more than {_PATIENCE} such polls is reported too.")
         return DeadlockError("\n".join(lines), "deadlock", self._seed)
 
 

@@ -1,14 +1,15 @@
 """Remembers who accessed which bytes of a buffer, and finds the earlier accesses that a new one is not ordered with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import format_stack
 from .clocks import REAL, Clock, widened
-from .instrumented import Site
+from .sites import Site
 
 Addresses = NDArray[np.int64]
 Runs = tuple[Addresses, Addresses]  # The starts and ends of byte ranges, sorted and apart.
@@ -29,10 +30,19 @@ class Region:
     owner: int | None = None  # The rank whose memory it is, if that is known.
     # Says what the byte at an offset is for and, given the word there, what that means. It may decline.
     label: Callable[[int, int | None], str | None] = field(default=lambda offset, word: None, compare=False)
+    is_declared: bool = False  # One of the user's buffers. An access may span neighbouring ones, a peer in each.
+    sender: int | None = None  # Set for an inbox of tagged words, whose generation is the call's.
 
     def describe(self, start: int, end: int) -> str:
         label = self.label(start - self.start, None)
         return f"{self.name}, bytes {start - self.start} to {end - self.start}" + (f" ({label})" if label else "")
+
+
+class Call(NamedTuple):
+    """A launch's part in a collective call."""
+
+    number: int
+    signature: Hashable  # What the ranks compare.
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class Event:
     time: int
     pattern: int  # Equal for accesses that give each element the same address.
     replicated: bool  # Whether several threads hold each element, as when there are fewer elements than threads.
+    call: Call | None
 
     def __str__(self) -> str:
         site = self.site

@@ -1,8 +1,10 @@
 """Compiles C into shared libraries, which are kept in Triton's disk cache."""
 
 import ctypes
+import errno
 import fcntl
 import functools
+import gc
 import hashlib
 import json
 import os
@@ -11,37 +13,33 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import triton
-from triton.runtime.cache import get_cache_manager
+from triton.runtime.cache import CacheManager, get_cache_manager
 
-from ..errors import ToolchainError
+from ..errors import ToolchainError, naming_the_cache
 
 _HERE = Path(__file__).parent
+# With this folder, they are all the code between a kernel and its library. The audit and the checker are not.
+_FRONT_END = ("accesses", "descriptors", "errors", "frontend", "intrinsics", "ir", "specialization")
+_HEADERS = ("prelude.h", "vectors.h", "libdevice.h")
 _FLAGS = [
-    # -O3 takes twice as long to compile, for kernels that are hardly faster.
-    *(
-        "-O2",
-        "-ftree-vectorize",
-        "-fvect-cost-model=dynamic",
-        "-funswitch-loops",
-        "-fpeel-loops",
-        "-march=native",
-        "-shared",
-        "-fPIC",
-        "-pthread",
-        "-D_GNU_SOURCE",
-        "-w",
-        "-fno-strict-aliasing",
-    ),
+    *("-march=native", "-shared", "-fPIC", "-pthread", "-pipe", "-D_GNU_SOURCE", "-w", "-fno-strict-aliasing"),
     # Every operation rounds on its own, as on the GPU. Nothing reads errno or the floating-point flags.
     *("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"),
 ]
-_HEADERS = ("prelude.h", "vectors.h")
+# -O3 takes twice as long to compile, for kernels that are hardly faster.
+_OPTIMIZE = ["-O2", "-ftree-vectorize"]
+# The parts of -O3 that pay. Clang does these at -O2, and rejects the flags.
+_GCC_OPTIMIZE = ["-fvect-cost-model=dynamic", "-funswitch-loops", "-fpeel-loops"]
+_GCC_OPTIMIZE += ["-fschedule-insns", "-fsched-pressure"]  # A codec keeps more vectors alive than AVX2 has registers.
+_POLL_S, _STALE_LOCK_S = 0.02, 1.0
 _COMPILE_TIMEOUT_S = 600
 
 
@@ -70,51 +68,132 @@ def cpu_info(*fields: str) -> str:
     return platform.machine()
 
 
-def load_library(key: str, generate: Callable[[], tuple[str, dict[str, Any]]]) -> tuple[ctypes.CDLL, dict[str, Any]]:
-    """The library and notes that `generate` describes. It is called only when the cache has nothing under `key`."""
-    cache = get_cache_manager(hashlib.sha256(f"{_toolchain_key()} {key}".encode()).hexdigest())
-    with _exclusive(getattr(cache, "cache_dir", None)):
-        library, notes = cache.get_file("host.so"), cache.get_file("host.json")
-        if library is None or notes is None:
-            code, details = generate()
-            source = cache.put("".join((_HERE / name).read_text() for name in _HEADERS) + code, "host.c", binary=False)
-            with tempfile.TemporaryDirectory() as folder:
-                _run_compiler([*_FLAGS, source, "-o", f"{folder}/host.so", "-lm"])
-                library = cache.put(Path(folder, "host.so").read_bytes(), "host.so")
-            notes = cache.put(json.dumps(details), "host.json", binary=False)
+def load_library(
+    key: str, generate: Callable[[], tuple[str, dict[str, Any]]], optimize: bool = True
+) -> tuple[ctypes.CDLL, dict[str, Any]]:
+    """The library and notes that `generate` describes. It is called unless the cache has them, intact, under `key`."""
+    key = hashlib.sha256(f"{_toolchain_key()} {optimize} {key}".encode()).hexdigest()
+    with naming_the_cache():
+        cache = get_cache_manager(key)
+        if (entry := _intact_entry(cache, key)) is None:
+            with _exclusive(getattr(cache, "cache_dir", None)), _no_garbage_collection():
+                entry = _intact_entry(cache, key) or _build(cache, key, *generate(), optimize)
+    library, notes = entry
     try:
-        return ctypes.CDLL(library), json.loads(Path(notes).read_text())
-    except (OSError, ValueError) as error:
+        return ctypes.CDLL(library), notes
+    except OSError as error:
         raise ToolchainError(
-            f"Cannot load a compiled kernel ({error}): delete {Path(library).parent}, "
-            "or set TRITON_CACHE_DIR to a folder that allows execution."
+            f"Cannot load a compiled kernel ({error}): set TRITON_CACHE_DIR to a folder that allows execution."
         ) from error
+
+
+def _intact_entry(cache: CacheManager, key: str) -> tuple[str, dict[str, Any]] | None:
+    """A corrupt library would crash the process that loads it, or compute wrong results."""
+    with suppress(OSError, ValueError, TypeError):  # A missing file's path is None.
+        library, (checksum, notes) = (
+            cache.get_file("host.so"),
+            json.loads(Path(cache.get_file("host.json")).read_text()),
+        )
+        if checksum == _checksum(key, Path(library).read_bytes(), notes):
+            return library, notes
+    return None
+
+
+def _checksum(key: str, binary: bytes, notes: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps([key, notes]).encode() + binary).hexdigest()
+
+
+def _build(
+    cache: CacheManager, key: str, code: str, notes: dict[str, Any], optimize: bool
+) -> tuple[str, dict[str, Any]]:
+    source = cache.put("".join((_HERE / name).read_text() for name in _HEADERS) + code, "host.c", binary=False)
+    # Scratch files go inside the entry, so a process that is killed leaves none anywhere else.
+    with tempfile.TemporaryDirectory(dir=Path(source).parent) as scratch:
+        flags = _FLAGS + _optimization_flags() if optimize else _FLAGS
+        _run_compiler([*flags, source, "-o", f"{scratch}/host.so", "-lm"], TMPDIR=scratch)
+        binary = Path(scratch, "host.so").read_bytes()
+    library = cache.put(binary, "host.so")
+    cache.put(json.dumps([_checksum(key, binary, notes), notes]), "host.json", binary=False)
+    return library, notes
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Lowering makes so many objects that Python would scan all of PyTorch's too, which takes a third as long again."""
+    with ExitStack() as cleanup:
+        if gc.isenabled():
+            cleanup.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 @contextmanager
 def _exclusive(folder: str | None) -> Iterator[None]:
-    """Lets one process compile while its fellow ranks wait. This only saves work, so it may fail to lock."""
+    """Lets one process compile while the other ranks wait. This only saves work, so it may fail to lock.
+
+    The holder keeps touching the folder. If it falls silent, as when it is stopped, the others compile for themselves.
+    """
+    done = threading.Event()
+
+    def keep_touching(descriptor: int) -> None:
+        with suppress(OSError):
+            while not done.wait(_STALE_LOCK_S / 10):
+                os.utime(descriptor)
+
     with ExitStack() as cleanup:
         with suppress(OSError):
             descriptor = os.open(folder or "", os.O_RDONLY)
             cleanup.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if _lock_unless_stale(descriptor):
+                heartbeat = threading.Thread(target=keep_touching, args=(descriptor,), daemon=True)
+                heartbeat.start()
+                cleanup.callback(heartbeat.join)
+                cleanup.callback(done.set)
         yield
 
 
-def _run_compiler(arguments: list[str]) -> str:
-    command = [*find_compiler(), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=_COMPILE_TIMEOUT_S)
+def _lock_unless_stale(descriptor: int) -> bool:
+    touched, deadline = None, 0.0
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if (latest := os.fstat(descriptor).st_mtime_ns) != touched:
+            touched, deadline = latest, time.monotonic() + _STALE_LOCK_S
+        elif time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_S)
+
+
+@functools.cache
+def _optimization_flags() -> list[str]:
+    """Asks the preprocessor, since clang may be installed under any name."""
+    is_clang = "#define __clang__ " in _run_compiler(["-dM", "-E", "-x", "c", os.devnull])
+    return _OPTIMIZE if is_clang else _OPTIMIZE + _GCC_OPTIMIZE
+
+
+def _run_compiler(arguments: Sequence[str], **variables: str) -> str:
+    command, environment = [*find_compiler(), *arguments], {**os.environ, "LC_ALL": "C", **variables}
+    try:
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, errors="replace", timeout=_COMPILE_TIMEOUT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ToolchainError(f"The C compiler did not run to its end: {error}") from error
     if done.returncode:
+        for code in (errno.ENOSPC, errno.EDQUOT):
+            if os.strerror(code) in done.stderr:
+                raise OSError(code, os.strerror(code))
         raise ToolchainError(f"The C compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}")
     return done.stdout
 
 
 @functools.cache
 def _toolchain_key() -> str:
-    """Changes with whatever shapes the machine code, since machines with different CPUs may share a cache."""
-    digest = hashlib.sha256(f"{triton.__version__} {compiler_version()} {cpu_info('flags', 'Features')}".encode())
-    for path in sorted(_HERE.parent.rglob("*")):
-        if path.suffix in (".py", ".c", ".h"):
-            digest.update(path.read_bytes())
+    """Changes with whatever shapes a library, and with nothing else. Nodes with different CPUs may share a cache."""
+    tools = triton.__version__, triton.knobs.compilation.disable_line_info, compiler_version(), find_compiler()[1:]
+    digest = hashlib.sha256(f"{tools} {cpu_info('flags', 'Features')}".encode())
+    own = sorted(path for path in _HERE.iterdir() if path.suffix in (".py", ".c", ".h"))
+    for path in own + [_HERE.with_name(f"{name}.py") for name in _FRONT_END]:
+        digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -21,20 +21,20 @@ def emit_dot(out: Writer, op: Op, operands: list[Tile]) -> list[Tile]:
     vector = out.name("vector")
     out.line(f"typedef {c_type(element)} {vector} __attribute__((vector_size({lanes * byte_width(element)})));")
 
-    with out.loops((*batches, columns // (vectors * lanes), rows // block_rows)) as (*batch, across, down):
+    with out.loops((*batches, columns // (vectors * lanes), rows // block_rows)) as (*batch, n, m):
 
         def row_at(row: int) -> str:
-            return f"{down} * {block_rows} + {row}"
+            return f"{m} * {block_rows} + {row}"
 
         def vector_at(tile: Tile, row: str, position: int) -> str:
-            return f"*({vector} *)&{tile.at((*batch, row, f'({across} * {vectors} + {position}) * {lanes}'))}"
+            return f"*({vector} *)&{tile.at((*batch, row, f'({n} * {vectors} + {position}) * {lanes}'))}"
 
         sums = {place: out.name("sum") for place in itertools.product(range(block_rows), range(vectors))}
         for (row, position), name in sums.items():
             out.line(f"{vector} {name} = {vector_at(total, row_at(row), position)};")
-        with out.loops(a.type.shape[-1:]) as (depth,):
+        with out.loops(a.type.shape[-1:]) as (k,):
             for (row, position), name in sums.items():
-                out.line(f"{name} += {a.at((*batch, row_at(row), depth))} * {vector_at(b, depth, position)};")
+                out.line(f"{name} += {a.at((*batch, row_at(row), k))} * {vector_at(b, k, position)};")
         for (row, position), name in sums.items():
             out.line(f"{vector_at(total, row_at(row), position)} = {name};")
     if element == result.element:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ..errors import UnsupportedOpError
 from ..ir import Op
+from .libdevice import libdevice_template
 from .scalars import bit_width, c_type, from_bits, is_narrow_float, narrowed, signed, to_bits, widened
 
 Rule = Callable[[Op, Sequence[str]], str]
@@ -97,14 +98,14 @@ def _clamp(op: Op, args: Sequence[str]) -> str:
 
 
 _LIBM = "exp exp2 log log2 sin cos sqrt erf floor ceil".split()  # noqa: SIM905
-_LIBDEVICE = {*_LIBM, *"rint nearbyint round trunc tan tanh pow log1p expm1 log10 copysign fmod".split()}  # noqa: SIM905
 
 
 def _libdevice(op: Op, args: Sequence[str]) -> str:
-    function = op.string("symbol").removeprefix("__nv_")
-    if function not in _LIBDEVICE and function.removesuffix("f") not in _LIBDEVICE:
-        raise UnsupportedOpError(op, op.string("symbol"))
-    return f"{function}({', '.join(args)})"
+    symbol, result = op.string("symbol"), c_type(op.result.type.element)
+    if (template := libdevice_template(symbol, result)) is None:
+        raise UnsupportedOpError(op, symbol)
+    suffix = "" if any(value.type.element == "f64" for value in op.operands) else "f"
+    return f"({result})({template.format(*args, f=suffix)})"
 
 
 # Of two zeros, a GPU's maximum picks the positive one and its minimum the negative one.
@@ -141,6 +142,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "arith.mulf": _float("{0} * {1}"),
     "arith.divf": _float("{0} / {1}"),
     "tt.precise_divf": _float("{0} / {1}"),
+    "tt.approx_divf": _float("{0} / {1}"),
     "arith.remf": _float("fmod{f}({0}, {1})"),
     "arith.negf": _float("-{0}"),
     "arith.maxnumf": _float("{1} != {1} ? {0} : " + _LARGER),

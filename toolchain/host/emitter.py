@@ -1,21 +1,24 @@
 """Walks a kernel's IR and emits one C function that runs one program."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ..accesses import BARRIERS, Access, access_of
 from ..errors import UnsupportedOpError, format_stack
-from ..intrinsics import CLOCK_ASM
+from ..intrinsics import CLOCK_ASM, PIN_ASM
 from ..ir import Block, Module, Op, Value
 from .dot import emit_dot
 from .formulas import FORMULAS
-from .fusion import is_short_reduction, values_to_store
-from .idioms import name_flips
-from .memory import emit_access
+from .fusion import is_short_reduction, name_flips, values_to_store
+from .memory import emit_access, strides_of
 from .reductions import emit_reduce, emit_scan, short_reduce
 from .scalars import c_type, from_bits, is_supported, signed, widened
-from .strides import strides_of
 from .vectors import VectorWriter, add_vector_form, has_vector_form
 from .writer import Tile
+
+# Launches never overlap here, so a kernel has no earlier one to wait for. Before Triton 3.9, those ops are assembly.
+_HINTS = ("llvm.intr.assume", "tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents")
+_HINT_ASSEMBLY = (PIN_ASM, "griddepcontrol.wait; // dummy $0", "griddepcontrol.launch_dependents; // dummy $0")
 
 
 class Emitter:
@@ -40,7 +43,8 @@ class Emitter:
             "tt.elementwise_inline_asm": self._assembly,
             "tt.assert": self._assert,
             "tt.print": self._print,
-            "llvm.intr.assume": lambda op, tiles: None,
+            "tt.map_elementwise": self._map,
+            **dict.fromkeys(_HINTS, lambda op, tiles: None),
             **dict.fromkeys(BARRIERS, lambda op, tiles: self.barrier(op)),
         }
 
@@ -64,6 +68,9 @@ class Emitter:
 
     def spin(self, op: Op, polls: str) -> None:
         self.out.line(f"self->yield(self, {polls});")
+
+    def loop(self, op: Op, count: str, touches_memory: bool) -> None:
+        """A while loop that polls nothing goes round again."""
 
     def settle(self, value: Value, formula: Tile) -> Tile:
         """Keeps a value as a formula, unless it is a scalar or worth an array."""
@@ -160,6 +167,8 @@ class Emitter:
                 does_work = any(access.writes and not access.is_atomic for access in accesses)
                 with self.out.block(f"if ({polls})"):
                     self.spin(op, "0" if does_work else f"{polls} - 1")
+            else:
+                self.loop(op, polls, bool(accesses))
             self.out.assign_together(carried, self._body(op.regions[1][0], results))
         return results
 
@@ -176,9 +185,9 @@ class Emitter:
             out.line(f"goto {labels[label]};")
 
         for block in blocks:
-            out.line(f"{labels[block.label]}:;")
+            out.label(labels[block.label])
             values, last = self._body(block, inputs.get(block.label, arguments)), block.ops[-1]
-            if last.name == "tt.return":
+            if last.name in ("tt.return", "tt.map_elementwise.return"):
                 out.assign_together(results, values)
                 out.line(f"goto {end};")
             elif last.name == "cf.br":
@@ -190,12 +199,26 @@ class Emitter:
                 jump(last.targets[1], values[taken:])
             else:
                 raise UnsupportedOpError(last)
-        out.line(f"{end}:;")
+        out.label(end)
+        return results
+
+    def _map(self, op: Op, operands: list[Tile]) -> list[Tile]:
+        if op.integer("pack") != 1:
+            raise UnsupportedOpError(op, "with a pack above 1")
+        operands, results = list(map(self.out.copy, operands)), [self.out.declare(value.type) for value in op.results]
+        with self.out.loops(op.result.type.shape) as index:
+            scalars = [self.out.scalar(replace(tile.type, shape=()), tile.at(index)) for tile in operands]
+            returned = [Value(replace(tile.type, shape=())) for tile in results]
+            for result, scalar in zip(results, self._inline(op, scalars, returned), strict=True):
+                self.out.line(f"{result.at(index)} = {scalar.at(())};")
         return results
 
     def _assembly(self, op: Op, operands: list[Tile]) -> list[Tile]:
+        if op.string("asm_string") in _HINT_ASSEMBLY:
+            return [self.out.scalar(op.result.type, "0")]
         if op.string("asm_string") != CLOCK_ASM or op.result.type.shape:
-            raise UnsupportedOpError(op, f"{op.string('asm_string')!r}; it knows only the assembly of the intrinsics")
+            advice = "it knows only the assembly of the intrinsics, but thinreduce.emulate runs inline PTX"
+            raise UnsupportedOpError(op, f"{op.string('asm_string')!r}; {advice}")
         return [self.out.scalar(op.result.type, self.clock())]
 
     def _assert(self, op: Op, operands: list[Tile]) -> None:

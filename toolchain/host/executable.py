@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..descriptors import is_descriptor_type, parameter_types, parameter_values
 from ..frontend import lower
 from ..specialization import Specialization
 from .build import load_library
@@ -15,10 +16,11 @@ from .emitter import Emitter
 
 _PENDING, _OUT_OF_MEMORY = -1, -2
 _WORD_FORMATS = {"fp32": "f4x", "fp64": "d", "u64": "Q"}
+_FRONT_END_OPTIONS = ("sanitize_overflow", "supported_fp8_dtypes")
 
 
 @functools.cache
-def _runtime() -> ctypes.CDLL:
+def load_runtime() -> ctypes.CDLL:
     library, _ = load_library("runtime", lambda: (Path(__file__).with_name("runtime.c").read_text(), {}))
     return library
 
@@ -32,18 +34,26 @@ def argument_packer(specialization: Specialization, header_words: int = 0) -> Ca
             return [code for index, item in enumerate(types) for code in expressions(item, f"{path}[{index}]")]
         if types == "constexpr":
             return []
+        if is_descriptor_type(types):
+            return expressions(tuple(parameter_types(types)), f"parameter_values({path})")
         formats.append(_WORD_FORMATS.get(types, "q"))
         return [f"{path}.data_ptr()" if types.startswith("*") else path]
 
     # Generated, as Triton's own binder is, because walking the tuples would cost more than a small launch.
     words = ", ".join(expressions(specialization.types, "args"))
     layout = struct.Struct("=" + "q" * header_words + "".join(formats))
-    return eval(f"lambda args, *header: pack(*header, {words})", {"pack": layout.pack})
+    return eval(
+        f"lambda args, *header: pack(*header, {words})", {"pack": layout.pack, "parameter_values": parameter_values}
+    )
 
 
 def host_variant(specialization: Specialization) -> Specialization:
     """Drops what only a GPU compiler uses, so that such variants share one library."""
-    return replace(specialization, aligned=(), num_warps=1, maxnreg=None)
+    options = dict(specialization.other_options)
+    if "ir_override" in options:
+        raise ValueError("ir_override replaces a kernel's code for a GPU, so the CPU backend cannot follow it")
+    kept = tuple((name, options[name]) for name in _FRONT_END_OPTIONS if name in options)
+    return replace(specialization, aligned=(), num_warps=1, maxnreg=None, other_options=kept)
 
 
 def cache_key(specialization: Specialization) -> str:
@@ -60,7 +70,7 @@ class HostExecutable:
         self._address = ctypes.cast(self._library.kernel, ctypes.c_void_p).value
         self._frame_bytes, self._assertions = notes["frame_bytes"], notes["assertions"]
         self._pack = argument_packer(specialization, header_words=6)
-        self._runtime = _runtime()
+        self._runtime = load_runtime()
 
     def __call__(
         self,

@@ -136,6 +136,23 @@ def _gather(out: Writer, op: Op, operands: Sequence[Tile]) -> list[Tile]:
     return [_derived(op.result.type, at, [source, positions], same_index=False)]
 
 
+def _concatenate(out: Writer, op: Op, operands: Sequence[Tile]) -> list[Tile]:
+    whole, size = out.declare(op.result.type), operands[0].type.size
+    for start, part in zip((0, size), operands, strict=True):
+        with out.loops(part.type.shape) as index:
+            out.line(f"{whole.at((f'{start} + {index[0]}',))} = {out.element(part, index)};")
+    return [whole]
+
+
+def _histogram(out: Writer, op: Op, operands: Sequence[Tile]) -> list[Tile]:
+    """Values outside the bins are not counted."""
+    counts = out.copy(Tile(op.result.type, lambda index: "0"))
+    with out.loops(operands[0].type.shape) as index:
+        value, *mask = (out.element(tile, index) for tile in operands)
+        out.line(f"if ({' && '.join([f'{value} < {counts.type.size}', *mask])}) {counts.at((value,))}++;")
+    return [counts]
+
+
 def _program(field: str) -> Formula:
     return lambda out, op, operands: [Tile(op.result.type, lambda index: f"self->{field}[{op.integer('axis')}]")]
 
@@ -158,4 +175,6 @@ FORMULAS: dict[str, Formula] = {
     "flip": _flip,
     "tt.join": _join,
     "tt.gather": _gather,
+    "tt.cat": _concatenate,
+    "tt.histogram": _histogram,
 }

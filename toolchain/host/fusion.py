@@ -1,8 +1,9 @@
-"""Decides which tensor values get an array. The others are recomputed inside the loops that use them."""
+"""Fuses ops, by deciding which tensor values get an array. The others are recomputed in the loops that use them."""
 
 from collections import Counter, defaultdict
 
-from ..ir import Block, Op, Value
+from ..accesses import access_of
+from ..ir import Block, Module, Op, Value
 from .elementwise import ELEMENTWISE
 from .lanes import BLOCK, axis_bits
 from .writer import SHORT_AXIS
@@ -14,7 +15,7 @@ _LONGEST_CHAIN = 48  # Keeps the emitter's recursion, and the compiler's loop bo
 
 
 def values_to_store(function: Op) -> set[Value]:
-    """The costly values that would otherwise be computed more than once per element."""
+    """The values that cannot wait, and the costly ones that would otherwise be computed more than once per element."""
     loop_depth: dict[Op, int] = {}
     for block in function.regions[0]:
         _record_depths(block, 0, loop_depth)
@@ -40,7 +41,7 @@ def values_to_store(function: Op) -> set[Value]:
                 continue
             chain[result] = 1 + max((chain[value] for value in op.operands), default=0)
             inputs = [work.get(value, frozenset()) for value in op.operands if _holds_data(value, work)]
-            if chain[result] > _LONGEST_CHAIN:
+            if chain[result] > _LONGEST_CHAIN or _may_access_memory(op):
                 stored.add(result)
                 chain[result], work[result] = 0, frozenset()
             elif inputs:
@@ -86,6 +87,11 @@ def _is_lazy(op: Op) -> bool:
     return is_formula or is_short_reduction(op)
 
 
+def _may_access_memory(op: Op) -> bool:
+    """A reduction's combining function can. As a formula it would run at each use, perhaps after a store."""
+    return any(access_of(inner) or inner.name == "tt.call" for inner in op.walk())
+
+
 def _holds_data(value: Value, work: dict[Value, frozenset[Op]]) -> bool:
     return value in work or (value.producer is None and bool(value.type.shape))
 
@@ -96,3 +102,40 @@ def _record_depths(block: Block, depth: int, depths: dict[Op, int]) -> None:
         for region in op.regions:
             for inner in region:
                 _record_depths(inner, depth + (op.name != "scf.if"), depths)
+
+
+def name_flips(module: Module) -> None:
+    """`x ^ xor_sum(x, axis, keep_dims=True)` over an axis of two swaps the pair, as in `tl.flip` and `tl.sort`.
+
+    Triton spells it out because its IR lacks the op. This puts one "flip" in its place.
+    """
+    every_op = [op for function in module.functions.values() for op in function.walk()]
+    uses = Counter(value for op in every_op for value in op.operands)
+    unused = set()
+    for op in (op for op in every_op if op.name == "arith.xori"):
+        for value, other in (op.operands, op.operands[::-1]):
+            chain = _made_by(other, "tt.broadcast", "tt.expand_dims", "tt.reduce")
+            if chain and _sums_pairs(chain[1], chain[2], value) and all(uses[each.result] == 1 for each in chain):
+                op.name, op.operands, op.attributes = "flip", [value], {"axis": chain[-1].attributes["axis"]}
+                unused.update(chain)
+                break
+    for block in (block for op in every_op for region in op.regions for block in region):
+        block.ops = [op for op in block.ops if op not in unused]
+
+
+def _made_by(value: Value, *names: str) -> list[Op]:
+    chain = []
+    for name in names:
+        if value.producer is None or value.producer.name != name:
+            return []
+        chain.append(value.producer)
+        value = value.producer.operands[0]
+    return chain
+
+
+def _sums_pairs(expansion: Op, reduction: Op, value: Value) -> bool:
+    body, axis = reduction.regions[0][0], reduction.integer("axis")
+    is_xor = [op.name for op in body.ops[:-1]] == ["arith.xori"] and set(body.ops[0].operands) == set(body.arguments)
+    return (
+        is_xor and reduction.operands == [value] and value.type.shape[axis] == 2 and expansion.integer("axis") == axis
+    )

@@ -1,9 +1,10 @@
 """Which eight elements of a tile a vector holds.
 
 Every size is a power of two, so a view only rearranges the bits of an element's row-major position. That makes
-reshapes, transposes and butterflies a matter of bookkeeping, and leaves the machine at most a shuffle to do.
+reshapes, transposes and butterflies a matter of bookkeeping, and leaves the CPU at most a shuffle to do.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,9 +43,8 @@ class Lanes(NamedTuple):
 
     def through(self, bits: Sequence[int | None], flip: int = 0) -> "Lanes":
         """In another tile, whose position has `bits[k]` of this one's as its bit k, and is then xor-ed with `flip`."""
-        fixed = (sum((each >> bit & 1) << k for k, bit in enumerate(bits) if bit is not None) for each in self.fixed)
         sources = tuple(None if bit is None else self.sources[bit] for bit in bits)
-        return Lanes(self.counter, sources, tuple(each ^ flip for each in fixed))
+        return Lanes(self.counter, sources, _rearranged(self.fixed, tuple(bits), flip))
 
     def position(self, lane: int = 0) -> str:
         masks: dict[int, int] = {}  # The counter's bits, by how far they move.
@@ -57,6 +57,13 @@ class Lanes(NamedTuple):
 
     def indices(self, shape: Sequence[int], lane: int = 0) -> tuple[str, ...]:
         return tuple(self.through(bits).position(lane) for bits in axis_bits(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _rearranged(positions: tuple[int, ...], bits: tuple[int | None, ...], flip: int) -> tuple[int, ...]:
+    return tuple(
+        sum((each >> bit & 1) << k for k, bit in enumerate(bits) if bit is not None) ^ flip for each in positions
+    )
 
 
 def axis_bits(shape: Sequence[int]) -> list[range]:

@@ -1,27 +1,63 @@
-"""Loads, stores and atomics."""
+"""Loads, stores and atomics, and the strides that tell which of them are contiguous."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ..accesses import Access
-from ..ir import Value
+from ..ir import Op, Value
 from .lanes import BLOCK, LANES, Lanes
-from .scalars import byte_width, c_type, from_bits, narrowed, signed, to_bits, widened
-from .strides import contiguous_run
+from .scalars import bit_width, byte_width, c_type, from_bits, narrowed, signed, to_bits, widened
 from .vectors import VectorWriter, is_worth_lanes
 from .writer import Index, Tile, Writer, flat_index
 
 _ORDERS = {"relaxed": "RELAXED", "acquire": "ACQUIRE", "release": "RELEASE", "acq_rel": "ACQ_REL"}
 _SMALLEST_STREAM = 512
+_SIGNED_LESS = 2
 
 
 def emit_access(out: VectorWriter, access: Access, tiles: Mapping[Value, Tile], result: Tile | None) -> None:
     """Performs the access for every element, and leaves what was read in `result`."""
+    if (
+        tiles[access.address].type.shape
+        and not access.is_atomic
+        and (all_true := _is_all_true(out, access.mask, tiles))
+    ):
+        with out.block(f"if ({all_true})"):
+            emit_access(out, replace(access, mask=None), tiles, result)
+        with out.block("else"):
+            _emit_loops(out, access, tiles, result, may_be_all_true=False)
+    else:
+        _emit_loops(out, access, tiles, result, may_be_all_true=True)
+
+
+def _is_all_true(out: VectorWriter, mask: Value | None, tiles: Mapping[Value, Tile]) -> str | None:
+    """For a mask like `offsets < length`, whose offsets only grow, a test of its last element."""
+    compare = mask.producer if mask else None
+    if compare is None or compare.name != "arith.cmpi" or compare.integer("predicate") != _SIGNED_LESS:
+        return None
+    offsets, limit = (tiles[value] for value in compare.operands)
+    shape, element = offsets.type.shape, offsets.type.element
+    if offsets.strides is None or limit.strides is None or any(stride != 0 for stride in limit.strides):
+        return None
+    spans = [
+        None if stride is None else stride * (size - 1) for stride, size in zip(offsets.strides, shape, strict=True)
+    ]
+    if any(span is None or span < 0 for span in spans) or sum(filter(None, spans)) >= 2**31:
+        return None
+    corners = ("0",) * len(shape), tuple(str(size - 1) for size in shape)
+    first, last = (signed(out.element(out.for_scalar_loops(offsets), corner), element) for corner in corners)
+    # The first comparison fails if the offsets wrap around.
+    return f"{first} <= {last} && {last} < {signed(out.element(out.for_scalar_loops(limit), corners[0]), element)}"
+
+
+def _emit_loops(
+    out: VectorWriter, access: Access, tiles: Mapping[Value, Tile], result: Tile | None, may_be_all_true: bool
+) -> None:
     address = tiles[access.address]
     shape = address.type.shape
-
     streams = _streams_to_prefetch(out, access, address)
     is_plain_store = (
-        access.kind == "store" and not access.is_atomic and access.value and contiguous_run(address) >= LANES
+        access.kind == "store" and not access.is_atomic and access.value and _contiguous_run(address) >= LANES
     )
     if is_plain_store and access.value and is_worth_lanes(tiles[access.value]):
         if access.mask is None:
@@ -54,7 +90,7 @@ def emit_access(out: VectorWriter, access: Access, tiles: Mapping[Value, Tile], 
         else:
             out.line(f"if ({operand(mask, index)}) {code};" if mask else f"{code};")
 
-    if access.mask is None or access.is_atomic or not shape:
+    if access.mask is None or access.is_atomic or not shape or not may_be_all_true:
         loop(access.mask)
         return
     # Most masks are all true, and few CPUs can vectorize a masked access to narrow elements.
@@ -69,7 +105,7 @@ def emit_access(out: VectorWriter, access: Access, tiles: Mapping[Value, Tile], 
 
 
 def _store_vectors(out: VectorWriter, address: Tile, values: Tile, streams: list[tuple[str, int]]) -> None:
-    size, run, width = address.type.size, min(BLOCK, contiguous_run(address)), byte_width(values.type.element)
+    size, run, width = address.type.size, min(BLOCK, _contiguous_run(address)), byte_width(values.type.element)
 
     def address_of(lanes: Lanes) -> str:
         start = lanes._replace(fixed=(lanes.fixed[0] // run * run,) * LANES)
@@ -133,3 +169,44 @@ def _updated(access: Access, value: str) -> str:
         return to_bits(narrowed(total, element), element)
     left, right = ("old", value) if access.kind.startswith("u") else (signed("old", element), signed(value, element))
     return f"{left} {'>' if access.kind.endswith('max') else '<'} {right} ? old : {value}"
+
+
+def strides_of(op: Op, operands: Sequence[Tile]) -> tuple[int | None, ...] | None:
+    """How an offset grows along each axis. Like `Tile.unwrapped`, it takes arithmetic on ranges not to wrap."""
+    type_ = op.results[0].type
+    if op.name in ("arith.constant", "tt.splat"):
+        return (0,) * len(type_.shape)
+    if op.name == "tt.make_range":
+        return (1,)
+    known = [tile.strides for tile in operands if tile.strides is not None and tile.type.shape]
+    if not known or len(known) < len(operands) or type_.is_float or bit_width(type_.element) < 32:
+        return None
+    first, last = known[0], known[-1]
+    if op.name == "tt.expand_dims":
+        return (*first[: op.integer("axis")], 0, *first[op.integer("axis") :])
+    if op.name == "tt.broadcast":
+        return tuple(stride if size > 1 else 0 for stride, size in zip(first, operands[0].type.shape, strict=True))
+    if op.name == "arith.extsi":
+        return first
+    if op.name in ("arith.addi", "tt.addptr"):
+        scale = byte_width(type_.pointee) if type_.pointee else 1
+        return tuple(None if a is None or b is None else a + b * scale for a, b in zip(first, last, strict=True))
+    if op.name == "arith.muli":
+        factor = op.operands[1].producer
+        if factor and factor.name == "arith.constant":
+            by = int(factor.attributes["value"].removeprefix("dense<").partition(">")[0])
+            return tuple(stride and stride * by for stride in first)
+        return tuple(0 if pair == (0, 0) else None for pair in zip(first, last, strict=True))
+    return None
+
+
+def _contiguous_run(address: Tile) -> int:
+    """How many consecutive elements are sure to be neighbours in memory."""
+    if not address.type.pointee:
+        return 1
+    run, width = 1, byte_width(address.type.pointee)
+    for size, stride in zip(reversed(address.type.shape), reversed(address.strides or ()), strict=False):
+        if size > 1 and stride != run * width:
+            break
+        run *= size
+    return run

@@ -76,7 +76,7 @@ def _reduce_rows(out: VectorWriter, source: Tile, result: Tile, combine: Callabl
         for halves in _HALVES:
             pairs = zip(rows[::2], rows[1::2], strict=True)
             rows = [combine(*(f"SHUFFLE({a}, {b}, {half})" for half in halves)) for a, b in pairs]
-        total = rows[0] + " & 1" * (result.type.element == "i1")
+        total = f"{rows[0]} & 1" if result.type.element == "i1" else rows[0]
         out.line(f"store_8_u{8 * byte_width(result.type.element)}({result.storage} + {step} * {LANES}, {total});")
 
 

@@ -89,6 +89,7 @@ static i64 total_programs(const launch *l) { return (i64)l->grid[0] * l->grid[1]
 static void run_programs(u32 high, u32 low) {
   fiber *f = (fiber *)((u64)high << 32 | low);
   launch *l = f->worker->launch;
+  __atomic_thread_fence(__ATOMIC_RELEASE); /* As on a GPU, even a relaxed store comes after earlier launches. */
   for (i64 n; l->outcome == DONE && (n = l->next_program++) < total_programs(l);) {
     i32 x = l->grid[0], y = l->grid[1];
     f->program = (program){{n % x, n / x % y, n / x / y}, {x, y, l->grid[2]}, yield};
@@ -115,7 +116,7 @@ static void add_fiber(worker *w) {
   makecontext(&f->context, (void (*)(void))run_programs, 2, (u32)((u64)f >> 32), (u32)(u64)f);
 }
 
-/* Runs a worker's fibers in turn. Returns 0 if `until` passed before they finished. */
+/* Runs a worker's fibers round-robin. Returns 0 if `until` passed before they finished. */
 static int schedule(worker *w, u64 until) {
   launch *l = w->launch;
   while (l->outcome == DONE) {
@@ -172,7 +173,7 @@ i32 tr_start(launch **handle, const u64 *words) {
   if (!l) return OUT_OF_MEMORY;
   *l = (launch){(kernel_function)words[0], words + 6, words[1], {words[3], words[4], words[5]}};
   for (int t = 0; t < threads; t++) l->workers[t].launch = l;
-  /* If the system refuses a thread, the others take its programs. */
+  /* If the system cannot start a thread, the others take its programs. */
   for (l->threads = 1; l->threads < threads; l->threads++)
     if (pthread_create(&l->workers[l->threads].thread, 0, help, &l->workers[l->threads])) break;
   *handle = l;

@@ -37,7 +37,7 @@ def vector_rule(op: Op) -> Rule | None:
     if op.name == "math.fma" and elements[0] != "f32":
         return None  # It would round twice.
     if op.name in ("arith.sitofp", "arith.uitofp") and elements[0] == "i32":
-        # Rounding twice would be wrong, and the machine converts only signed integers.
+        # Rounding twice would be wrong, and the CPU converts only signed integers.
         return _RULES[op.name] if (op.name, elements[1]) == ("arith.sitofp", "f32") else None
     return _RULES.get(op.name)
 

@@ -6,8 +6,10 @@ typedef float floats __attribute__((vector_size(32)));
 
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
+#define HAS_BUILTIN(name) __has_builtin(name) /* Clang retires those of single instructions. */
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (lanes){__VA_ARGS__})
+#define HAS_BUILTIN(name) 1
 #endif
 
 INLINE lanes splat(u32 x) { return (lanes){x, x, x, x, x, x, x, x}; }
@@ -75,7 +77,7 @@ EXTREME(max_unsigned, pmaxud, lanes, >)
 EXTREME(min_unsigned, pminud, lanes, <)
 
 INLINE floats fused_multiply_add(floats a, floats b, floats c) {
-#if defined(__FMA__) && !defined(__clang__) && !defined(PORTABLE_LANES)
+#if defined(__FMA__) && HAS_BUILTIN(__builtin_ia32_vfmaddps256) && !defined(PORTABLE_LANES)
   return __builtin_ia32_vfmaddps256(a, b, c);
 #else
   for (int lane = 0; lane < 8; lane++) c[lane] = fmaf(a[lane], b[lane], c[lane]);

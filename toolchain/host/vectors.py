@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..ir import Op
+from .fusion import VIEWS
 from .lanes import BLOCK, LANES, Lanes, axis_bits, log2, source_bits
 from .scalars import byte_width, literal, to_bits
 from .vector_rules import extended, fits_a_lane, vector_rule
 from .writer import Tile, VectorFormula, Writer
+
+_VIEWS = (*VIEWS, "tt.bitcast", "arith.bitcast")
 
 
 def has_lanes(tile: Tile) -> bool:
@@ -57,12 +60,10 @@ class VectorWriter(Writer):
             order = ", ".join(str(each % LANES) for each in lanes.fixed)
             whole = self.vector(tile, window, extension)
             return self._kept(f"SHUFFLE({whole}, {whole}, {order})")
+        if tile.lanes and tile.is_view:
+            return self._kept(tile.lanes(lanes, extension))
         if tile.lanes:
-            return (
-                self._kept(tile.lanes(lanes, extension))
-                if tile.is_view
-                else self._computed_once(tile, lanes, extension)
-            )
+            return self._computed_once(tile, lanes, extension)
         if tile.storage and window == lanes:
             kind = f"{'i' if extension == 'sign' else 'u'}{8 * byte_width(element)}"
             code = f"load_{kind}({tile.storage} + {lanes.position()})"
@@ -98,19 +99,6 @@ def add_vector_form(out: VectorWriter, op: Op, operands: Sequence[Tile], results
 def has_vector_form(op: Op, operands: Sequence[Tile]) -> bool:
     is_known = op.name in _VIEWS or vector_rule(op)
     return bool(is_known) and all(map(has_lanes, operands))
-
-
-_VIEWS = (
-    "tt.splat",
-    "tt.broadcast",
-    "tt.expand_dims",
-    "tt.reshape",
-    "tt.trans",
-    "tt.split",
-    "flip",
-    "tt.bitcast",
-    "arith.bitcast",
-)
 
 
 def _view(out: VectorWriter, op: Op, operands: Sequence[Tile], number: int) -> VectorFormula | None:

@@ -62,6 +62,11 @@ class Writer:
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self._computed) + text)
 
+    def label(self, name: str) -> None:
+        """A jump here may have skipped any of the lines above, so nothing that they computed is reused."""
+        self.line(f"{name}:;")
+        self._computed[-1].clear()
+
     @contextmanager
     def block(self, header: str = "") -> Iterator[None]:
         self.line(f"{header} {{".lstrip())

@@ -1,0 +1,1 @@
+"""Every file format that we read or write."""

@@ -1,0 +1,1 @@
+"""The arithmetic of ranks behind a `Mapping`."""

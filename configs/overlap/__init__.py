@@ -1,0 +1,1 @@
+"""How each GEMM of a transformer layer overlaps with its collective."""

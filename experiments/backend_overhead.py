@@ -1,0 +1,54 @@
+"""What the backend adds to a call that stays exact: an all-reduce of one float, vs. on a plain group.
+
+python experiments/backend_overhead.py
+"""
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+import thinreduce as tr
+from thinreduce.experiments.harness.processes import on_processes
+from thinreduce.experiments.shaped_link import run_script
+from thinreduce.parallel.transport.topology import processor_name
+
+
+def time_calls(world: tr.Communicator, iterations: int) -> Iterator[tuple[str, float, float]]:
+    """The median microseconds to issue a call, and to complete it. The two groups take turns."""
+    groups, x = {name: dist.new_group(backend=name) for name in ("gloo", "thinreduce")}, torch.zeros(1)
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in groups}
+    for _ in range(iterations):
+        for name, group in groups.items():
+            start = time.perf_counter()
+            work = dist.all_reduce(x, group=group, async_op=True)
+            issued = time.perf_counter()
+            work.wait()
+            del work  # Or the other group's call would pay for freeing it.
+            samples[name].append((issued - start, time.perf_counter() - start))
+    for name, pairs in samples.items():
+        issue, complete = (1e6 * statistics.median(column) for column in zip(*pairs, strict=True))
+        yield name, issue, complete
+
+
+def compare(options: argparse.Namespace) -> None:
+    print(f"Measured on {processor_name(torch.device('cpu'))}, with 2 processes")
+    for name, issue, complete in on_processes(functools.partial(time_calls, iterations=options.iterations), 2, "cpu"):
+        print(f"{name:<12}{issue:6.1f} us to issue, {complete:6.1f} us to complete")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("-n", "--iterations", type=int, default=5000)
+    run_script(compare, parser)
+
+
+if __name__ == "__main__":
+    # The ranks' processes look `time_calls` up by module name, which must not be __main__.
+    from thinreduce.experiments import backend_overhead
+
+    backend_overhead.main()

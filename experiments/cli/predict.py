@@ -1,0 +1,68 @@
+"""`thinreduce predict`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ...configs.comm import CommConfig
+from ...configs.formats.results import ResultsFile, Row
+from ...configs.units import format_bytes, parse_bytes
+from ...plots.selection import split
+from ..model.predict import predict
+from ..model.systems import SYSTEMS
+from .flags import add_size_flags, comma_list, given
+
+_WORTHWHILE = 1.2  # A smaller gain is within the model's error.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("system", nargs="?", help=f"{', '.join(SYSTEMS)}, or a file (default: the local GPU, or h100_sxm)")
+    add("--log", type=Path, metavar="FILE", help="fit the profile to what nccl-tests' all_reduce_perf printed")
+    add("--log-run", type=int, metavar="N", help="which of the log's all-reduce runs, counting from 1")
+    add("--ranks", type=comma_list(int), metavar="A,B", help="default: the log's, or one node's")
+    add("--ranks-per-machine", type=int, metavar="N", help="ranks per node (default: the log's, or 8)")
+    add("--network-gbps", type=float, metavar="X", help="GB/s per rank, so 12.5 for 100 Gbit/s")
+    add("--network-latency-us", type=float, metavar="X")
+    add_size_flags(parser, "16K", "1G")
+    add("-d", "--dtype", help="bf16 (default), fp16 or fp32")
+    add("--codec", type=comma_list(str), metavar="A,B", help="default: fp8_e4m3,int8_hadamard,int4")
+    add("--algorithm")
+    add("--chunk-bytes", type=parse_bytes, metavar="SIZE")
+    add("--num-sm", type=int, metavar="N")
+    add("--out", type=Path, metavar="FILE.csv", help="save the rows, for `thinreduce plot`")
+
+
+def run(out: Path | None, **flags: Any) -> None:
+    config = CommConfig(**given({name: flags.pop(name) for name in ("algorithm", "chunk_bytes", "num_sm")}))
+    rows = predict(config=config, **given(flags))
+    if out:
+        with ResultsFile(out) as file:
+            for row in rows:
+                file.write(row)
+    for group in split(rows, ["ranks"]):
+        _show(split(group, ["size_bytes"]))
+    print("Modelled, not measured: our kernels have not run on a GPU. To measure, run `thinreduce sweep`.")
+
+
+def _show(points: list[list[Row]]) -> None:
+    baseline, *ours = points[0]
+    print(f"Modelled for {baseline['hardware']}, {baseline['dtype']}. Speedup vs. {baseline['implementation']}:")
+    print(
+        f"{'size':>9}{baseline['implementation'] + ' (us)':>12}  "
+        + "".join(f"{row['codec']:<34}" for row in ours).rstrip()
+    )
+    gains = [[base["time_us"] / row["time_us"] for row in rest] for base, *rest in points]
+    for (base, *rest), line in zip(points, gains, strict=True):
+        cells = [f"{gain:.2f}x {row['note'].removeprefix('bound by ')}" for gain, row in zip(line, rest, strict=True)]
+        print(
+            f"{format_bytes(base['size_bytes']):>9}{base['time_us']:12.1f}  "
+            + "".join(f"{cell:<34}" for cell in cells).rstrip()
+        )
+    for row, column in zip(ours, zip(*gains, strict=True), strict=True):
+        paying = [point[0]["size_bytes"] for point, gain in zip(points, column, strict=True) if gain >= _WORTHWHILE]
+        verdict = f"gains {_WORTHWHILE}x or more at {len(paying)} of {len(points)} sizes" if paying else "would not pay"
+        print(f"{row['codec']} {verdict}, and at best {max(column):.2f}x.")
+    if any(row["algorithm"] == "hierarchical" and row["num_sm"] for point in points for row in point):
+        print("Some of that needs the hierarchical algorithm: set ranks_per_numa.")
+    print()

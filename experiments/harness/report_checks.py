@@ -1,0 +1,80 @@
+"""Two steps of `gpu_report.py`: describes the environment or, with --input, checks all-reduces of those tensors."""
+
+import argparse
+import contextlib
+import subprocess
+import sys
+
+import torch
+
+from ...configs.comm import CommConfig
+from ...configs.formats.saved_tensors import load_inputs
+from ...kernels.reference import reference_all_reduce
+from ...parallel.communicator import Communicator
+from ...parallel.run_ranks import run_ranks
+from ...parallel.transport.topology import processor_name
+from ..cli.doctor import node_findings, print_findings
+from .workload import describe_difference
+
+_CODECS = ("fp8_e4m3", "int8")
+_TOOLS = (
+    "git describe --always --dirty",
+    "nvidia-smi --format=csv --query-gpu=name,driver_version,compute_mode,mig.mode.current,clocks.max.sm,memory.used",
+    "nvidia-smi topo -m",
+)
+
+
+def describe_environment(device: str) -> None:
+    """Only a missing GPU is fatal. After any other problem, some steps may still work."""
+    print_findings(node_findings())
+    for tool in _TOOLS:
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            output = subprocess.run(tool.split(), capture_output=True, text=True, timeout=10, check=True).stdout
+            print(f"$ {tool}\n{output.rstrip()}")
+    if device == "cuda" and not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU, so there is nothing to report. `--device cpu` rehearses the report.")
+
+
+def check_input(files: list[str], device: str) -> bool:
+    """Whether every rank gets the bits of the reference, which is computed on the CPU."""
+    inputs, name = load_inputs(files)
+    if len(inputs) < 2:
+        raise ValueError(f"{name} holds one rank's tensor, and a single rank quantizes nothing")
+    placed, exact = [x.to(device) for x in inputs], sum(x.double() for x in inputs)
+    hardware = f"{device} ({processor_name(placed[0].device)})"
+    print(f"{name}: {len(inputs)} ranks of {len(inputs[0])} {inputs[0].dtype} elements, on {hardware}")
+
+    def rank(comm: Communicator) -> tuple[torch.Tensor, CommConfig]:
+        return comm.all_reduce(placed[comm.rank]), comm.explain(placed[comm.rank]).config
+
+    all_equal = True
+    for codec in _CODECS:
+        results, configs = zip(*run_ranks(rank, len(inputs), device, CommConfig(codec)), strict=True)
+        expected = reference_all_reduce(inputs, configs[0])
+        differences = [describe_difference(result.cpu(), expected) for result in results]
+        for index, difference in enumerate(differences):
+            if difference:
+                print(f"{codec}: WRONG on rank {index}: {difference}")
+                all_equal = False
+        if not any(differences):
+            error = (expected.double() - exact).norm() / torch.linalg.vector_norm(exact)
+            print(f"{codec}: every rank equals the reference bit for bit; relative error {error:.3%}")
+    return all_equal
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), required=True)
+    parser.add_argument("--input", nargs="+", metavar="FILE")
+    options = parser.parse_args()
+    if not options.input:
+        describe_environment(options.device)
+        return 0
+    try:
+        return 0 if check_input(options.input, options.device) else 1
+    except ValueError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,106 @@
+"""The one timer behind every experiment."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ...configs.formats.results import Row, rounded
+from ...parallel.communicator import Communicator, gather_values
+
+_BURST_BYTES, _LONGEST_BURST = {"cpu": 1 << 18, "cuda": 1 << 28}, 16
+_capture_lock = threading.Lock()  # Entering a capture synchronizes the device, which would break another rank's.
+
+
+@dataclass(frozen=True)
+class Timed:
+    run: Callable[[], object]
+    reset: Callable[[], object] = lambda: None  # Not timed. It restores the input of an operation that works in place.
+    around: Callable[[], AbstractContextManager[object]] = nullcontext  # Entering and leaving it is not timed.
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_us: float
+    p10_us: float
+    p90_us: float
+
+    def cells(self) -> Row:
+        times = {"time_us": self.median_us, "time_p10_us": self.p10_us, "time_p90_us": self.p90_us}
+        return {name: rounded(value) for name, value in times.items()}
+
+
+def time_round_robin(
+    comm: Communicator,
+    candidates: Sequence[Timed],
+    size_bytes: int | None,
+    iterations: int,
+    warmup: int,
+    graph: bool = False,
+) -> list[Timing]:
+    """Times the slowest rank. Every rank must call this with the same candidates."""
+    slowest = sample_round_robin(comm, candidates, size_bytes, iterations, warmup, graph).max(axis=0)
+    return [Timing(*np.percentile(taken, (50, 10, 90)).tolist()) for taken in slowest]
+
+
+def sample_round_robin(
+    comm: Communicator,
+    candidates: Sequence[Timed],
+    size_bytes: int | None,
+    iterations: int,
+    warmup: int,
+    graph: bool = False,
+) -> np.ndarray:
+    """Microseconds, as [ranks, candidates, iterations].
+
+    A sample starts at a barrier, which removes launch skew. It is a burst of calls when `size_bytes` is small, as in
+    nccl-tests. The candidates take turns sample by sample, so their ratios hold even if the speed drifts.
+    """
+    fitting = 1 if size_bytes is None else _BURST_BYTES[comm.device.type] // max(size_bytes, 1)
+    burst = max(1, min(_LONGEST_BURST, fitting))
+    bursts = [
+        _as_graph(comm, candidate.run, burst) if graph else _repeat(candidate.run, burst) for candidate in candidates
+    ]
+    samples: list[list[float]] = [[] for _ in candidates]
+    for _ in range(warmup + iterations):
+        for candidate, run, taken in zip(candidates, bursts, samples, strict=True):
+            candidate.reset()
+            comm.barrier()
+            with candidate.around():
+                taken.append(_elapsed_us(comm, run) / burst)
+    return np.array(gather_values(comm, [taken[warmup:] for taken in samples]))
+
+
+def _repeat(run: Callable[[], object], times: int) -> Callable[[], None]:
+    def repeated() -> None:
+        for _ in range(times):
+            run()
+
+    return repeated
+
+
+def _as_graph(comm: Communicator, run: Callable[[], object], times: int) -> Callable[[], None]:
+    comm.synchronize()
+    gather_values(comm, None)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(comm.device)
+    with _capture_lock, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        _repeat(run, times)()
+    gather_values(comm, None)
+    return graph.replay
+
+
+def _elapsed_us(comm: Communicator, run: Callable[[], None]) -> float:
+    if comm.device.type == "cpu":
+        started = time.perf_counter()
+        run()
+        return (time.perf_counter() - started) * 1e6
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    run()
+    end.record()
+    comm.synchronize()
+    return start.elapsed_time(end) * 1e3

@@ -1,0 +1,1 @@
+"""The experiments that the public API runs: bandwidth, overlap, tuning and accuracy."""

@@ -1,0 +1,85 @@
+"""The points of a sweep, in the groups that are compared with each other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ...configs.checks import require_choice
+from ...configs.comm import CommConfig
+from ...configs.units import parse_bytes
+from ..harness.arguments import as_list, combinations, require_few_points
+from ..harness.config_cells import gather_name
+
+COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "all_reduce_rmsnorm", "all_reduce_feedback")
+_DEFAULT_CODECS = ("fp8_e4m3", "int8")
+_LARGEST_BATCH = 12  # Each point of a batch holds a workspace and an output.
+_DEFAULT_AXES = {
+    ("chunk", "cpu"): ("chunk_bytes", [4 << 10 << 2 * step for step in range(6)]),
+    ("chunk", "cuda"): ("chunk_bytes", [32 << 10 << step for step in range(7)]),
+    ("sm", "cpu"): ("num_sm", [1, 2, 4, 8, 16]),
+    ("sm", "cuda"): ("num_sm", [4, 8, 16, 32, 64, 128]),
+    # A modelled point costs nothing, so these reach both ends of each curve.
+    ("chunk", "model"): ("chunk_bytes", [8 << 10 << step for step in range(11)]),
+    ("sm", "model"): ("num_sm", [1, 2, 4, 8, 16, 32, 64, 128]),
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Points that are timed round-robin, so that a drift in speed affects them alike."""
+
+    size_bytes: int
+    dtype: torch.dtype
+    configs: tuple[CommConfig, ...]
+    with_baselines: bool
+    collective: str = "all_reduce"
+
+
+def make_batches(
+    kind: str,
+    target: str,
+    sizes: Mapping[torch.dtype, list[int]],
+    fields: Mapping[str, Any],
+    collectives: list[str],
+) -> tuple[Batch, ...]:
+    """`target` is "cpu", "cuda" or "model"."""
+    for collective in collectives:
+        require_choice("collective", collective, COLLECTIVES)
+    axes = {name: as_list(name, value) for name, value in fields.items() if value is not None}
+    if kind != "size":
+        axes.setdefault(*_DEFAULT_AXES[kind, target])
+    if "chunk_bytes" in axes:
+        axes["chunk_bytes"] = [size and parse_bytes(size) for size in axes["chunk_bytes"]]
+    codecs = _codec_pairs(axes.pop("codec", _DEFAULT_CODECS), axes.pop("gather_codec", [None]))
+    require_few_points(len(collectives), sum(map(len, sizes.values())), len(codecs), *map(len, axes.values()))
+    settings = combinations(axes)
+
+    def groups(collective: str) -> list[Sequence[CommConfig]]:
+        pairs = dict.fromkeys(_used_by(collective, pair) for pair in codecs)
+        grid = [[replace(pair, **setting) for setting in settings] for pair in pairs]
+        # A size sweep compares codecs, and the other sweeps compare settings. What is compared is timed together.
+        lines = list(zip(*grid, strict=True)) if kind == "size" else grid
+        return [line[at : at + _LARGEST_BATCH] for line in lines for at in range(0, len(line), _LARGEST_BATCH)]
+
+    return tuple(
+        Batch(size, dtype, tuple(configs), index == 0, collective)
+        for collective in collectives
+        for dtype, dtype_sizes in sizes.items()
+        for size in dtype_sizes
+        for index, configs in enumerate(groups(collective))
+    )
+
+
+def _used_by(collective: str, pair: CommConfig) -> CommConfig:
+    """A collective of one phase has one codec, so several pairs may be the same point."""
+    codecs = {"reduce_scatter": pair.codec, "all_gather": pair.gather_codec or pair.codec, "all_to_all": pair.codec}
+    return CommConfig(codecs[collective]) if collective in codecs else pair
+
+
+def _codec_pairs(codec: Sequence[Any], gather_codec: Sequence[Any]) -> list[CommConfig]:
+    """Our own unquantized kernel comes along, as the baseline that shows what quantizing itself gains."""
+    pairs = [CommConfig(**pair) for pair in combinations({"codec": codec, "gather_codec": gather_codec})]
+    pairs = [pair if gather_name(pair) else CommConfig(pair.codec) for pair in pairs]
+    return list(dict.fromkeys([*pairs, CommConfig("none")]))

@@ -1,0 +1,93 @@
+"""All-reduce, residual add and RMSNorm in one launch.
+
+Each program takes whole rows, all-reduces them as a message of its own with any algorithm, and normalizes them. So no
+program waits for another of its rank. The rows start on a group's boundary, which keeps the all-reduce's bits.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...configs.units import cdiv
+from ..chunks import Message
+from ..live_wire import advance
+from ..signalling import Comm
+
+_BLOCK_LOG2 = tl.constexpr(11)
+_BLOCK = tl.constexpr(1 << _BLOCK_LOG2.value)
+
+
+class Norm(NamedTuple):
+    residual_ptr: Any
+    new_residual_ptr: Any
+    weight_ptr: Any
+    eps: Any
+    hidden: Any
+
+
+@triton.jit
+def all_reduce_rmsnorm_kernel(
+    comm: Comm,
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    message: Message,
+    norm: Norm,
+    program_rows: tl.tensor,
+    ALL_REDUCE: tl.constexpr,
+    WIRE: tl.constexpr,
+) -> Any:
+    span = program_rows * norm.hidden
+    start = tl.multiple_of(tl.program_id(0) * span, 16)
+    length = min(span, message.numel - start)
+    own = Message(length, message.piece_tiles, message.island_size, message.solo)
+    waited = ALL_REDUCE(comm, x_ptr + start, out_ptr + start, own, False, advance(WIRE, "origin", start))
+    # Rows are spread over the threads differently from tiles.
+    tl.debug_barrier()
+    for row in range(length // norm.hidden):
+        _normalize_row(out_ptr, norm, start + row * norm.hidden)
+    return waited
+
+
+@triton.jit
+def rmsnorm_kernel(out_ptr: tl.tensor, norm: Norm) -> None:
+    """The second half alone, one row per program, for transports that cannot be fused."""
+    _normalize_row(out_ptr, norm, tl.program_id(0).to(tl.int64) * norm.hidden)
+
+
+@triton.jit
+def _normalize_row(out_ptr: tl.tensor, norm: Norm, start: tl.tensor) -> None:
+    """Replaces a row of sums with its normalized form."""
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
+    squares = tl.zeros((_BLOCK,), tl.float32)
+    for block in range(0, norm.hidden, _BLOCK):
+        columns = block + tl.arange(0, _BLOCK)
+        inside = columns < norm.hidden
+        total = tl.load(out_ptr + start + columns, inside, other=0.0).to(tl.float32)
+        residual = (total + tl.load(norm.residual_ptr + start + columns, inside, other=0.0).to(tl.float32)).to(dtype)
+        tl.store(norm.new_residual_ptr + start + columns, residual, inside)
+        squares += residual.to(tl.float32) * residual.to(tl.float32)
+    scale = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(_pairwise_sum(squares), norm.hidden.to(tl.float32)) + norm.eps))
+    # The compiler may give the second pass another layout than the first.
+    tl.debug_barrier()
+    for block in range(0, norm.hidden, _BLOCK):
+        columns = block + tl.arange(0, _BLOCK)
+        inside = columns < norm.hidden
+        values = tl.load(norm.new_residual_ptr + start + columns, inside).to(tl.float32)
+        weight = tl.load(norm.weight_ptr + columns, inside).to(tl.float32)
+        tl.store(out_ptr + start + columns, (values * scale * weight).to(dtype), inside)
+
+
+@triton.jit
+def _pairwise_sum(block: tl.tensor) -> tl.tensor:
+    """The order of `tl.sum` depends on the number of warps, and so would a row's bits on the size of its batch."""
+    for level in tl.static_range(1, _BLOCK_LOG2):
+        block = tl.sum(tl.reshape(block, (_BLOCK >> level, 2)), 1)
+    return tl.sum(block)
+
+
+def rows_per_program(rows: int, hidden: int, group_size: int, programs: int) -> int:
+    """As few as `programs` allow, in a count that ends on a group's boundary."""
+    unit = group_size // math.gcd(group_size, hidden)
+    return max(1, cdiv(rows, programs * unit)) * unit

@@ -1,0 +1,101 @@
+"""A checked copy of a caller's channel scales, and the tables that kernels read."""
+
+import hashlib
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ...configs.comm import CommConfig
+from ...configs.units import cdiv
+from ...toolchain.specialization import Int32, Int64
+from ..catalog import codecs_of
+from ..channel_scaling import MOST_CHANNELS, scaling_dtype
+
+LARGEST_EXPONENT = 24
+_LARGEST_TILE = 8192
+
+
+class ChannelTables:
+    """Kernels and signatures both come from this one copy, so ranks with equal signatures use equal scales."""
+
+    def __init__(self, scales: torch.Tensor, digest: str) -> None:
+        self.scales, self.digest = scales, digest
+        self._arguments: dict[tuple[torch.device, torch.dtype], dict[str, Any]] = {}
+
+    def arguments(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        """For `bring_to_life`, with tensors of this dtype."""
+        if (key := (device, scaling_dtype(dtype))) not in self._arguments:
+            channels = len(self.scales)
+            table = self.scales.repeat(1 + cdiv(_LARGEST_TILE, channels))
+            reciprocal = (cdiv(2**64, channels) + 2**63) % 2**64 - 2**63
+            tables = {"scales_ptr": table.to(*key), "inverses_ptr": (1 / table).to(*key)}
+            self._arguments.setdefault(key, tables | {"channels": Int32(channels), "reciprocal": Int64(reciprocal)})
+        return self._arguments[key]
+
+
+_of_tensor = WeakTensorKeyDictionary()
+_by_digest: "weakref.WeakValueDictionary[str, ChannelTables]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def tables_of(scales: Any) -> ChannelTables | None:
+    """A GPU tensor is read only when it is new or PyTorch has seen it change, because reading it synchronizes."""
+    if scales is None:
+        return None
+    require_scales_tensor(scales)
+    version = 0 if scales.is_inference() else scales._version
+    seen_version, tables = _of_tensor.get(scales, (None, None))
+    if version != seen_version or (scales.is_cpu and not torch.equal(scales.float(), tables.scales)):
+        copy = checked_scales(scales)
+        digest = hashlib.sha256(copy.numpy().tobytes()).hexdigest()
+        with _lock:
+            tables = _by_digest.setdefault(digest, ChannelTables(copy, digest))
+            _of_tensor[scales] = version, tables
+    return tables
+
+
+def require_scales_tensor(scales: Any) -> None:
+    if not isinstance(scales, torch.Tensor):
+        raise TypeError(f"channel_scales must be a tensor, not {type(scales).__name__}")
+
+
+def checked_scales(scales: torch.Tensor) -> torch.Tensor:
+    """As a new fp32 tensor on the CPU."""
+    require_scales_tensor(scales)
+    if scales.dim() != 1 or not 0 < len(scales) <= MOST_CHANNELS or not scales.is_floating_point() or scales.is_meta:
+        raise ValueError(
+            f"channel_scales must be a vector of 1 to {MOST_CHANNELS} floats, "
+            f"not {scales.dtype} {tuple(scales.shape)} on {scales.device}"
+        )
+    exact = scales.detach().to("cpu", torch.float64, copy=True)
+    fraction, exponent = exact.frexp()
+    if len(wrong := ((fraction != 0.5) | ((exponent - 1).abs() > LARGEST_EXPONENT)).nonzero()):
+        channel = int(wrong[0])
+        raise ValueError(
+            f"channel_scales must be powers of two from 2^-{LARGEST_EXPONENT} to 2^{LARGEST_EXPONENT}, as "
+            f"thinreduce.channel_scales gives, and channel {channel} has {exact[channel].item()}"
+        )
+    return exact.float().contiguous()
+
+
+def require_channels(tables: ChannelTables | None, shape: tuple[int, ...]) -> int:
+    """The number of channels, or 0 without scales."""
+    if tables and tuple(shape[-1:]) != (len(tables.scales),):
+        raise ValueError(
+            f"channel_scales has {len(tables.scales)} values, and needs one for each index of the last dimension "
+            f"of {tuple(shape)}"
+        )
+    return len(tables.scales) if tables else 0
+
+
+def applies_scales(config: CommConfig) -> bool:
+    """They would change nothing where nothing is quantized, so `codec="auto"` may pass them either way."""
+    quantizes = [codec.bits is not None for codec in codecs_of(config)]
+    if any(quantizes) != all(quantizes):
+        raise ValueError(
+            "channel_scales need both phases quantized, because scaled values may not fit the tensor's dtype"
+        )
+    return all(quantizes)

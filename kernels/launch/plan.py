@@ -1,0 +1,259 @@
+"""Resolves a config into the launch that one call makes. Ranks that make the same call get the same plan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+
+from ...configs.algorithm import Algorithm
+from ...configs.comm import CommConfig, name_codecs, name_of
+from ...configs.units import cdiv
+from .. import workspace_layout as layout
+from ..catalog import codec_of, gather_config_of, group_size_of, largest_group_of, require_features
+from ..codecs.fp8 import NONE
+from ..fused.rmsnorm import rows_per_program
+from ..wire import DTYPES, AnyWire, Wire, wire_of
+from .channel_tables import applies_scales
+from .collectives import ALL_REDUCE, Collective
+from .path import choose_path
+from .resources import (
+    SMALL_MESSAGE_TILE,
+    Resources,
+    default_tile,
+    defaults_of,
+    room_for_tagged,
+    tagged_wire,
+    wanted_programs,
+    workspace_bytes_for_half,
+)
+
+_UNENCODED_CHUNK_BYTES = 16 << 20  # With no codec to overlap with the network, more chunks would only cost time.
+_SMALLEST_TILE = 512
+_MOST_CHUNKS = 2**layout.COUNT_BITS.value - 16  # Per program. An algorithm's last steps count a little further.
+_MOST_TILES = 2**30
+_LONG_PART = 2**32  # No rank knows the others' uneven parts, so all plan for one that keeps every program busy.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The path that a call takes.
+
+    Attributes:
+        config: The config with every choice made.
+        reasons: Why each field has a value that was not asked for.
+        workspace_bytes: The smallest workspace that this path fits.
+        wire_bytes: What a rank sends to its peers, averaged over the ranks. In an all-to-all, what this rank sends.
+    """
+
+    config: CommConfig
+    reasons: tuple[str, ...]
+    workspace_bytes: int
+    wire_bytes: int
+    _collective: str = field(repr=False)
+    _shards: tuple[slice, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def shards(self) -> list[slice]:
+        """The part of an all-reduce's flattened tensor that each shard covers. The last ones may be short or empty."""
+        return list(self._shards)
+
+    def __str__(self) -> str:
+        config = self.config
+        summary = (
+            f"{self._collective} by {name_of(config.algorithm)} over {config.transport}, {name_codecs(config)} in "
+            f"groups of {config.group_size}: {config.num_sm or 'any number of'} program(s), chunks of "
+            f"{config.chunk_bytes} bytes, {self.wire_bytes} bytes sent per rank"
+        )
+        return "\n- ".join([summary, *self.reasons])
+
+
+class GemmLaunch(NamedTuple):
+    programs: int  # The config's `num_sm` counts only those that communicate.
+    block_rows: int
+    num_warps: int
+
+
+@dataclass(frozen=True)
+class LaunchDescriptor:
+    """All that a transport needs to run a call. The first four fields are as in `Plan`."""
+
+    config: CommConfig
+    reasons: tuple[str, ...]
+    workspace_bytes: int
+    wire_bytes: int
+    collective: Collective
+    numel: int  # Of a shard, where the collective has shards.
+    algorithm: Algorithm
+    wire: AnyWire
+    piece_tiles: int
+    world_size: int
+    gemm: GemmLaunch | None = None  # Set if a GEMM runs in the same launch.
+
+    def report(self) -> Plan:
+        shards = tuple(self.shards(self.numel))
+        return Plan(self.config, self.reasons, self.workspace_bytes, self.wire_bytes, self.collective.name, shards)
+
+    @property
+    def longest_part(self) -> int:
+        """Of an all-to-all, in values."""
+        chunks = self.config.num_sm * _MOST_CHUNKS if self.config.num_sm else _MOST_TILES
+        return min(_MOST_TILES, chunks * self.piece_tiles) * self.wire.TILE
+
+    def for_parts(self, lengths: Sequence[int]) -> "LaunchDescriptor":
+        """For the report of an all-to-all that sends so many values to each peer."""
+        wire, tiles = self.wire, sum(cdiv(length, self.wire.TILE) for length in lengths)
+        if self.config.transport == "symmetric_memory":
+            return replace(self, numel=0, wire_bytes=tiles * (wire.CODE_BYTES + wire.scale_bytes))
+        sent = sum(lengths) * wire.dtype.itemsize if wire.codec is NONE else tiles * wire.PACKET_BYTES
+        return replace(self, numel=0, wire_bytes=sent)
+
+    def shards(self, numel: int) -> list[slice]:
+        """How `cut_message` splits a message of this length."""
+        count = self.world_size if self.algorithm.sharded else 1
+        length = cdiv(cdiv(numel, self.wire.TILE), count) * self.wire.TILE
+        return [slice(min(shard * length, numel), min((shard + 1) * length, numel)) for shard in range(count)]
+
+
+def plan_call(
+    config: CommConfig,
+    numel: int,
+    dtype: torch.dtype,
+    resources: Resources,
+    collective: Collective = ALL_REDUCE,
+    *,
+    keeps_tile: bool = False,
+    row_length: int | None = None,
+    channels: int = 0,
+) -> LaunchDescriptor:
+    """`numel` is the input's length.
+
+    With `keeps_tile`, a short message does not get a smaller tile. With `row_length`, each program takes whole rows as
+    a message of its own. `channels` is the number of channel scales, if there are any.
+    """
+    world_size, fused, defaults = resources.world_size, resources.can_signal, defaults_of(resources)
+    reasons = ["one rank returns its input unquantized"] if world_size == 1 else []
+    if collective.is_one_hop:
+        config = gather_config_of(config) if collective.gathers else replace(config, gather_codec=None)
+    config, algorithm = choose_path(config, numel, dtype, resources, collective, row_length is not None, reasons)
+    numel = numel // world_size if collective.scatters else numel
+    if collective.uneven:
+        numel = _LONG_PART
+        reasons.append("chunk_bytes, num_sm: as for a long message, because a rank knows only its own split sizes")
+    alignment = (1 if math.gcd(channels, numel) % 16 else 16) if channels and applies_scales(config) else 0
+    require_features(algorithm, config, bool(alignment))
+    shards = world_size if algorithm.sharded else 1
+    # A chunk is counted in the larger tensor, which outside an all-reduce has a piece for every rank.
+    pieces = world_size if collective.is_one_hop else shards
+
+    wanted_bytes = config.chunk_bytes or (defaults.chunk_bytes if fused else defaults.network_chunk_bytes)
+    if collective.is_one_hop and not (fused or config.chunk_bytes or codec_of(config).bits):
+        wanted_bytes = _UNENCODED_CHUNK_BYTES
+    piece_values, group_size = wanted_bytes // (pieces * dtype.itemsize), largest_group_of(config)
+    programs_wanted, messages = wanted_programs(config, resources), None
+    share = cdiv(numel, programs_wanted)
+    if row_length and defaults.spreads_small_messages:
+        share = row_length * rows_per_program(numel // row_length, row_length, group_size, programs_wanted)
+        messages = max(1, cdiv(numel, share))
+    tile = default_tile(resources.device_type, group_size)
+    if fused and config.chunk_bytes:
+        tile = _halved(tile, piece_values, max(group_size, _SMALLEST_TILE))
+    elif fused and defaults.spreads_small_messages and not keeps_tile:
+        # A smaller tile is a whole piece, so that the resolved `chunk_bytes` leads back to it.
+        smaller = _halved(tile, 2 * cdiv(share, shards) - 1, max(group_size, SMALL_MESSAGE_TILE))
+        tile, piece_values = smaller, smaller if smaller < tile else piece_values
+    wire = wire_of(config, dtype, tile, resources.device_type, for_stage_kernels=not fused, channel_alignment=alignment)
+    if is_tagged := fused and algorithm.tagged:
+        wire = tagged_wire(config, dtype, resources, alignment)
+        tile = piece_values = wire.TILE
+    tiles, piece_tiles = cdiv(numel, tile), max(1, piece_values // tile)
+    shard_tiles = cdiv(tiles, shards)
+    if tiles > _MOST_TILES:
+        raise ValueError(f"{numel} elements are more than the kernels can index")
+
+    programs, needed = None, 0
+    if fused:
+        table_bytes = layout.LENGTHS_BYTES.value if collective.uneven else 0
+        unit_bytes = 0 if is_tagged else algorithm.slots * world_size * wire.PACKET_BYTES
+        if config.num_sm and programs_wanted < config.num_sm:
+            reasons.append(f"num_sm: capped at {programs_wanted}, because programs that spin must all be resident")
+        if is_tagged:
+            programs = _fit_tagged(config, resources, algorithm, wire, reasons)
+        else:
+            programs, piece_tiles = _fit(config, resources, unit_bytes, piece_tiles, table_bytes)
+        if config.chunk_bytes is None and defaults.spreads_small_messages:
+            piece_tiles = max(1, min(piece_tiles, cdiv(shard_tiles, min(programs, messages or programs))))
+        chunks = messages or max(1, cdiv(shard_tiles, piece_tiles))
+        if chunks < programs:
+            programs = chunks
+            reasons.append(f"num_sm: the message has only {chunks} chunk(s)")
+        if cdiv(shard_tiles, piece_tiles) > programs * _MOST_CHUNKS:
+            raise ValueError("the message has too many chunks to count: raise chunk_bytes or num_sm")
+        needed = workspace_bytes_for_half(programs * piece_tiles * unit_bytes + table_bytes)
+    elif config.num_sm:
+        reasons.append("num_sm: not used, because the stage kernels take one program per tile")
+    chunk_bytes = piece_tiles * tile * pieces * dtype.itemsize
+    if config.chunk_bytes not in (None, chunk_bytes):
+        reasons.append(f"chunk_bytes: rounded to {pieces} piece(s) of whole tiles of {tile} values")
+    resolved = replace(config, group_size=group_size_of(config), chunk_bytes=chunk_bytes, num_sm=programs)
+
+    # A process group sends whole packets, and equal parts to every rank.
+    hops = (wire, wire.gather) if algorithm.sharded else (wire,)
+    sent = sum(
+        tiles * (hop.CODE_BYTES + hop.scale_bytes) if fused else shard_tiles * shards * hop.PACKET_BYTES for hop in hops
+    )
+    sent = len(hops) * tiles * 8 * wire.TAGGED_WORDS if is_tagged else sent
+    receivers = min(1, world_size - 1) if collective.point_to_point else world_size - 1
+    wire_bytes = receivers * sent // shards
+    return LaunchDescriptor(
+        resolved, tuple(reasons), needed, wire_bytes, collective, numel, algorithm, wire, piece_tiles, world_size
+    )
+
+
+def _halved(tile: int, values: int, smallest: int) -> int:
+    while tile > max(values, smallest):
+        tile //= 2
+    return tile
+
+
+def _fit_tagged(config: CommConfig, resources: Resources, algorithm: Algorithm, wire: Wire, reasons: list[str]) -> int:
+    programs, room = wanted_programs(config, resources), room_for_tagged(resources, algorithm, wire)
+    if not room:
+        raise ValueError(f"{algorithm.slots} slots of {wire.TAGGED_WORDS} tagged words do not fit an inbox")
+    if config.num_sm and room < programs:
+        reasons.append(f"num_sm: capped at {room}, because there are no more tagged words")
+    return min(programs, room)
+
+
+def _fit(
+    config: CommConfig, resources: Resources, unit_bytes: int, piece_tiles: int, table_bytes: int
+) -> tuple[int, int]:
+    """The programs and the tiles per piece. `unit_bytes` is the workspace that one program needs per tile."""
+    programs = wanted_programs(config, resources)
+    # What the caller left open gives way to the workspace. What the caller asked for must fit.
+    room = (resources.half_bytes - table_bytes) // unit_bytes
+    if config.chunk_bytes is None:
+        piece_tiles = max(1, min(piece_tiles, room // programs))
+    if config.num_sm is None:
+        programs = max(1, min(programs, room // piece_tiles))
+    if programs * piece_tiles > room:
+        needed = workspace_bytes_for_half(programs * piece_tiles * unit_bytes + table_bytes)
+        raise ValueError(
+            f"chunk_bytes={config.chunk_bytes} with num_sm={config.num_sm} needs workspace_bytes={needed}, "
+            f"and the communicator has {resources.workspace_bytes}"
+        )
+    return programs, piece_tiles
+
+
+def workspace_for(config: CommConfig, resources: Resources) -> int:
+    """A workspace that suits `config` at every length and dtype, and is no smaller than the device's default."""
+    defaults, world_size = defaults_of(resources), resources.world_size
+    needs = [defaults.workspace_bytes]
+    if config.chunk_bytes or config.num_sm:
+        # Enough elements to give every program a chunk.
+        length = resources.max_sm * max(config.chunk_bytes or defaults.chunk_bytes, world_size * defaults.tile)
+        # PCIe's long default chunks suit its few default programs, and give way to more.
+        resources = replace(resources, default_sm=wanted_programs(config, resources), over_pcie=False)
+        needs += [plan_call(config, length, dtype, resources).workspace_bytes for dtype in DTYPES]
+    return max(needs)

@@ -1,0 +1,89 @@
+"""What the ranks have to work with, and the defaults that suit it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ...configs.algorithm import Algorithm
+from ...configs.comm import CommConfig
+from ...configs.units import cdiv
+from .. import workspace_layout as layout
+from ..catalog import largest_group_of
+from ..wire import Wire, wire_of
+
+
+class Defaults(NamedTuple):
+    tile: int
+    chunk_bytes: int
+    workspace_bytes: int
+    spreads_small_messages: bool
+    one_shot_bytes: int  # The most that a rank may receive in a one-shot, unquantized, for "auto" to choose it.
+    network_chunk_bytes: int
+    most_programs: int = layout.MAX_PROGRAMS.value
+
+
+_DEFAULTS = {
+    # A tile's temporaries stay in L1 and a ring in L2. More programs cost a thread each, so they wait for more chunks.
+    "cpu": Defaults(2048, 256 << 10, 32 << 20, False, one_shot_bytes=0, network_chunk_bytes=1 << 20),
+    # 8 warps with 32 values per thread. Kraken's crossover is 150 KB on 8 GPUs. None of this is tuned on a GPU.
+    "cuda": Defaults(8192, 256 << 10, 128 << 20, True, one_shot_bytes=8 * 150_000, network_chunk_bytes=16 << 20),
+}
+# PCIe is fastest with few writers, each of which stays with one peer for long.
+_OVER_PCIE = _DEFAULTS["cuda"]._replace(chunk_bytes=2 << 20, most_programs=8)
+SMALL_MESSAGE_TILE = 1024  # A GPU's smallest by default, and that of tagged words.
+_HALF_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What all ranks of a communicator have agreed that they have."""
+
+    device_type: str
+    world_size: int
+    default_sm: int
+    max_sm: int
+    workspace_bytes: int | None = None  # None: as much as it takes.
+    transport: str = "symmetric_memory"
+    transport_reason: str = ""
+    island_size: int | None = None  # What "auto" uses: the communicator's own setting, or the ranks of a node.
+    numa_size: int | None = None  # What "hierarchical" uses without that.
+    nodes: int = 1
+    over_pcie: bool = False  # Whether some of a node's GPUs have no NVLink between them.
+
+    @property
+    def can_signal(self) -> bool:
+        """Whether a kernel can reach its peers, so that a whole collective is one launch."""
+        return self.transport == "symmetric_memory"
+
+    @property
+    def half_bytes(self) -> int:
+        """The data bytes that one call may use."""
+        total = 2**62 if self.workspace_bytes is None else self.workspace_bytes
+        return (total - layout.CONTROL_BYTES) // 2 // _HALF_ALIGNMENT * _HALF_ALIGNMENT
+
+
+def defaults_of(resources: Resources) -> Defaults:
+    return _OVER_PCIE if resources.over_pcie else _DEFAULTS[resources.device_type]
+
+
+def wanted_programs(config: CommConfig, resources: Resources) -> int:
+    return min(config.num_sm or min(resources.default_sm, defaults_of(resources).most_programs), resources.max_sm)
+
+
+def default_tile(device_type: str, group_size: int) -> int:
+    return max(_DEFAULTS[device_type].tile, group_size)
+
+
+def tagged_wire(config: CommConfig, dtype: torch.dtype, resources: Resources, channel_alignment: int = 0) -> Wire:
+    tile = max(largest_group_of(config), SMALL_MESSAGE_TILE)
+    return wire_of(config, dtype, tile, resources.device_type, tagged=True, channel_alignment=channel_alignment)
+
+
+def room_for_tagged(resources: Resources, algorithm: Algorithm, wire: Wire) -> int:
+    """In programs."""
+    return layout.tagged_words(resources.world_size) // (algorithm.slots * wire.TAGGED_WORDS)
+
+
+def workspace_bytes_for_half(half_bytes: int) -> int:
+    return layout.CONTROL_BYTES + 2 * cdiv(half_bytes, _HALF_ALIGNMENT) * _HALF_ALIGNMENT

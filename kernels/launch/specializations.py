@@ -1,0 +1,221 @@
+"""The variants of our kernels that get compiled. The launchers and the audit both take them from here."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from ...configs.comm import CommConfig
+from ...toolchain.specialization import Int32, Int64, Specialization, bind, specialize, stand_in
+from ..all_to_all import all_to_all_kernel
+from ..catalog import ALGORITHMS
+from ..chunks import Message
+from ..fused.gather_gemm import gather_gemm_kernel
+from ..fused.gemm_reduce import gemm_reduce_kernel
+from ..fused.gemm_tiles import Gemm
+from ..fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel
+from ..island_exchange import exchange_kernel
+from ..live_wire import as_argument, bring_to_life
+from ..signalling import Call, entry_kernel, idle_kernel, leave_kernel
+from ..stage_kernels import STAGE_REGISTERS, dequantize_kernel, parts_kernel, quantize_kernel, reduce_kernel, stage_call
+from ..wire import AnyWire
+from ..workspace_layout import MAX_RANKS
+from .arguments import OPS
+from .channel_tables import tables_of
+from .collectives import ALL_REDUCE, ALL_TO_ALL, COLLECTIVES, WITH_GEMM, Collective
+from .gemm_plan import plan_gemm
+from .plan import LaunchDescriptor, plan_call
+from .resources import Resources
+
+# Neither the length nor the number of ranks is compiled in, but a short message or a small chunk shrinks the tile.
+_ANY_LENGTH = 1 << 24
+_REGISTERS_PER_SM = 65536
+
+
+def specialize_call(kernel: Any, args: tuple[Any, ...], num_warps: int) -> Specialization:
+    """`kernel(comm, *args)` as a call of a communicator."""
+    # Left to itself, ptxas spills registers to make room on the SM for a second program that will never come.
+    maxnreg = min(255, _REGISTERS_PER_SM // (32 * num_warps)) if num_warps else None
+    return specialize(entry_kernel, (_any_call(), args, tl.constexpr(kernel)), num_warps, maxnreg, bool(kernel.debug))
+
+
+def specialize_leave() -> Specialization:
+    return specialize(leave_kernel, (_any_call(),))
+
+
+def specialize_idle() -> Specialization:
+    return specialize_call(idle_kernel, (), num_warps=4)
+
+
+def collective_kernel(plan: LaunchDescriptor, op: str, target: int = 0) -> tuple[Any, tuple[Any, ...]]:
+    """The plan's kernel, and its arguments after the input and the output. `target` is for a point-to-point one."""
+    collective, arguments = plan.collective, list[Any]()
+    if collective.scatters or collective.gathers:
+        arguments.append(plan.numel)  # A plain integer, so that shards which start on 16 bytes get wide accesses.
+    if collective.point_to_point:
+        arguments.append(Int32(target))
+    if collective.reduces:
+        arguments.append(tl.constexpr(op == "avg"))
+    kernel = collective.kernel if collective.is_one_hop else plan.algorithm.kernel
+    return kernel, (_message(plan), *arguments, as_argument(plan.wire))
+
+
+def rmsnorm_arguments(plan: LaunchDescriptor, norm: Norm, program_rows: int) -> tuple[Any, ...]:
+    constants = tl.constexpr(plan.algorithm.kernel), as_argument(plan.wire)
+    return _message(plan)._replace(solo=Int32(1)), norm, Int64(program_rows), *constants
+
+
+def exchange_arguments(plan: LaunchDescriptor, stride: int) -> tuple[Any, ...]:
+    return _message(plan), Int32(stride), as_argument(plan.wire)
+
+
+def gemm_call(
+    plan: LaunchDescriptor,
+    world_size: int,
+    shape: tuple[int, int, int],
+    transposed: bool,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor,
+    gathered: torch.Tensor | None = None,
+) -> tuple[Any, tuple[Any, ...]]:
+    """A fused GEMM's kernel and arguments. `shape` is M, K and N."""
+    assert plan.gemm
+    (rows, depth, columns), constants = shape, (tl.constexpr(transposed), as_argument(plan.wire))
+    # The depth and the columns are plain integers, so that rows which start on 16 bytes get wide accesses.
+    if plan.collective.gathers:
+        gemm = Gemm(gathered, b, Int32(world_size), Int32(rows), columns, depth)
+        movers, block_rows = Int32(plan.config.num_sm or 1), tl.constexpr(plan.gemm.block_rows)
+        return gather_gemm_kernel, (a, gemm, out, _message(plan), movers, block_rows, *constants)
+    scatters = plan.collective.scatters
+    bands = world_size if scatters else 1
+    gemm = Gemm(a, b, Int32(bands), Int32(rows // bands), columns, depth)
+    return gemm_reduce_kernel, (gemm, out, tl.constexpr(scatters), *constants)
+
+
+def specialize_collective(plan: LaunchDescriptor, op: str, aligned: Sequence[bool] = (True, True)) -> Specialization:
+    """`aligned` says whether the input and the output start on 16 bytes."""
+    kernel, rest = collective_kernel(plan, op)
+    return specialize_call(kernel, (*(stand_in(plan.wire.dtype, each) for each in aligned), *rest), plan.wire.num_warps)
+
+
+def all_to_all_arguments(plan: LaunchDescriptor, parts_are_aligned: bool) -> tuple[Any, ...]:
+    """Those after the parts' bounds."""
+    return Int32(plan.piece_tiles), tl.constexpr(plan.wire.VECTOR if parts_are_aligned else 1), as_argument(plan.wire)
+
+
+def specialize_all_to_all(
+    plan: LaunchDescriptor, aligned: Sequence[bool] = (True, True), parts_are_aligned: bool = True
+) -> Specialization:
+    bounds = (Int64(),) * (MAX_RANKS.value + 1)
+    tensors = [stand_in(plan.wire.dtype, each) for each in aligned]
+    arguments = *tensors, bounds, bounds, *all_to_all_arguments(plan, parts_are_aligned)
+    return specialize_call(all_to_all_kernel, arguments, plan.wire.num_warps)
+
+
+def gpu_specializations(
+    config: CommConfig, dtype: torch.dtype, world_size: int, channels: int = 0
+) -> Iterator[tuple[str, Specialization]]:
+    """Everything that this config launches on a GPU for aligned tensors, each with its name.
+
+    "auto" stands for the whole family. A named algorithm stands for its all-reduce, alone and fused.
+    With `channels`, they are the variants that apply so many channel scales.
+    """
+    resources, tensor = (
+        Resources("cuda", world_size, 1, 1, numa_size=2 if world_size % 2 == 0 else None),
+        stand_in(dtype),
+    )
+    config = replace(config, transport="auto")
+    norm = Norm(tensor, tensor, tensor, 1e-6, 4096)
+
+    def plan_for(config: CommConfig, numel: int, collective: Collective = ALL_REDUCE) -> LaunchDescriptor:
+        return _with_stand_ins(plan_call(config, numel, dtype, resources, collective, channels=channels))
+
+    for algorithm in ALGORITHMS if config.algorithm == "auto" else [config.algorithm]:
+        plan = plan_for(replace(config, algorithm=algorithm), _ANY_LENGTH)
+        for op in OPS:
+            yield f"{plan.algorithm.name} {op}", specialize_collective(plan, op)
+        short = plan_for(replace(config, algorithm=algorithm), 16)
+        if short.wire.TILE != plan.wire.TILE and (config.algorithm != "auto" or algorithm in ("two_shot", "one_shot")):
+            yield f"{plan.algorithm.name} sum of a short message", specialize_collective(short, "sum")
+        arguments = (tensor, tensor, *rmsnorm_arguments(plan, norm, 1))
+        yield (
+            f"{plan.algorithm.name} rmsnorm",
+            specialize_call(all_reduce_rmsnorm_kernel, arguments, plan.wire.num_warps),
+        )
+    if config.algorithm != "auto":
+        return
+
+    for collective in COLLECTIVES.values():
+        if collective.is_one_hop and not collective.uneven and (collective.reduces or not channels):
+            plan = plan_for(config, _ANY_LENGTH * world_size, collective)
+            for op in OPS if collective.reduces else ["sum"]:
+                yield f"{collective.name} {op}", specialize_collective(plan, op)
+    packets, network = stand_in(torch.uint8), replace(resources, transport="process_group")
+    wire = _with_stand_ins(
+        plan_call(replace(config, algorithm="two_shot"), _ANY_LENGTH, dtype, network, channels=channels)
+    ).wire
+    if not channels:
+        yield (
+            "exchange",
+            specialize_call(exchange_kernel, (packets, packets, *exchange_arguments(plan, 0)), wire.num_warps),
+        )
+        yield "rmsnorm", specialize(rmsnorm_kernel, (tensor, norm))
+    stages = {
+        "quantize": (quantize_kernel, tensor, 0, 0, packets),
+        **{f"reduce {op}": (reduce_kernel, packets, 0, 0, packets, 0, op == "avg", False) for op in OPS},
+        **{f"reduce to values {op}": (reduce_kernel, packets, 0, 0, tensor, 0, op == "avg", False) for op in OPS},
+        "dequantize": (dequantize_kernel, packets, tensor, 0, 0),
+    }
+    for name, (kernel, *args) in stages.items():
+        yield name, _specialize_stage(kernel, wire.gather if name == "dequantize" else wire, *args)
+    yield from _gemm_specializations(config, dtype, resources, channels)
+    if not channels:
+        yield ALL_TO_ALL.name, specialize_all_to_all(plan_for(config, 0, ALL_TO_ALL))
+        wire = _with_stand_ins(plan_call(config, 0, dtype, network, ALL_TO_ALL)).wire
+        parts = tensor, stand_in(torch.int64), 0, packets, 0, 0, wire.VECTOR
+        for name, encodes in (("quantize parts", True), ("dequantize parts", False)):
+            yield name, _specialize_stage(parts_kernel, wire, *parts, encodes)
+
+
+def _specialize_stage(kernel: Any, wire: AnyWire, *args: Any) -> Specialization:
+    kernel, arguments = stage_call(kernel, wire, *args)
+    return specialize(kernel, bind(kernel, arguments, {}), wire.num_warps, STAGE_REGISTERS)
+
+
+def _gemm_specializations(
+    config: CommConfig, dtype: torch.dtype, resources: Resources, channels: int
+) -> Iterator[tuple[str, Specialization]]:
+    """A linear layer's forward and backward GEMMs, and the all-reduce of a decoding step."""
+    resources, size, tensor = replace(resources, max_sm=2), 4096 * resources.world_size, stand_in(dtype)
+    plans = {
+        name: plan_gemm(config, size, size, dtype, resources, each, channels)
+        for each, name in WITH_GEMM.items()
+        if each.reduces or not channels
+    }
+    plans["matmul_all_reduce of few rows"] = plan_gemm(config, 1, size, dtype, resources, ALL_REDUCE, channels)
+    for (name, plan), transposed in itertools.product(plans.items(), (True, False)):
+        if plan.gemm:
+            call = gemm_call(_with_stand_ins(plan), resources.world_size, (size, size, size), transposed, *[tensor] * 4)
+            yield f"{name}, b transposed" if transposed else name, specialize_call(*call, plan.gemm.num_warps)
+
+
+def _with_stand_ins(plan: LaunchDescriptor) -> LaunchDescriptor:
+    """For a live wire's run-time values."""
+    cpu = torch.device("cpu")
+    tables = tables_of(torch.ones(1, dtype=torch.float32, device=cpu) if plan.wire.SCALES_CHANNELS else None)
+    return replace(
+        plan, wire=bring_to_life(plan.wire, cpu, scales=tables.arguments(cpu, plan.wire.dtype) if tables else None)
+    )
+
+
+def _message(plan: LaunchDescriptor) -> Message:
+    return Message(Int64(plan.numel), Int32(plan.piece_tiles), Int32(plan.config.ranks_per_numa or 1), Int32(0))
+
+
+def _any_call() -> Call:
+    words = stand_in(torch.int64)
+    return Call(words, words, words, Int32(), Int32(), Int64(), Int64(), (Int64(),) * 4)

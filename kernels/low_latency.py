@@ -1,0 +1,92 @@
+"""Low-latency all-reduce: a one-shot in tagged words. It sends twice the bytes, and in return needs no fence.
+
+Step t of a program sends its tile t to every rank, and then receives tile t from every rank. Two slots are enough: a
+rank sends tile t+2 only when it has every rank's tile t+1, which each sent after it had received tile t.
+Every step rewrites its whole slot, so no older count is left for a later one to match.
+"""
+
+import triton
+import triton.language as tl
+
+from ..configs.algorithm import FEATURES, Algorithm
+from .chunks import Message, cut_message, in_turn, piece
+from .live_wire import advance, at_tile
+from .reference_sums import flat_error_bound, flat_reference
+from .signalling import Comm, Waited
+from .stages import empty_sum, encode_tile, for_gather, load_tile, poison, requantize, store_tile
+from .tagged import receive_tagged, send_tagged
+from .tagged_packets import from_words, to_words, word_offsets
+
+SLOTS = tl.constexpr(2)
+
+
+@triton.jit
+def low_latency_kernel(
+    comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, AVERAGE: tl.constexpr, WIRE: tl.constexpr
+) -> Waited:
+    cut = cut_message(message, 1, WIRE)
+    ok = comm.ok
+    for step in tl.range(cut.chunks, disable_licm=True):
+        tile, _ = piece(cut, step, 0)
+        offsets = word_offsets(step % SLOTS * cut.programs + tl.program_id(0), WIRE)
+        values = load_tile(x_ptr, cut.numel, tile, WIRE)
+        # This gives the sum the layout of the values. Otherwise every word would pass through shared memory.
+        total = tl.where(ok, empty_sum(WIRE), values)
+        if ok:
+            send_to_all(comm, offsets, values, step, at_tile(WIRE, tile))
+            ok, total = add_arrivals(comm, offsets, total, step, at_tile(WIRE, tile, sender=0))
+        if ok:
+            if AVERAGE:
+                total = tl.div_rn(total, comm.world_size.to(tl.float32))
+            # Nothing is sent again, but this rounding makes the bits those of two-shot.
+            rounded = requantize(for_gather(total, WIRE), at_tile(WIRE.GATHER, tile))
+            store_tile(out_ptr, cut.numel, tile, rounded, WIRE.GATHER)
+        else:
+            poison(out_ptr, cut.numel, tile, 1, WIRE)
+    return Waited(cut.chunks > 0)
+
+
+@triton.jit
+def send_to_all(comm: Comm, offsets: tl.tuple, values: tl.tensor, step: tl.tensor, WIRE: tl.constexpr) -> None:
+    codes, scales = encode_tile(values, WIRE)
+    words = to_words(codes, scales, WIRE)
+    for start in range(0, comm.world_size, WIRE.PACKET_BATCH):
+        peers = [in_turn(comm.rank, turn, comm.world_size) for turn in _batch(comm, start, WIRE)]
+        send_tagged(comm, peers, offsets, words, step)
+
+
+@triton.jit
+def add_arrivals(
+    comm: Comm, offsets: tl.tuple, total: tl.tensor, step: tl.tensor, WIRE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Adds up the ranks' tiles in their order."""
+    ok = comm.ok
+    for start in range(0, comm.world_size, WIRE.PACKET_BATCH):
+        if ok:
+            ok, packets = receive_tagged(comm, _batch(comm, start, WIRE), offsets, step)
+            for index in tl.static_range(len(packets)):
+                if index == 0 or start + index < comm.world_size:
+                    codes, scales = from_words(packets[index], WIRE)
+                    total += advance(WIRE, "sender", start + index).DECODE(codes, scales)
+    return ok, total
+
+
+@triton.jit
+def _batch(comm: Comm, start: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
+    """Consecutive numbers below the number of ranks. The last is repeated to fill the batch."""
+    numbers: tl.tuple = ()
+    for index in tl.static_range(tl.constexpr(WIRE.PACKET_BATCH)):
+        numbers += (min(start + index, comm.world_size - 1),)
+    return numbers
+
+
+LOW_LATENCY = Algorithm(
+    name="low_latency",
+    kernel=low_latency_kernel,
+    reference=flat_reference,
+    error_bound=flat_error_bound,
+    slots=SLOTS.value,
+    sharded=False,
+    tagged=True,
+    features=FEATURES,
+)

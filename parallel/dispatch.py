@@ -1,0 +1,518 @@
+"""Turns a call's arguments into a function that runs it. Nothing here sends anything, so any error is a refusal.
+
+Checking, planning and compiling happen once for arguments that are alike. A warm call only looks the result up.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+import torch
+
+from ..configs.comm import CommConfig, config_or_default
+from ..configs.units import cdiv
+from ..kernels.catalog import largest_group_of
+from ..kernels.fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel, rows_per_program
+from ..kernels.launch.arguments import (
+    aligned_and_plain,
+    is_plain,
+    plain,
+    require_factors,
+    require_norm,
+    require_op,
+    require_output,
+    require_tensor,
+)
+from ..kernels.launch.channel_tables import ChannelTables, require_channels, tables_of
+from ..kernels.launch.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, WITH_GEMM, Collective
+from ..kernels.launch.gemm_plan import plan_gemm
+from ..kernels.launch.plan import LaunchDescriptor, plan_call
+from ..kernels.launch.resources import Resources
+from ..kernels.launch.specializations import gemm_call, rmsnorm_arguments, specialize_call
+from ..kernels.launch.splits import Splits, SplitSizes, bounds_of, input_sizes, row_length_of, split_sizes
+from ..kernels.live_wire import GATHER_PHASE, LiveWire, bring_to_life, located
+from ..kernels.packed import dequantize, quantize
+from ..toolchain.launcher import device_of, full_grid, launch
+from ..toolchain.specialization import bind, leaves, source_digest, stand_in
+from .error_feedback import ErrorFeedback, all_reduce_with_feedback, attach, shard_length
+from .exactness import is_exact
+from .transport.protocol import BoundAllToAll, BoundCollective, Transport
+from .transport.rendezvous import Rendezvous
+from .transport.signature import Signature, make_signature
+from .transport.topology import fit_clusters
+from .tuning import Tuning
+
+# A call that is ready to run: its action, its result, and the tensors that it touches.
+BoundCall = tuple[Callable[[], None], Any, tuple[torch.Tensor, ...]]
+_Binder = TypeVar("_Binder", bound=Callable[..., Any])
+_MOST_CACHED = 8192  # With channel scales, each layer of a model has entries of its own.
+_UNEVEN_BYTES = 16 << 20  # The ranks of an all-to-all differ in size, so all settle `codec="auto"` for this one.
+
+
+def _cached(binder: _Binder) -> _Binder:
+    """The key holds all that a binder may ask of a tensor. What it returns must not refer to the tensor itself."""
+
+    @functools.wraps(binder)
+    def look_up(self: "Dispatcher", *arguments: Any) -> Any:
+        try:
+            key = (
+                binder,
+                is_exact(),
+                *[_describe(each) if isinstance(each, torch.Tensor) else each for each in arguments],
+            )
+            bound = self._cache.get(key)
+        except (RuntimeError, TypeError):
+            return binder(self, *arguments)  # It names the argument that cannot be described.
+        if bound is None:
+            if len(self._cache) >= _MOST_CACHED:
+                self._cache.clear()
+            bound = self._cache[key] = binder(self, *arguments)
+        return bound
+
+    return cast(_Binder, look_up)
+
+
+def _describe(x: torch.Tensor) -> tuple[Any, ...]:
+    address = x.data_ptr()
+    return x.shape, x.stride(), x.dtype, x.device, x.is_neg(), address % 16 == 0 if address else None
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        rendezvous: Rendezvous,
+        device: torch.device,
+        config: CommConfig,
+        timeout_s: float,
+        transport: Transport,
+        tuning: Tuning,
+    ) -> None:
+        self.rendezvous, self.device, self.config, self.timeout_s = rendezvous, device, config, timeout_s
+        self.transport, self._tuning = transport, tuning
+        self.resources: Resources = tuning.resources
+        self._cache: dict[tuple[Any, ...], Any] = {}
+        self._refusals = 0
+        # The calls so far whose codec has a context. It is on the device, so that a graph's replays count too.
+        self._calls = torch.zeros(1, dtype=torch.int64, device=device)
+        # Scales and a codec's tables outlive the cache, because a graph or a call on another stream may read them.
+        self._live_values: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+    def count_refusal(self) -> None:
+        # The peers may have made the call. The count is in every signature, so they cannot pair it with the next one.
+        self._refusals += 1
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        self._cache.clear()
+
+    def collective(
+        self,
+        collective: Collective,
+        x: torch.Tensor,
+        op: str,
+        out: torch.Tensor | None,
+        config: CommConfig | None,
+        feedback: ErrorFeedback | None = None,
+        targets: tuple[int, ...] = (),
+        channel_scales: torch.Tensor | None = None,
+    ) -> BoundCall:
+        """In a permute, rank r sends to `targets[r]`."""
+        if feedback is None:
+            scales = None if channel_scales is None else tables_of(channel_scales)
+            shape, run = self._bind_collective(collective, x, op, out, config, targets, scales)
+        elif channel_scales is not None:
+            raise ValueError("feedback cannot go with channel_scales")
+        else:
+            shape, run = self._bind_with_feedback(x, op, out, config, feedback)
+        if out is None:
+            # Of the two, the first is quicker.
+            out = torch.empty_like(x, memory_format=torch.contiguous_format) if shape == x.shape else x.new_empty(shape)
+        return functools.partial(run, x, out), out, (x, out)
+
+    def all_to_all(
+        self,
+        x: torch.Tensor,
+        output_split_sizes: SplitSizes,
+        input_split_sizes: SplitSizes,
+        out: torch.Tensor | None,
+        config: CommConfig | None,
+    ) -> BoundCall:
+        """The sizes may be new at every call, so they are checked each time, and are no part of the cache's key."""
+        row_length, longest, run = self.prepare_all_to_all(x, out, config)
+        ranks, (rows, *row_shape) = self.resources.world_size, x.shape
+        sent = input_sizes(input_split_sizes, rows, ranks)
+        received = split_sizes(output_split_sizes, rows if out is None else len(out), ranks, "output_split_sizes")
+        if ranks == 1 and sent != received:
+            raise ValueError(f"the only rank sends {sent[0]} row(s) to itself, and expects {received[0]}")
+        if max(*sent, *received) * row_length > longest:
+            raise ValueError(f"a part has more than the {longest} values that the kernels can index with this config")
+        splits = Splits(bounds_of(sent, row_length), bounds_of(received, row_length))
+        staged = _staged(functools.partial(run, splits), x, out, works_in_place=False)
+        if out is None:
+            out = x.new_empty(sum(received), *row_shape)
+        else:
+            require_output(out, x, torch.Size((sum(received), *row_shape)))
+        return functools.partial(staged, x, out), out, (x, out)
+
+    def prepare_all_to_all(
+        self, x: torch.Tensor, out: torch.Tensor | None, config: CommConfig | None
+    ) -> tuple[int, int, BoundAllToAll]:
+        """The length of a row and of the longest possible part, and the call for any number of such rows."""
+        self.output_shape(ALL_TO_ALL, x)
+        if out is not None:
+            require_tensor("out", out)
+            row_length_of(out, "out")
+        row_length = row_length_of(x)
+        return row_length, *self._bind_all_to_all(x.dtype, row_length, _alignments(x, out), config)
+
+    def all_to_all_plan(
+        self, x: torch.Tensor, input_split_sizes: SplitSizes, config: CommConfig | None
+    ) -> LaunchDescriptor:
+        self.output_shape(ALL_TO_ALL, x)
+        row_length, sent = row_length_of(x), input_sizes(input_split_sizes, len(x), self.resources.world_size)
+        del sent[self.rendezvous.rank]
+        return self._uneven_plan(x.dtype, config).for_parts([rows * row_length for rows in sent])
+
+    def rmsnorm(
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        config: CommConfig | None,
+        channel_scales: torch.Tensor | None,
+    ) -> BoundCall:
+        run = self._bind_rmsnorm(x, residual, weight, eps, config, tables_of(channel_scales))
+        y, new_residual = x.new_empty(x.shape), x.new_empty(x.shape)
+
+        def action() -> None:
+            # Another alignment would compile to another order of summation, and the ranks would disagree.
+            run(aligned_and_plain(x), y, aligned_and_plain(residual), new_residual, aligned_and_plain(weight))
+
+        return action, (y, new_residual), (x, residual, weight, y, new_residual)
+
+    def gemm(
+        self,
+        collective: Collective,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        config: CommConfig | None,
+        channel_scales: torch.Tensor | None,
+    ) -> BoundCall:
+        """An all-gather's result is the product and the gathered `a`. Only in an all-reduce may `a` be no matrix."""
+        shapes, is_transposed, run = self._bind_gemm(collective, a, b, config, tables_of(channel_scales))
+        outputs = tuple(a.new_empty(shape) for shape in shapes)
+
+        def action() -> None:
+            matrix = aligned_and_plain(a.detach()).view(math.prod(a.shape[:-1]), len(b))
+            run(matrix, aligned_and_plain(b.detach().T if is_transposed else b.detach()), *outputs)
+
+        return action, outputs if collective.gathers else outputs[0], (a, b, *outputs)
+
+    def kernel(
+        self, kernel: Any, grid: int | tuple[int], args: tuple[Any, ...], kwargs: dict[str, Any], num_warps: int
+    ) -> BoundCall:
+        """Not cached, because a notebook may have redefined what the kernel calls."""
+        args, (programs, *others) = bind(kernel, args, kwargs, skip=1), full_grid(grid)
+        if others != [1, 1] or not 1 <= programs <= self.resources.max_sm:
+            raise ValueError(f"grid must be one count from 1 to {self.resources.max_sm}, not {grid!r}")
+        if any(isinstance(arg, torch.Tensor) for arg in leaves(args)) and device_of(args) != self.device:
+            raise ValueError(f"the tensors are on {device_of(args)}, the communicator on {self.device}")
+        signature = make_signature("launch", self._refusals, schedule=f"{source_digest(kernel)} {programs}")
+        run = self.transport.bind_kernel(specialize_call(kernel, args, num_warps), signature, programs, self.timeout_s)
+        return functools.partial(run, args), None, ()
+
+    @_cached
+    def barrier(self) -> BoundCall:
+        return self.transport.bind_barrier(make_signature("barrier", self._refusals), self.timeout_s), None, ()
+
+    def output_shape(self, collective: Collective, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Size:
+        """It checks both tensors."""
+        require_tensor("x", x)
+        if x.device != self.device:
+            raise ValueError(f"x is on {x.device}, but the communicator is on {self.device}")
+        shape = collective.output_shape(x, self.resources.world_size)
+        if out is not None:
+            require_output(out, x, shape)
+        return shape
+
+    def plan(
+        self,
+        collective: Collective,
+        numel: int,
+        dtype: torch.dtype,
+        config: CommConfig | None,
+        tuned: bool = True,
+        row_length: int | None = None,
+        channels: int = 0,
+    ) -> LaunchDescriptor:
+        """`numel` is the input's length."""
+        larger = numel * self.resources.world_size if collective.gathers and not collective.scatters else numel
+        config, reasons = self._resolve(config, larger * dtype.itemsize, dtype)
+        if tuned and not collective.is_one_hop:
+            plan = self._tuning.all_reduce_plan(config, numel, dtype, channels)
+        else:
+            plan = plan_call(config, numel, dtype, self.resources, collective, row_length=row_length, channels=channels)
+        return replace(plan, reasons=(*reasons, *plan.reasons))
+
+    def gemm_plan(
+        self,
+        collective: Collective,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        config: CommConfig | None,
+        channels: int = 0,
+    ) -> LaunchDescriptor:
+        """`shape` is that of the collective's input."""
+        config, reasons = self._resolve(config, shape.numel() * dtype.itemsize, dtype)
+        plan = plan_gemm(config, math.prod(shape[:-1]), shape[-1], dtype, self.resources, collective, channels)
+        return replace(plan, reasons=(*plan.reasons, *reasons))
+
+    @_cached
+    def _bind_collective(
+        self,
+        collective: Collective,
+        x: torch.Tensor,
+        op: str,
+        out: torch.Tensor | None,
+        config: CommConfig | None,
+        targets: tuple[int, ...],
+        scales: ChannelTables | None = None,
+    ) -> tuple[torch.Size, BoundCollective]:
+        shape = self.output_shape(collective, x, out)
+        require_op(op)
+        plan = self.plan(collective, x.numel(), x.dtype, config, channels=require_channels(scales, x.shape))
+        signature = self._signature(collective.name, x.numel(), x.dtype, op, plan, targets, scales)
+        run = self._bind_plan(self._live(plan, scales), op, signature, _alignments(x, out), targets)
+        return shape, _staged(run, x, out)
+
+    @_cached
+    def _bind_all_to_all(
+        self, dtype: torch.dtype, row_length: int, aligned: tuple[bool, ...], config: CommConfig | None
+    ) -> tuple[int, BoundAllToAll]:
+        plan = self._live(self._uneven_plan(dtype, config))
+        if self.resources.world_size == 1:
+            return plan.longest_part, lambda splits, source, target: _copy(source, target)
+        signature = self._signature(ALL_TO_ALL.name, row_length, dtype, "sum", plan, ())
+        run = self.transport.bind_all_to_all(plan, row_length, aligned, signature)
+        return plan.longest_part, self._counted(plan, run)
+
+    def _uneven_plan(self, dtype: torch.dtype, config: CommConfig | None) -> LaunchDescriptor:
+        return self.plan(ALL_TO_ALL, _UNEVEN_BYTES // dtype.itemsize, dtype, config)
+
+    def _bind_with_feedback(
+        self, x: torch.Tensor, op: str, out: torch.Tensor | None, config: CommConfig | None, feedback: ErrorFeedback
+    ) -> tuple[torch.Size, BoundCollective]:
+        if not isinstance(feedback, ErrorFeedback):
+            raise TypeError(f"feedback must be an ErrorFeedback, not {type(feedback).__name__}")
+        codecs, *halves = self._bind_feedback_halves(x, op, out, config)
+        if codecs is None:
+            return self._bind_collective(ALL_REDUCE, x, op, out, config, ())
+        attach(feedback, x, self.rendezvous.rank, self.rendezvous.size, max(each.group_size for each in codecs))
+        run = functools.partial(all_reduce_with_feedback, feedback, codecs, halves, self.transport.raise_if_failed)
+        return x.shape, _staged(run, x, out)
+
+    @_cached
+    def _bind_feedback_halves(
+        self, x: torch.Tensor, op: str, out: torch.Tensor | None, config: CommConfig | None
+    ) -> tuple[Any, ...]:
+        """A config for each phase's codec, the reduce-scatter and the all-gather; or None, if nothing is dropped."""
+        self.output_shape(ALL_REDUCE, x, out)
+        require_op(op)
+        config, _ = self._resolve(config, x.nbytes, x.dtype)
+        wire, ranks = self.plan(ALL_REDUCE, x.numel(), x.dtype, config, tuned=False).wire, self.resources.world_size
+        if wire.HAS_CONTEXT:
+            raise ValueError("feedback cannot go with a codec that has a context")
+        if ranks == 1 or not (wire.codec.bits or wire.gather.codec.bits):
+            return (None,)
+        codecs = [CommConfig(each.codec, group_size=each.GROUP) for each in (wire, wire.gather)]
+        shard, halves = shard_length(x.numel(), ranks, largest_group_of(config)), []
+        for half, numel, half_op in ((REDUCE_SCATTER, shard * ranks, op), (ALL_GATHER, shard, "sum")):
+            plan = self.plan(half, numel, torch.float32, config)
+            signature = self._signature("all_reduce with feedback", x.numel(), x.dtype, half_op, plan, half.name)
+            halves.append(self._bind_plan(self._live(plan), half_op, signature))
+        with self.transport.compiling():
+            for each in codecs:
+                dequantize(quantize(torch.empty(0, dtype=torch.float32, device=self.device), each))
+        return codecs, *halves
+
+    @_cached
+    def _bind_rmsnorm(
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        config: CommConfig | None,
+        scales: ChannelTables | None,
+    ) -> Callable[..., None]:
+        """`run(source, target, residual, new_residual, weight)`, for contiguous and aligned tensors."""
+        self.output_shape(ALL_REDUCE, x)
+        require_norm(x, residual, weight, eps)
+        hidden, eps, channels = len(weight), float(eps), require_channels(scales, x.shape)
+        plan = self._live(self.plan(ALL_REDUCE, x.numel(), x.dtype, config, False, hidden, channels), scales)
+        signature = self._signature("all_reduce_rmsnorm", x.numel(), x.dtype, "sum", plan, (hidden, eps), scales)
+        rows, dtypes = x.numel() // hidden, (x.dtype, x.dtype, x.dtype, weight.dtype)
+        if self.resources.can_signal and self.resources.world_size > 1:
+            assert plan.config.num_sm and plan.config.timeout_s
+            share = rows_per_program(rows, hidden, largest_group_of(plan.config), plan.config.num_sm)
+
+            def arguments(source: torch.Tensor, target: torch.Tensor, *tensors: torch.Tensor) -> tuple[Any, ...]:
+                return source, target, *rmsnorm_arguments(plan, Norm._make((*tensors, eps, hidden)), share)
+
+            examples = arguments(*map(stand_in, (x.dtype, *dtypes)))
+            kernel = specialize_call(all_reduce_rmsnorm_kernel, examples, plan.wire.num_warps)
+            fused = self.transport.bind_kernel(kernel, signature, max(1, cdiv(rows, share)), plan.config.timeout_s)
+            return self._counted(plan, lambda *tensors: fused(arguments(*tensors)))
+
+        def normalize(rows: int, target: torch.Tensor, *tensors: torch.Tensor) -> None:
+            launch(rmsnorm_kernel, rows, target, Norm._make((*tensors, eps, hidden)))
+
+        with self.transport.compiling():
+            normalize(0, *(torch.empty(1, dtype=dtype, device=self.device) for dtype in dtypes))
+        all_reduce = self._bind_plan(plan, "sum", signature)
+
+        def in_two_steps(source: torch.Tensor, target: torch.Tensor, *tensors: torch.Tensor) -> None:
+            all_reduce(source, target)
+            normalize(rows, target, *tensors)
+
+        return in_two_steps
+
+    @_cached
+    def _bind_gemm(
+        self,
+        collective: Collective,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        config: CommConfig | None,
+        scales: ChannelTables | None,
+    ) -> tuple[list[tuple[int, ...]], bool, Callable[..., None]]:
+        """The outputs' shapes, whether `b` is stored transposed, and `run(a, b as stored, *outputs)`."""
+        shape = self.output_shape(collective, a)
+        require_factors(a, b)
+        m, (k, n), is_transposed = math.prod(a.shape[:-1]), b.shape, not b.is_contiguous() and b.T.is_contiguous()
+        shapes = [(*shape[:-1], n), shape] if collective.gathers else [(*shape[:-1], n)]
+        sent = torch.Size((m, k if collective.gathers else n))
+        plan = self._live(self.gemm_plan(collective, sent, a.dtype, config, require_channels(scales, sent)), scales)
+        signature = self._signature(WITH_GEMM[collective], sent.numel(), a.dtype, "sum", plan, sent, scales)
+        if plan.gemm is None:
+            return shapes, is_transposed, _gemm_apart(self._bind_plan(plan, "sum", signature), is_transposed)
+
+        assert plan.config.timeout_s
+        call = functools.partial(gemm_call, plan, self.resources.world_size, (m, k, n), is_transposed)
+        kernel = specialize_call(*call(*[stand_in(a.dtype)] * 4), plan.gemm.num_warps)
+        cluster_size, _ = fit_clusters(plan.config, plan.gemm.programs, self.device)
+        fused = self.transport.bind_kernel(kernel, signature, plan.gemm.programs, plan.config.timeout_s, cluster_size)
+        return shapes, is_transposed, self._counted(plan, lambda *tensors: fused(call(*tensors)[1]))
+
+    def _bind_plan(
+        self,
+        plan: LaunchDescriptor,
+        op: str,
+        signature: Signature,
+        aligned: Sequence[bool] = (True, True),
+        targets: tuple[int, ...] = (),
+    ) -> BoundCollective:
+        if self.resources.world_size == 1:
+            return _copy
+        return self._counted(plan, self.transport.bind_collective(plan, op, aligned, signature, targets))
+
+    def _live(self, plan: LaunchDescriptor, scales: ChannelTables | None = None) -> LaunchDescriptor:
+        """With the run-time values of its wire."""
+        arguments = scales.arguments(self.device, plan.wire.dtype) if scales and plan.wire.SCALES_CHANNELS else None
+        wire = bring_to_life(plan.wire, self.device, self._calls, arguments)
+        if isinstance(wire, LiveWire):
+            key = wire.numerics, wire.dtype, scales if arguments else None
+            wire.named_values = self._live_values.setdefault(key, wire.named_values)
+        if plan.collective.gathers:
+            return replace(plan, wire=located(wire, phase=GATHER_PHASE.value))
+        return replace(plan, wire=located(wire, sender=self.rendezvous.rank))
+
+    def _counted(self, plan: LaunchDescriptor, run: Callable[..., None]) -> Callable[..., None]:
+        if not plan.wire.HAS_CONTEXT:
+            return run
+        count = torch.inference_mode()(self._calls.add_)
+        with self.transport.compiling():
+            torch.zeros_like(self._calls).add_(1)  # Loads its kernel.
+
+        def run_and_count(*arguments: Any) -> None:
+            run(*arguments)
+            count(1)
+
+        return run_and_count
+
+    def _resolve(
+        self, config: CommConfig | None, nbytes: int, dtype: torch.dtype
+    ) -> tuple[CommConfig, tuple[str, ...]]:
+        """With its timeout and its codec settled, and the reason for the latter."""
+        config = self.config if config is None else config_or_default(config)
+        if is_exact():
+            # The chunk and the number of programs were chosen for packets, which are smaller.
+            config = replace(config, codec="none", gather_codec=None, group_size=None, chunk_bytes=None, num_sm=None)
+        return self._tuning.with_codec(replace(config, timeout_s=config.timeout_s or self.timeout_s), nbytes, dtype)
+
+    def _signature(
+        self,
+        name: str,
+        numel: int,
+        dtype: torch.dtype,
+        op: str,
+        plan: LaunchDescriptor,
+        details: object,
+        scales: ChannelTables | None = None,
+    ) -> Signature:
+        config = plan.config
+        schedule = source_digest(plan.algorithm.kernel), config.chunk_bytes, config.num_sm, config.ranks_per_numa
+        numerics = f"{plan.wire.numerics} {scales and scales.digest}"
+        return make_signature(
+            name, self._refusals, numel, dtype, op, numerics, f"{schedule} {plan.wire.TILE} {details}"
+        )
+
+
+def _alignments(*tensors: torch.Tensor | None) -> tuple[bool, ...]:
+    """New tensors and staged copies are aligned."""
+    return tuple([each is None or not each.data_ptr() % 16 or not is_plain(each) for each in tensors])
+
+
+def _staged(
+    collective: BoundCollective, x: torch.Tensor, out: torch.Tensor | None, works_in_place: bool = True
+) -> BoundCollective:
+    """Takes tensors like these, and gives the collective plain ones that are apart, or the same memory if it allows."""
+    copies_input, copies_output = not is_plain(x), out is not None and not is_plain(out)
+    if out is None and not copies_input:
+        return collective
+
+    def run(x: torch.Tensor, out: torch.Tensor) -> None:
+        if copies_output:
+            collective(plain(x), target := torch.empty_like(out, memory_format=torch.contiguous_format))
+            with torch.inference_mode():
+                out.copy_(target)
+            return
+        distance = out.data_ptr() - x.data_ptr()
+        overlaps = -out.nbytes < distance < x.nbytes
+        if copies_input or (overlaps and (distance or out.nbytes != x.nbytes or not works_in_place)):
+            x = x.detach().clone(memory_format=torch.contiguous_format)
+        collective(x, out)
+
+    return run
+
+
+def _gemm_apart(collective: BoundCollective, is_transposed: bool) -> Callable[..., None]:
+    @torch.inference_mode()
+    def run(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, gathered: torch.Tensor | None = None) -> None:
+        b = b.T if is_transposed else b
+        if gathered is None:
+            # Writing to a given tensor also keeps autocast from changing the dtype.
+            collective(torch.mm(a, b, out=a.new_empty(len(a), b.shape[1])), out)
+        else:
+            collective(a, gathered)
+            torch.mm(gathered, b, out=out)
+
+    return run
+
+
+@torch.inference_mode()  # In it, any tensor can be written.
+def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    target.view(-1).copy_(source.view(-1))

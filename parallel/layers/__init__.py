@@ -1,0 +1,1 @@
+"""Tensor-parallel layers, and the methods that overlap their GEMMs with collectives."""

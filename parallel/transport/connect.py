@@ -1,0 +1,144 @@
+"""Brings the ranks of a new communicator to one view of their devices, and connects them in the best way they can."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...configs.comm import CommConfig, name_of
+from ...kernels.launch.plan import plan_call, workspace_for
+from ...kernels.launch.resources import Resources
+from ...kernels.wire import DTYPES
+from ..errors import CallMismatchError, CommSetupError
+from .process_group import ProcessGroupTransport
+from .protocol import Transport
+from .rendezvous import Rendezvous, ThreadRendezvous, all_or_none
+from .subgroups import BackendSubgroup, GlooSubgroup, IslandSubgroup, NcclSubgroup, Subgroup
+from .symmetric_memory import SymmetricMemoryTransport
+from .topology import (
+    RankLocation,
+    equal_runs,
+    locate,
+    obstacle_to_sharing,
+    processors_per_rank,
+    ranks_on_one_gpu,
+    resources_of,
+)
+from .watchdog import Watchdog
+from .workspace import allocate
+
+_LONG_MESSAGE = 1 << 27  # A short one may get smaller tiles, and so fit a smaller workspace.
+
+
+def connect(
+    rendezvous: Rendezvous, device: torch.device, config: CommConfig, workspace_bytes: int | None, timeout_s: float
+) -> tuple[Resources, Transport]:
+    return _Connector(rendezvous, device, config, workspace_bytes, timeout_s).connect()
+
+
+class _Connector:
+    def __init__(
+        self, rendezvous: Rendezvous, device: torch.device, config: CommConfig, nbytes: int | None, timeout_s: float
+    ) -> None:
+        self._rendezvous, self._device, self._config = rendezvous, device, config
+        self._workspace_bytes, self._timeout_s = nbytes, timeout_s
+        shape = {"device type": device.type, "transport": config.transport, "ranks_per_numa": config.ranks_per_numa}
+        shape["being hierarchical"] = name_of(config.algorithm) == "hierarchical"
+        reports = self._agree(lambda: shape | {"location": locate(device)}, list(shape))
+        self._locations = [RankLocation(*report["location"]) for report in reports]
+
+    def connect(self) -> tuple[Resources, Transport]:
+        config, locations, rendezvous = self._config, self._locations, self._rendezvous
+        if clash := ranks_on_one_gpu(locations):
+            raise CommSetupError(clash)
+        nodes = [location.node for location in locations]
+        numa_size = equal_runs([(location.node, location.numa_node) for location in locations])
+        island_size = config.ranks_per_numa or equal_runs(nodes)
+        if name_of(config.algorithm) == "hierarchical":
+            island_size = island_size or numa_size
+        resources = replace(
+            resources_of(locations), island_size=island_size, numa_size=numa_size, nodes=len(set(nodes))
+        )
+
+        obstacle = "it was asked for" if config.transport == "process_group" else obstacle_to_sharing(locations)
+        if obstacle is None:
+            resources = self._checked(resources)
+            try:
+                return resources, self._over_symmetric_memory(resources)
+            except CommSetupError as error:
+                if config.transport != "auto" or isinstance(rendezvous, ThreadRendezvous) or rendezvous.size == 1:
+                    raise
+                obstacle = str(error)
+                warnings.warn(f"falling back to the process_group transport: {obstacle}", stacklevel=4)
+        elif config.transport == "symmetric_memory":
+            raise CommSetupError(f"the ranks cannot share memory: {obstacle}")
+        return self._over_process_groups(replace(resources, transport="process_group", workspace_bytes=0), obstacle)
+
+    def _over_symmetric_memory(self, resources: Resources) -> Transport:
+        assert resources.workspace_bytes
+        rendezvous, device = self._rendezvous, self._device
+        memory = allocate(rendezvous, device, resources.workspace_bytes, self._timeout_s, resources.world_size)
+        return SymmetricMemoryTransport(rendezvous, device, memory, resources, processors_per_rank(self._locations))
+
+    def _over_process_groups(self, resources: Resources, obstacle: str) -> tuple[Resources, Transport]:
+        rendezvous, size, reason = self._rendezvous, resources.island_size or 1, f"process_group, because {obstacle}"
+        rank, are_threads = rendezvous.rank, isinstance(rendezvous, ThreadRendezvous)
+        if are_threads and self._device.type == "cuda":
+            raise ValueError("NCCL cannot join ranks that share a GPU, so transport='process_group' needs processes")
+        self._checked(resources)
+        store = rendezvous.new_store(self._timeout_s)
+        watchdog = Watchdog(rendezvous, store)
+
+        def subgroup(members: Sequence[int]) -> BackendSubgroup:
+            if self._device.type == "cuda":
+                return NcclSubgroup(store, members, rank, watchdog, self._timeout_s, self._device)
+            return GlooSubgroup(store, members, rank, watchdog, self._timeout_s, loopback=are_threads)
+
+        islands: list[Subgroup] = []
+        inside = None
+        if 1 < size < rendezvous.size:
+            if self._config.transport == "auto" and (shared := self._island_resources(size)):
+                with contextlib.suppress(CommSetupError):
+                    inside = self._over_symmetric_memory(shared)
+                    islands.append(IslandSubgroup(inside, shared, watchdog, self._device))
+                    reason += "; inside each island, packets go through symmetric memory"
+            if inside is None:
+                islands.append(subgroup(range(first := rank // size * size, first + size)))
+            islands.append(subgroup(range(rank % size, rendezvous.size, size)))
+        world = subgroup(range(rendezvous.size))
+        transport = ProcessGroupTransport(rendezvous, self._device, watchdog, world, islands, inside, reason)
+        return replace(resources, transport_reason=reason), transport
+
+    def _island_resources(self, size: int) -> Resources | None:
+        """None unless the ranks of every island can share memory."""
+        locations = self._locations
+        if any(obstacle_to_sharing(locations[start : start + size]) for start in range(0, len(locations), size)):
+            return None
+        resources = replace(resources_of(locations), world_size=size)
+        return replace(resources, workspace_bytes=workspace_for(CommConfig(), resources))
+
+    def _checked(self, resources: Resources) -> Resources:
+        """Sizes the workspace, and raises on every rank for a config that any rank cannot run."""
+        config = replace(self._config, codec="none") if self._config.codec == "auto" else self._config  # The widest.
+
+        def size_and_check() -> dict[str, Any]:
+            size = resources.workspace_bytes
+            size = (self._workspace_bytes or workspace_for(config, resources)) if size is None else size
+            for dtype in DTYPES:
+                plan_call(config, _LONG_MESSAGE, dtype, replace(resources, workspace_bytes=size))
+            return {"workspace_bytes": size}
+
+        return replace(resources, **self._agree(size_and_check, ["workspace_bytes"])[0])
+
+    def _agree(self, report: Callable[[], dict[str, Any]], alike: list[str]) -> list[dict[str, Any]]:
+        """Every rank's report. The entries that `alike` names must be the same in all."""
+        reports = all_or_none(self._rendezvous, report, self._timeout_s, "refused its arguments")
+        for rank, other in enumerate(reports):
+            for name in alike:
+                if other[name] != reports[0][name]:
+                    values = f"{reports[0][name]} on rank 0, {other[name]} on rank {rank}"
+                    raise CallMismatchError(f"ranks differ in {name}: {values}")
+        return reports

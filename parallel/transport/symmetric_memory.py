@@ -1,0 +1,233 @@
+"""The symmetric_memory transport: it launches kernels that signal their peers, and turns their failures into errors."""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ...kernels import workspace_layout as layout
+from ...kernels.launch.plan import LaunchDescriptor
+from ...kernels.launch.resources import Resources
+from ...kernels.launch.specializations import (
+    all_to_all_arguments,
+    collective_kernel,
+    specialize_all_to_all,
+    specialize_collective,
+    specialize_idle,
+    specialize_leave,
+)
+from ...kernels.launch.splits import Splits, possible_alignments
+from ...kernels.signalling import Call
+from ...toolchain.gpu import GpuExecutable
+from ...toolchain.launcher import Executable, load
+from ...toolchain.specialization import Int32, Int64, Specialization
+from ..errors import CallMismatchError, CommError, CommTimeoutError, aborted_by, name_ranks
+from .protocol import BoundAllToAll, BoundCollective, BoundKernel, Transport
+from .rendezvous import Rendezvous, ThreadRendezvous
+from .signature import Signature, describe_mismatch, describe_splits
+from .streams import on_stream
+from .threads import heartbeat
+from .topology import fit_clusters
+from .workspace import SymmetricMemory
+
+_GRACE_S = 0.3
+_STATUS_NOTICE, _STATUS_ABORT = layout.STATUS_NOTICE.value, layout.STATUS_ABORT.value
+
+
+class SymmetricMemoryTransport(Transport):
+    can_be_captured = True
+
+    def __init__(
+        self, rendezvous: Rendezvous, device: torch.device, memory: SymmetricMemory, resources: Resources, threads: int
+    ) -> None:
+        self._rendezvous, self._device, self._resources, self._threads = rendezvous, device, resources, threads
+        self.memory = memory
+        self._rank = rendezvous.rank % resources.world_size  # It may span just one island.
+        self.addresses = torch.tensor([workspace.data_ptr() for workspace in memory.workspaces], device=device)
+        self.status = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self._status = self.status.numpy().data  # Its items are plain integers, which are quick to read.
+        self._error: CommError | None = None
+        self._beats = 0
+        self._failed_at = 0.0
+        self._shares_gpu = device.type == "cuda" and isinstance(rendezvous, ThreadRendezvous)
+        self._neighbours = rendezvous.gather(self, rendezvous.default_timeout_s) if self._shares_gpu else []
+        self.loader = None
+        # Host messages to the peers must not queue behind this rank's own spinning kernel.
+        self._mail_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self._mail_stream:
+            # Loads the kernel that writes them, while nothing spins.
+            self._post(layout.HEARTBEAT.value, 0)
+            torch.cuda.current_stream(device).synchronize()
+
+    def bind_collective(
+        self, plan: LaunchDescriptor, op: str, aligned: Sequence[bool], signature: Signature, targets: Sequence[int]
+    ) -> BoundCollective:
+        programs, timeout_s = plan.config.num_sm, plan.config.timeout_s
+        _, rest = collective_kernel(plan, op, targets[self._rank] if targets else 0)
+        assert programs and timeout_s
+        cluster_size, _ = fit_clusters(plan.config, programs, self._device)
+        kernel = specialize_collective(plan, op, aligned)
+        launch = self.bind_kernel(kernel, signature, programs, timeout_s, cluster_size)
+        return lambda source, target: launch((source, target, *rest))
+
+    def bind_all_to_all(
+        self, plan: LaunchDescriptor, row_length: int, aligned: Sequence[bool], signature: Signature
+    ) -> BoundAllToAll:
+        programs, timeout_s, variants = plan.config.num_sm, plan.config.timeout_s, {}
+        assert programs and timeout_s
+        cluster_size, _ = fit_clusters(plan.config, programs, self._device)
+        for parts_are_aligned in possible_alignments(row_length):
+            kernel = specialize_all_to_all(plan, aligned, parts_are_aligned)
+            launch = self.bind_kernel(kernel, signature, programs, timeout_s, cluster_size)
+            variants[parts_are_aligned] = launch, all_to_all_arguments(plan, parts_are_aligned)
+        padding = layout.MAX_RANKS.value - plan.world_size
+
+        def run(splits: Splits, source: torch.Tensor, target: torch.Tensor) -> None:
+            # The bounds travel as the kernel's arguments, so nothing is copied to the device.
+            sent, received = splits.sent + splits.sent[-1:] * padding, splits.received + splits.received[-1:] * padding
+            launch, rest = variants[splits.is_aligned]
+            launch((source, target, sent, received, *rest))
+
+        return run
+
+    def bind_barrier(self, signature: Signature, timeout_s: float) -> Callable[[], None]:
+        launch = self.bind_kernel(specialize_idle(), signature, 1, timeout_s)
+        return lambda: launch(())
+
+    def bind_kernel(
+        self, kernel: Specialization, signature: Signature, programs: int, timeout_s: float, cluster_size: int = 1
+    ) -> BoundKernel:
+        call, executable = self._call(signature, timeout_s), self._load(kernel)
+        if isinstance(executable, GpuExecutable):
+            executable = executable.in_clusters(cluster_size)
+        grid, threads, while_waiting = (programs, 1, 1), min(programs, self._threads), self._stop_if_failed
+
+        def launch(args: tuple[Any, ...]) -> None:
+            needs_barriers = self._shares_gpu and not torch.cuda.is_current_stream_capturing()
+            if needs_barriers:
+                self._host_barrier(timeout_s)
+            executable(grid, (call, args, None), threads, while_waiting)
+            if needs_barriers:
+                self._host_barrier(timeout_s)
+
+        return launch
+
+    def say_goodbye(self, signature: Signature, timeout_s: float) -> None:
+        """Ranks that share a GPU learn it at their next host barrier."""
+        if self._device.type == "cpu":
+            self._load(specialize_leave())((1, 1, 1), (self._call(signature, 0),))
+        elif not self._shares_gpu:
+            # Freed GPU memory may be handed out again, so the peers must be past their last write to it.
+            self.bind_barrier(signature, timeout_s)()
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return heartbeat(self._beat)
+
+    def wait_for_transfers(self) -> None:
+        """A kernel keeps its own deadline."""
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._status[_STATUS_NOTICE])
+
+    def raise_if_failed(self) -> None:
+        if notice := self._status[_STATUS_NOTICE]:
+            self._error = self._error or self._explain(int(notice))
+            raise copy.copy(self._error)
+
+    def release(self) -> None:
+        """Drops the memory, even if a traceback still holds this object."""
+        if self._mail_stream:
+            self._mail_stream.synchronize()
+        self.memory = SymmetricMemory([])
+
+    def flag_abort(self) -> None:
+        self._status[_STATUS_ABORT] = 1
+
+    def abort(self, cause: CommError) -> None:
+        if not self.failed:
+            notice = layout.ABORTED.value << layout.CAUSE_SHIFT.value | self._rank << layout.AUTHOR_SHIFT.value
+            self._error = cause
+            self._status[_STATUS_NOTICE] = notice
+            self.flag_abort()
+            self._post(layout.NOTICE.value, notice)
+        self.flag_abort()
+
+    def cancel(self) -> None:
+        """Peers write only to the workspace, and a kernel ends by itself."""
+
+    def _load(self, specialization: Specialization) -> Executable:
+        return self.loader(specialization) if self.loader else load(specialization, self._device, self.compiling)
+
+    def _call(self, signature: Signature, timeout_s: float) -> Call:
+        return Call(
+            addresses_ptr=self.addresses,
+            local_ptr=self.memory.workspaces[self._rank],
+            status_ptr=self.status,
+            rank=Int32(self._rank),
+            world_size=Int32(self._resources.world_size),
+            workspace_bytes=Int64(self._resources.half_bytes),
+            timeout_ns=Int64(timeout_s * 1e9),
+            signature=signature,
+        )
+
+    def _stop_if_failed(self) -> None:
+        """Stops a CPU kernel that spins in a loop of its own, which no notice would reach."""
+        if self.failed:
+            # A kernel that did notice needs a moment to fill its output with NaN.
+            self._failed_at = self._failed_at or time.monotonic()
+            if time.monotonic() - self._failed_at > _GRACE_S:
+                self.raise_if_failed()
+
+    def _post(self, word: int, value: int) -> None:
+        with torch.inference_mode(), on_stream(self._mail_stream):
+            for workspace in self.memory.workspaces:
+                _mailbox(workspace, self._rank)[word].fill_(value)
+
+    def _beat(self) -> None:
+        self._beats += 1
+        self._post(layout.HEARTBEAT.value, self._beats)
+
+    def _host_barrier(self, timeout_s: float) -> None:
+        """On a shared GPU, a rank that still loads or allocates could block behind a peer that already spins."""
+        assert isinstance(self._rendezvous, ThreadRendezvous)
+        self._rendezvous.gather(None, timeout_s, self._raise_if_any_rank_failed)
+
+    def _raise_if_any_rank_failed(self) -> None:
+        for transport in self._neighbours:
+            transport.raise_if_failed()
+
+    def _explain(self, notice: int) -> CommError:
+        cause, author = notice >> layout.CAUSE_SHIFT.value, notice >> layout.AUTHOR_SHIFT.value & 0xFF
+        if cause == layout.ABORTED.value:
+            return aborted_by(author)
+        if cause == layout.TIMED_OUT.value:
+            missing = [rank for rank in range(self._resources.world_size) if notice >> rank & 1]
+            return CommTimeoutError(f"rank {author} timed out waiting for {name_ranks(missing)}", missing)
+        words, parity = layout.SIGNATURE_WORDS.value, notice >> layout.PARITY_SHIFT.value & 1
+        start = parity * words
+        mailboxes = [_mailbox(self.memory.workspaces[author], writer) for writer in range(self._resources.world_size)]
+        tagged = [mailbox[start : start + words].tolist() for mailbox in mailboxes]
+        tag = 2**layout.TAG_BITS.value
+        # A rank whose tag differs had not reached this call.
+        arrived = [
+            rank for rank, row in enumerate(tagged) if all((word - tagged[author][0]) % tag == 0 for word in row)
+        ]
+        published = {rank: [word // tag for word in tagged[rank]] for rank in (author, *arrived)}
+        if cause == layout.LENGTHS_DIFFER.value:
+            return CallMismatchError(describe_splits(self._lengths_on(author, parity), published[author]))
+        return CallMismatchError(describe_mismatch(published, author))
+
+    def _lengths_on(self, host: int, parity: int) -> torch.Tensor:
+        """The table that an all-to-all left in that rank's workspace."""
+        end, ranks = layout.DATA.value + (parity + 1) * self._resources.half_bytes // 8, self._resources.world_size
+        table = self.memory.workspaces[host][end - layout.LENGTHS_BYTES.value // 8 : end].cpu()
+        return table.view(layout.MAX_RANKS.value, 2, -1)[:ranks, :, :ranks]
+
+
+def _mailbox(workspace: torch.Tensor, writer: int) -> torch.Tensor:
+    start = layout.MAILBOXES.value + writer * layout.MAILBOX_WORDS.value
+    return workspace[start : start + layout.MAILBOX_WORDS.value]

@@ -1,0 +1,209 @@
+"""Allocates one workspace per rank, and maps all of them into every rank."""
+
+import functools
+import mmap
+import os
+import re
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FakeProcessGroup, _register_process_group, _unregister_process_group
+
+from ...configs.units import cdiv
+from ...kernels.workspace_layout import DATA, TAGGED_BYTES
+from ..errors import CommSetupError, aborted_by
+from .rendezvous import ProcessRendezvous, Rendezvous, all_or_none
+from .watchdog import Watchdog, WatchedStore
+
+
+@dataclass
+class SymmetricMemory:
+    workspaces: list[torch.Tensor]  # int64, in rank order, with the control words and the tagged words zeroed.
+    keep_alive: Any = None
+
+
+@dataclass
+class GpuAllocation:
+    """The peers' memory stays mapped for as long as this lives."""
+
+    tensor: torch.Tensor  # This rank's, as int64.
+    handle: Any
+    group: dist.ProcessGroup  # PyTorch's symmetric-memory ops take its name.
+
+
+def allocate(
+    rendezvous: Rendezvous, device: torch.device, nbytes: int, timeout_s: float, island_size: int
+) -> SymmetricMemory:
+    """Connects each run of `island_size` ranks. It succeeds on all ranks, or raises on all with a rank's reason."""
+    island, words = _island_of(rendezvous, island_size), cdiv(nbytes + TAGGED_BYTES, 8)
+    together = functools.partial(_together, rendezvous, island, timeout_s)
+    if not isinstance(rendezvous, ProcessRendezvous) or rendezvous.size == 1:
+        return _between_threads(together, rendezvous, device, words)
+    if device.type == "cuda":
+        return _between_gpus(rendezvous, device, words, timeout_s, island_size)
+    return _between_processes(together, island_size, words)
+
+
+def _island_of(rendezvous: Rendezvous, island_size: int) -> range:
+    first = rendezvous.rank // island_size * island_size
+    return range(first, first + island_size)
+
+
+_Together = Callable[[str, Callable[[], Any]], list[Any]]
+
+
+def _together(
+    rendezvous: Rendezvous, island: range, timeout_s: float, action: str, attempt: Callable[[], Any]
+) -> list[Any]:
+    """What `attempt` returned on the island's ranks, if it succeeded on the ranks of every island."""
+    outcomes = all_or_none(rendezvous, attempt, timeout_s, f"could not {action}", is_setup=True)
+    return [outcomes[rank] for rank in island]
+
+
+def _cleared(workspace: torch.Tensor) -> torch.Tensor:
+    workspace[: DATA.value].zero_()
+    if workspace.is_cuda:
+        torch.cuda.current_stream(workspace.device).synchronize()
+    return workspace
+
+
+def _between_threads(together: _Together, rendezvous: Rendezvous, device: torch.device, words: int) -> SymmetricMemory:
+    def create() -> torch.Tensor:
+        if device.type == "cpu":  # Fresh pages are zero, and cost nothing until they are touched.
+            return torch.frombuffer(mmap.mmap(-1, 8 * words, mmap.MAP_PRIVATE), dtype=torch.int64)
+        return _cleared(torch.empty(words, dtype=torch.int64, device=device))
+
+    return SymmetricMemory(together("allocate its workspace", create) if rendezvous.size > 1 else [create()])
+
+
+def _between_processes(together: _Together, ranks: int, words: int) -> SymmetricMemory:
+    """Uses files without a name, which peers open through /proc. Not even SIGKILL can leave one behind."""
+    descriptors: list[int] = []
+    workspaces: list[torch.Tensor] = []
+
+    def create() -> tuple[str, str]:
+        # The kernel would kill a process before it refused such a file.
+        if 8 * words * ranks > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
+            raise MemoryError(f"{ranks} workspaces of {8 * words} bytes would take over half the node's memory")
+        name = f"thinreduce-{os.urandom(16).hex()}"
+        descriptors.append(os.memfd_create(name))
+        # Reserving the pages now turns a shortage into an error, where touching them later would be a SIGBUS.
+        os.posix_fallocate(descriptors[0], 0, 8 * words)
+        return f"/proc/{os.getpid()}/fd/{descriptors[0]}", name
+
+    def map_all() -> None:
+        for path, name in files:
+            # In another process namespace, that path would be some stranger's file.
+            if name not in os.readlink(path):
+                raise OSError(f"{path} is not the peer's workspace")
+            with open(path, "r+b") as file:
+                workspaces.append(torch.frombuffer(mmap.mmap(file.fileno(), 8 * words), dtype=torch.int64))
+
+    try:
+        files = together("allocate its workspace", create)
+        together("map its peers' memory (ranks must share a node, a user and a process namespace)", map_all)
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+    return SymmetricMemory(workspaces)
+
+
+def _between_gpus(
+    rendezvous: ProcessRendezvous, device: torch.device, words: int, timeout_s: float, island_size: int
+) -> SymmetricMemory:
+    allocation = allocate_on_gpus(rendezvous, device, words, timeout_s, island_size)
+    handle = allocation.handle
+    # A pooled tensor need not start its allocation, and `get_buffer` does not add that offset.
+    offset = (allocation.tensor.data_ptr() - handle.buffer_ptrs[rendezvous.rank % island_size]) // 8
+    workspaces: list[torch.Tensor] = []
+
+    def view_all() -> None:
+        workspaces.extend(handle.get_buffer(rank, (words,), torch.int64, offset) for rank in range(island_size))
+
+    with torch.cuda.device(device):
+        _together(rendezvous, _island_of(rendezvous, island_size), timeout_s, "view its peers' memory", view_all)
+    return SymmetricMemory(workspaces, allocation)
+
+
+def allocate_on_gpus(
+    rendezvous: ProcessRendezvous, device: torch.device, words: int, timeout_s: float, island_size: int
+) -> GpuAllocation:
+    """Allocates PyTorch's symmetric memory and maps it in each island. It fails like `allocate`.
+
+    Check `obstacle_to_sharing` first: ranks pass file descriptors through a Unix socket, with no timeout.
+    """
+    import torch.distributed._symmetric_memory as symmetric_memory
+
+    island, store = _island_of(rendezvous, island_size), rendezvous.new_store(timeout_s)
+    together, watchdog = functools.partial(_together, rendezvous, island, timeout_s), Watchdog(rendezvous, store)
+    island_store = _RendezvousStore(dist.PrefixStore(f"island {island.start}", store), watchdog, timeout_s)
+    allocation = GpuAllocation(torch.empty(0), None, rendezvous.group)
+
+    def create() -> None:
+        allocation.tensor = _cleared(symmetric_memory.empty(words, dtype=torch.int64, device=device))
+        # The NCCL and NVSHMEM backends need more of a group than its store.
+        if island_size < rendezvous.size or symmetric_memory.get_backend(device) == "CUDA":
+            allocation.group = _group_around(island_store, island.index(rendezvous.rank), island_size, device)
+
+    def map_all() -> None:
+        try:
+            allocation.handle = symmetric_memory.rendezvous(allocation.tensor, allocation.group)
+            if allocation.handle is None:
+                raise RuntimeError("the rendezvous returned no handle")
+        except BaseException:
+            watchdog.abort(aborted_by(rendezvous.rank))  # The peers stop waiting for this rank.
+            raise
+
+    folders = rendezvous.gather(_socket_folder(), timeout_s)
+    for rank, folder in enumerate(folders):
+        if folder != folders[first := rank // island_size * island_size]:
+            raise CommSetupError(f"ranks {first} and {rank} need the same TMPDIR, not {folders[first]} and {folder}")
+    with torch.cuda.device(device):
+        together("allocate symmetric memory", create)
+        together("map its peers' memory", map_all)
+    return allocation
+
+
+def _socket_folder() -> str:
+    """Where PyTorch's rendezvous looks for the peers' sockets."""
+    folders = (os.environ[name] for name in ("TMPDIR", "TMP", "TEMP", "TEMPDIR") if name in os.environ)
+    return os.path.realpath(next(folders, "/tmp"))
+
+
+def _group_around(store: dist.Store, rank: int, size: int, device: torch.device) -> dist.ProcessGroup:
+    """A group that has only a store, under a name that no other rank needs to know.
+
+    `new_group` would either involve the whole world, or derive the name from how many groups this rank has.
+    """
+    group: Any = dist.ProcessGroup(store, rank, size)
+    # The rendezvous reads settings from the group's backend, but never communicates through it.
+    kind, name = dist.ProcessGroup.BackendType.CUSTOM, f"thinreduce-{os.urandom(8).hex()}"
+    group._set_default_backend(kind)
+    group._register_backend(device, kind, FakeProcessGroup._create_internal(rank, size))
+    group._set_group_name(name)
+    _register_process_group(group.group_name, group)
+    # Holding `store` keeps its Python half alive, which the group's own reference does not.
+    weakref.finalize(group, lambda name, _: _unregister_process_group(name), group.group_name, store)
+    return group
+
+
+class _RendezvousStore(WatchedStore):
+    """The store of one rendezvous. It numbers the exchanges from zero.
+
+    PyTorch numbers them with one counter per process. After a rendezvous that left some ranks out, the ranks would
+    otherwise wait on different keys.
+    """
+
+    def __init__(self, store: dist.Store, watchdog: Watchdog, timeout_s: float) -> None:
+        super().__init__(store, watchdog, timeout_s)
+        self._numbers: dict[str, str] = {}
+
+    def stored_as(self, key: str) -> str:
+        """Keys look like "CUDASymmetricMemory/<exchange>/<rank>"."""
+        return re.sub(
+            r"(?<=SymmetricMemory/)\d+", lambda found: self._numbers.setdefault(found[0], str(len(self._numbers))), key
+        )

@@ -1,0 +1,107 @@
+"""The cost model, and `predict`."""
+
+import numpy as np
+import pytest
+from helpers import RELEASED_FILES
+from nccl_logs import make_log, table, time_of
+
+import thinreduce as tr
+from thinreduce.__main__ import main
+from thinreduce.experiments.model.fit import against_flashinfer
+from thinreduce.experiments.model.rows import KNOWN_ERROR
+
+
+def test_files_and_logs_share_a_panel_and_each_is_credited(tmp_path):
+    (tmp_path / "theirs.log").write_text(make_log())
+    sweep = (RELEASED_FILES / "results_v1.csv").read_text()
+    files = [tmp_path / name for name in ("theirs.log", "before.csv", "after.csv")]
+    for file in files[1:]:
+        file.write_text(sweep)
+    figure = tr.plot(files, where={"collective": "all_reduce", "experiment": "size"})
+    (axes,) = figure.axes
+    labels = [line.get_label() for line in axes.lines]
+    assert "nccl, theirs (imported)" in labels and {"int8, before", "int8, after"} <= set(labels)
+    assert "imported from 4 x NVIDIA H200" in figure.get_supxlabel().replace("\n", " ")
+    assert len(tr.plot(files, where={"experiment": "size"}, facet="file").axes) == 3
+
+
+@pytest.mark.parametrize(("ranks", "nodes", "gbps"), [(4, 1, 100), (16, 2, 10)])
+def test_a_profile_fitted_to_a_log_gives_that_log_back(ranks, nodes, gbps, tmp_path):
+    (tmp_path / "a.log").write_text(make_log(ranks, nodes, gbps))
+    rows = [row for row in tr.predict(log=tmp_path / "a.log") if not row["codec"]]
+    assert [row["time_us"] for row in rows] == pytest.approx(
+        [time_of(row["size_bytes"], ranks, gbps) for row in rows], rel=0.15
+    )
+
+
+def test_a_log_that_adds_in_the_switch_does_not_make_our_links_faster(tmp_path):
+    (tmp_path / "a.log").write_text(make_log(8, gbps=480))
+    ours = [
+        tr.predict(**system, codec="int8")[-1]["time_us"]
+        for system in ({"log": tmp_path / "a.log"}, {"system": "h200_sxm"})
+    ]
+    assert ours[0] == ours[1]
+    (tmp_path / "a.log").write_text(make_log(8, gbps=20).replace("H200", "H200 NVL"))
+    with pytest.warns(UserWarning, match="H200 NVL has no profile"):
+        assert tr.predict(log=tmp_path / "a.log", codec="int8")[-1]["time_us"] > 10 * ours[0]
+
+
+def test_runs_are_chosen_and_never_pooled(tmp_path, capsys):
+    (both := tmp_path / "both.log").write_text(make_log(gbps=100) + make_log(gbps=20))
+    (second := tmp_path / "second.log").write_text(make_log(gbps=20))
+    assert tr.predict(log=both, log_run=2) == tr.predict(log=second)
+    for flags in ([], ["--log-run", "3"]):
+        assert main(["predict", "--log", str(both), *flags]) == 1
+        assert "choose with --log-run" in (message := capsys.readouterr().err) and "2: from line 27" in message
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(8, 1), (8, 2), (32, 4)])
+def test_a_log_without_devices_needs_the_node_size(ranks, nodes, tmp_path):
+    (bare := tmp_path / "bare.log").write_text(table(ranks))
+    (whole := tmp_path / "whole.log").write_text(make_log(ranks, nodes, gpu="unnamed GPU"))
+    with pytest.raises(ValueError, match=r"does not say how many nodes.*--ranks-per-machine"):
+        tr.predict("h200_sxm", log=bare)
+    assert tr.predict("h200_sxm", log=bare, ranks_per_machine=ranks // nodes) == tr.predict("h200_sxm", log=whole)
+
+
+@pytest.mark.parametrize(("ranks", "message"), [(1, "one GPU"), (32, "nodes of at most 16")])
+def test_a_node_that_the_model_cannot_describe(ranks, message, tmp_path):
+    (tmp_path / "a.log").write_text(make_log(ranks))
+    with pytest.raises(ValueError, match=message):
+        tr.predict(log=tmp_path / "a.log")
+
+
+def test_the_model_is_near_flashinfers_published_times():
+    for pairs in against_flashinfer():
+        errors = [abs(modelled / measured - 1) for modelled, measured in pairs]
+        assert np.median(errors) < 0.11 and max(errors) < 0.18 and "up to 18%" in KNOWN_ERROR
+
+
+def test_small_chunks_are_not_free():
+    assert gain("h100_sxm", config=tr.CommConfig(chunk_bytes=8192))[0] < gain("h100_sxm")[0] / 2
+
+
+def gain(system, size="1G", **options):
+    baseline, ours = tr.predict(system, codec="int8", min_bytes=size, max_bytes=size, **options)
+    return baseline["time_us"] / ours["time_us"], ours["note"].removeprefix("bound by ")
+
+
+def test_each_resource_can_be_the_limit():
+    assert gain("h100_sxm", ranks=2) == (pytest.approx(16 / 8.25, rel=0.05), "links")
+    assert gain("h100_sxm", ranks=4096, network_gbps=0.1) == (pytest.approx(16 / 8.25, rel=0.05), "network")
+    assert gain("h100_sxm", config=tr.CommConfig(num_sm=1))[1] == "SMs" and gain("h100_sxm", "1K")[1] == "latency"
+    assert gain("h100_sxm", ranks=16)[1] == "host"
+    flat = gain("rtx_pro_6000_server", config=tr.CommConfig(algorithm="two_shot"))
+    assert flat[1] == "the link between islands" and gain("rtx_pro_6000_server")[0] > 2 * flat[0]
+    assert gain("h100_sxm", "64M", config=tr.CommConfig(chunk_bytes=1 << 20))[0] < gain("h100_sxm", "64M")[0]
+
+
+def test_the_command_marks_everything_as_modelled(tmp_path, capsys):
+    assert main(["predict", "a100_sxm", "--ranks", "8,1024", "--out", str(tmp_path / "p.csv")]) == 0
+    assert capsys.readouterr().out.count("Modelled") == 3
+    assert {row["source"] for row in tr.read_results(tmp_path / "p.csv")} == {"modelled"}
+    assert tr.plot(tmp_path / "p.csv").get_supxlabel().startswith("Modelled for 8 x A100")
+    assert main(["predict", "--out", str(tmp_path / "p.csv")]) == 1
+    assert capsys.readouterr().err.endswith("p.csv exists: choose another name, or remove it\n")
+    for flags, message in [("h100", "h100_sxm"), ("--ranks 12", "ranks=12"), ("--network-gbps 0", "network_gbps")]:
+        assert main(["predict", *flags.split()]) == 1 and message in capsys.readouterr().err

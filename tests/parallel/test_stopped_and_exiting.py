@@ -1,0 +1,104 @@
+"""No wait escapes the deadline or Ctrl-C: not for a stopped store, and not at the interpreter's exit."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import in_processes, outcome_of
+
+import thinreduce as tr
+
+
+def with_store_in_rank_0(rank):
+    """Replaces the helper's group, whose store is a file, by one whose store rank 0 hosts."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = [probe.getsockname()[1]]
+    dist.broadcast_object_list(port)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port[0]}", rank=rank, world_size=2)
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("fate", "when", "ending"),
+    [
+        (signal.SIGKILL, "connecting", "CommTimeoutError"),
+        (signal.SIGKILL, "calling", "CommTimeoutError"),
+        (signal.SIGSTOP, "connecting", "KeyboardInterrupt"),
+        pytest.param(signal.SIGSTOP, "connecting", "CommTimeoutError", marks=pytest.mark.integration),
+        pytest.param(signal.SIGSTOP, "calling", "CommTimeoutError", marks=pytest.mark.integration),
+        pytest.param(signal.SIGSTOP, "calling", "KeyboardInterrupt", marks=pytest.mark.integration),
+        pytest.param(signal.SIGSTOP, "closing", "CommTimeoutError", marks=pytest.mark.integration),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_the_rank_that_hosts_the_store_dies_or_stops(fate, when, ending):
+    def rank(index):
+        with_store_in_rank_0(index)
+        config = tr.CommConfig("int8", transport="process_group", timeout_s=1000 if "Keyboard" in ending else 2)
+        x, comm = torch.ones(64).bfloat16(), None if when == "connecting" else tr.Communicator(config=config)
+        if comm:
+            comm.all_reduce(x)
+        dist.barrier()
+        if index == 0:
+            time.sleep(0.1)  # Lets its part of the barrier leave.
+            os.kill(os.getpid(), fate)
+        time.sleep(0.5)
+        if "Keyboard" in ending:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        steps = {"connecting": lambda: tr.Communicator(config=config), "calling": lambda: comm.all_reduce(x)}
+        try:
+            error = outcome_of(steps.get(when, lambda: comm.close()))
+        except KeyboardInterrupt:
+            return "KeyboardInterrupt"
+        assert "store" in str(error)
+        return type(error).__name__
+
+    assert in_processes(rank, 2, timeout_s=60, killed=[0])[1] == ending
+
+
+def exit_status(code):
+    return subprocess.run([sys.executable, "-c", f"import torch, thinreduce as tr\n{code}"], timeout=100).returncode
+
+
+@pytest.mark.integration
+def test_a_rank_that_is_left_working_in_pytorch_does_not_crash_the_exit():
+    code = """
+def rank(comm):
+    while comm.rank:
+        torch.ones(300, 300) @ torch.ones(300, 300)
+    raise KeyError
+try:
+    tr.run_ranks(rank, 3)
+except KeyError:
+    pass
+"""
+    assert exit_status(code) == 0
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("transport", ["symmetric_memory", "process_group"])
+def test_the_exit_does_not_wait_for_the_timeout_of_an_async_call(transport, tmp_path):
+    code = f"""
+import os, signal, sys, torch.distributed as dist
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+parent_is_gone, held_by_parent = os.pipe()
+rank = int(os.fork() > 0)
+dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
+comm = tr.Communicator(config=tr.CommConfig("int8", transport="{transport}", timeout_s=1000))
+comm.all_reduce(x := torch.ones(64).bfloat16())
+if rank == 0:
+    os.close(held_by_parent)
+    os.read(parent_is_gone, 1)
+    os._exit(0)
+comm.all_reduce(x, async_op=True)
+sys.exit(7)
+"""
+    assert exit_status(code) == 7

@@ -1,0 +1,144 @@
+import itertools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import thinreduce as tr
+from thinreduce.kernels.fused.rmsnorm import rows_per_program
+from thinreduce.kernels.launch.collectives import ALL_GATHER, ALL_REDUCE
+from thinreduce.kernels.launch.plan import plan_call, workspace_for
+from thinreduce.kernels.launch.resources import Resources
+from thinreduce.parallel.transport import topology
+from thinreduce.parallel.transport.topology import (
+    RankLocation,
+    equal_runs,
+    obstacle_to_sharing,
+    ranks_on_one_gpu,
+    resources_of,
+)
+
+
+def gpu(process, uuid, reachable="abcd"):
+    return RankLocation("host", process, "cuda", 132, uuid, list(reachable))
+
+
+def test_gpus_that_cannot_share_memory_are_found_before_the_rendezvous():
+    assert obstacle_to_sharing([gpu(1, "a"), gpu(2, "b")]) is None
+    assert "no peer access" in obstacle_to_sharing([gpu(1, "a"), gpu(2, "b", reachable="b")])
+    assert "same GPU" in ranks_on_one_gpu([gpu(1, "a"), gpu(2, "a")])
+    assert "at most 16" in obstacle_to_sharing([gpu(1, "a")] * 17)
+
+
+def test_ranks_that_share_a_gpu_share_its_sms():
+    assert resources_of([gpu(1, "a"), gpu(2, "b")]).max_sm == 132
+    assert resources_of([gpu(1, "a")] * 4).max_sm == 33
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+@pytest.mark.parametrize("world_size", [2, 3, 16])
+@pytest.mark.parametrize(
+    "fields", [{}, {"chunk_bytes": 100_000}, {"num_sm": 100}, {"chunk_bytes": 1 << 22, "num_sm": 9}]
+)
+def test_plans_fit_the_workspace_and_resolve_to_themselves(device_type, world_size, fields):
+    for codec in tr.CODECS:
+        config = tr.CommConfig(codec=codec, **fields)
+        size = workspace_for(config, Resources(device_type, world_size, 8, 132))
+        resources = Resources(device_type, world_size, 8, 132, size)
+        for numel in (0, 1, 100_000, 2**33):
+            plan = plan_call(config, numel, torch.bfloat16, resources)
+            assert plan.workspace_bytes <= size
+            assert plan_call(config, numel, torch.bfloat16, resources, ALL_GATHER).workspace_bytes <= size
+            assert plan_call(plan.config, numel, torch.bfloat16, resources).config == plan.config
+
+
+def test_the_workspace_does_not_grow_with_the_message():
+    resources = Resources("cpu", 2, 1, 256)
+    small, large = (plan_call(tr.CommConfig(), size << 19, torch.bfloat16, resources) for size in (1, 640))
+    assert small.workspace_bytes == large.workspace_bytes
+    assert large.wire_bytes == 640 * small.wire_bytes == 640 * (1 << 19) * 132 // 128
+
+
+def test_islands_are_equal_runs_of_ranks():
+    assert [equal_runs(labels) for labels in ("aabb", "aaabbb", "aaab", "abab", "aaaa")] == [2, 3, None, None, None]
+
+
+def test_hierarchical_takes_the_numa_nodes_and_auto_does_not():
+    resources = Resources("cuda", 8, 64, 132, numa_size=4)
+    chosen = [
+        plan_call(tr.CommConfig(algorithm=name), 1 << 24, torch.half, resources).config
+        for name in ("hierarchical", "auto")
+    ]
+    assert [(config.algorithm, config.ranks_per_numa) for config in chosen] == [("hierarchical", 4), ("two_shot", None)]
+
+
+def test_size_switches_between_algorithms_with_the_same_bits_only():
+    def chosen(numel, **fields):
+        return plan_call(tr.CommConfig(**fields), numel, torch.half, Resources("cuda", 8, 64, 132)).config.algorithm
+
+    sizes = {
+        0: "low_latency",
+        62 * 1024: "low_latency",
+        62 * 1024 + 1: "one_shot",
+        74_999: "one_shot",
+        75_000: "two_shot",
+    }
+    assert {numel: chosen(numel) for numel in sizes} == sizes
+    assert {chosen(numel, ranks_per_numa=4) for numel in (0, 74_999, 1 << 24)} == {"hierarchical"}
+
+
+def h100s(**fields):
+    resources = replace(
+        resources_of([RankLocation("node", rank, "cuda", 132, str(rank)) for rank in range(8)]), **fields
+    )
+    return replace(resources, workspace_bytes=workspace_for(tr.CommConfig(), resources))
+
+
+@pytest.mark.parametrize("codec", ["fp8_e4m3", "int8_hadamard"])
+def test_messages_are_spread_over_the_sms(codec):
+    sizes = 16 << 10, 256 << 10, 2 << 20, 64 << 20
+    plans = [plan_call(tr.CommConfig(codec), size // 2, torch.bfloat16, h100s()) for size in sizes]
+    assert [plan.config.num_sm for plan in plans] == [8, 16, 128, 128]
+
+
+@pytest.mark.parametrize("rows", [1, 32, 128])
+def test_the_fused_rmsnorm_gives_each_row_a_program(rows):
+    plan = plan_call(tr.CommConfig(), rows * 4096, torch.bfloat16, h100s(), row_length=4096)
+    assert plan.config.num_sm == rows and rows_per_program(rows, 4096, 128, rows) == 1
+
+
+def test_gpus_without_nvlink_get_the_plan_for_pcie(monkeypatch):
+    def resources(matrix, gpus):
+        monkeypatch.setattr(topology, "_detect_dma_connectivity", lambda *_: SimpleNamespace(matrix=matrix))
+        distant = [list(map(str, topology._without_nvlink(gpu))) for gpu in gpus]
+        return resources_of(
+            [RankLocation("", 0, "cuda", 132, str(g), (), 0, d) for g, d in zip(gpus, distant, strict=True)]
+        )
+
+    assert topology._without_nvlink(0) == []  # Without NVML, nothing is known.
+    bridged_pairs = [[0, 4, 0, 0], [4, 0, 0, 0], [0, 0, 0, 4], [0, 0, 4, 0]]
+    assert [resources(bridged_pairs, gpus).over_pcie for gpus in ([0, 1], [1, 2], range(4))] == [False, True, True]
+
+    def plan(size, **fields):
+        return plan_call(tr.CommConfig(**fields), size // 2, torch.bfloat16, h100s(over_pcie=True, numa_size=4))
+
+    paths = [(plan(size).config.algorithm, plan(size).config.num_sm) for size in (16 << 10, 32 << 10, 64 << 20)]
+    assert paths == [("low_latency", 8), ("two_shot_pcie", 2), ("two_shot_pcie", 8)]
+    assert plan(64 << 20).config.chunk_bytes == 2 << 20
+    assert "ranks_per_numa=4 would send 1/4" in str(plan(64 << 20).report())
+    assert "sockets" not in str(plan(64 << 20, ranks_per_numa=4).report())
+
+
+@pytest.mark.parametrize("over_pcie", [False, True])
+def test_an_explained_config_leads_to_the_same_launch(over_pcie):
+    resources, lengths = h100s(over_pcie=over_pcie), [int(1.17**power) for power in range(120)]
+    for numel, collective in itertools.product(lengths, (ALL_REDUCE, ALL_GATHER)):
+        plan = plan_call(tr.CommConfig(), numel, torch.bfloat16, resources, collective)
+        again = plan_call(plan.config, numel, torch.bfloat16, resources, collective)
+        assert (again.config, again.wire, again.piece_tiles) == (plan.config, plan.wire, plan.piece_tiles), numel
+
+
+def test_many_programs_need_no_more_workspace_over_pcie():
+    config, unlimited = tr.CommConfig(num_sm=64), replace(h100s(), workspace_bytes=None)
+    assert workspace_for(config, replace(unlimited, over_pcie=True)) == workspace_for(config, unlimited)

@@ -1,0 +1,12 @@
+format_version: 1
+name: L40S
+gpus: 8
+architecture: 89
+sms: 142
+clock_ghz: 2.5
+memory_gbps: 730
+link: pcie
+link_gbps: 22
+latency_us: 3
+island_size: 4
+between_islands_gbps: 15

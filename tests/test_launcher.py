@@ -1,0 +1,128 @@
+"""Programs that know nothing of thinreduce, run through `python -m thinreduce.run`."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from helpers import torchrun
+
+import thinreduce as tr
+
+EXAMPLES = Path(tr.__file__).parent / "examples" / "launcher"
+pytestmark = pytest.mark.integration
+
+
+def launch(script, *arguments, flags=()):
+    source = (EXAMPLES / script).read_text()
+    assert "thinreduce" not in source.replace(ast.get_docstring(ast.parse(source), clean=False), "")
+    return torchrun(2, "-m", "thinreduce.run", *flags, str(EXAMPLES / script), *map(str, arguments)).stdout
+
+
+def quantized_calls(output):
+    """By collective, dtype and codec."""
+    return {tuple(kind): int(calls) for *kind, calls in re.findall(r"(?m)^0,1 +(\w+) +(\w+) +(\w+) +(\d+)", output)}
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"(?<!_)loss\W+([\d.]+)", output)]
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    """A small Llama that has learned to count, so that it is sure of each next token."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model, tokens = LlamaForCausalLM(LlamaConfig(vocab_size=128, **sizes)), torch.arange(128).view(4, 32)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
+    for step in range(12):
+        model(shifted := (tokens + step) % 128, labels=shifted).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+def test_ddp():
+    output, exact = launch("train_ddp.py", 4), torchrun(2, str(EXAMPLES / "train_ddp.py"), "4").stdout
+    (first, last), (exact_first, exact_last) = (re.search(r"loss (\S+) to (\S+),", o).groups() for o in (output, exact))
+    assert first == exact_first
+    assert float(first) - float(last) == pytest.approx(float(exact_first) - float(exact_last), rel=0.01)
+    assert quantized_calls(output)["all_reduce", "float32", "int8_hadamard"] >= 4
+    assert output.count("calls quantized") == 1
+
+
+def test_fsdp_saves_and_resumes_exactly(tmp_path):
+    flags = ["--codec", "int8", "--min-bytes", "64K"]
+    output = launch("train_fsdp.py", tmp_path / "straight", 4, flags=flags)
+    assert quantized_calls(output) == {("reduce_scatter", "float32", "int8"): 4 * 4}
+    halves = [launch("train_fsdp.py", tmp_path / "resumed", 2, flags=flags) for _ in range(2)]
+    assert losses("".join(halves)) == losses(output) and len(losses(output)) == 4
+    gathered = torch.load(tmp_path / "straight" / "model.pt")
+    shards = {"model": {name: torch.empty_like(weight) for name, weight in gathered.items()}}
+    dcp.load(shards, checkpoint_id=tmp_path / "resumed" / "sharded", no_dist=True)
+    assert gathered and all(torch.equal(shards["model"][name], weight) for name, weight in gathered.items())
+
+
+def test_trainer(model_folder, tmp_path):
+    output = launch("train_with_trainer.py", model_folder, tmp_path)
+    assert quantized_calls(output)["all_reduce", "float32", "int8_hadamard"] >= 8
+    assert losses(output)[-1] < losses(output)[0]
+
+
+def test_accelerate():
+    output = launch("train_with_accelerate.py")
+    assert quantized_calls(output)["all_reduce", "float32", "int8_hadamard"] >= 8
+    assert losses(output)[-1] < losses(output)[0]
+
+
+def test_tensor_parallel_generation(model_folder):
+    output = launch("generate_tp.py", model_folder)
+    # The prompts' sums after the embedding, attention and the MLP reach the floor. A decoding step's do not.
+    assert quantized_calls(output) == {("all_reduce", "float32", "int8_hadamard"): 3}
+    assert f"tokens {[list(range(row + 32, row + 36)) for row in range(32)]}" in output
+
+
+def test_the_manuals_example(tmp_path):
+    page = Path(__file__).parents[1] / "docs" / "backend.md"
+    (example,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    (tmp_path / "example.py").write_text(example)
+    assert quantized_calls(torchrun(2, str(tmp_path / "example.py")).stdout)["all_to_all", "float32", "int6"] == 1
+
+
+def test_the_program_sees_what_python_would_give_it(tmp_path):
+    (tmp_path / "neighbour.py").write_text("STATUS = 3")
+    (tmp_path / "script.py").write_text(
+        "import atexit, pickle, sys, neighbour\nclass Own: pass\natexit.register(lambda: print(pickle.dumps(Own)))\n"
+        "print(__name__, sys.argv[1:])\nsys.exit(neighbour.STATUS)"
+    )
+    arguments = ["--codec", "its own", "--", "-m", "--help"]
+    for program, folder in (([str(tmp_path / "script.py")], None), (["-m", "script"], tmp_path)):
+        command = [sys.executable, "-m", "thinreduce.run", "--codec", "int4", *program, *arguments]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=100)
+        assert done.returncode == 3 and "Own" in done.stdout, done.stderr
+        assert done.stdout.startswith(f"__main__ {arguments}\n") and "nothing was quantized" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name the script"),
+        (["missing.py"], "missing.py is not a file"),
+        (["--codec", "int9", __file__], "codec must be one of"),
+        (["--min-bytes", "big", __file__], "not a whole number of bytes"),
+    ],
+)
+def test_bad_flags(arguments, message, monkeypatch, capsys):
+    from thinreduce import run
+
+    monkeypatch.setattr(sys, "argv", ["run.py", *arguments])
+    with pytest.raises(SystemExit):
+        run._main()
+    assert message in capsys.readouterr().err

@@ -1,0 +1,201 @@
+"""The instructions of a PTX kernel, with their source lines and the paths between them."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from .ir import SourceLine
+
+_INSTRUCTION = re.compile(r"(?:@\s*(?P<guard>!?\s*[$%\w.]+)\s+)?(?P<opcode>[a-z][\w.:]*)\s*(?P<operands>.*)", re.DOTALL)
+_BRACE_OR_LABEL = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[$%\w]+)\s*:(?!:))")
+_DECLARATION = re.compile(r"\.reg\s*(?:\.v(?P<length>\d)\s*)?\.(?P<type>\w+)\s+(?P<names>.*)", re.DOTALL)
+# These do nothing where they stand, and an instruction that uses a name of theirs is not understood.
+_DIRECTIVE = re.compile(r"\.(pragma|local|shared|param|const|global|callprototype|calltargets|branchtargets)\b")
+_STRING_OR_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|(?P<block>/\*.*?\*/)', re.DOTALL)
+_LOCATION = re.compile(r"\.loc\s+(\d+ \d+ \d+)(?:.*inlined_at (\d+ \d+ \d+))?")
+_OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,]+")
+_NOWHERE = SourceLine("", 0)
+
+
+class Register(NamedTuple):
+    name: str  # Unique in its function, although inline assembly may declare the same name many times.
+    type: str
+
+
+class Scope(dict[str, Register | list[str] | int | None]):
+    """What the names in a pair of braces stand for: a register, a vector's element names, or a label's position."""
+
+    def __init__(self, outer: "Scope | None" = None) -> None:
+        self.outer = outer
+
+    def __missing__(self, name: str) -> Register | list[str] | int | None:
+        return None if self.outer is None else self.outer[name]
+
+
+@dataclass(eq=False)
+class Instruction:
+    opcode: str
+    stack: tuple[SourceLine, ...]  # Innermost first.
+    listed_at: SourceLine  # Newer LLVMs count on through the lines of inline assembly, and the SASS repeats that.
+    guard: str | None
+    operand_text: str
+    scope: Scope = field(repr=False)
+    successors: list["Instruction"] = field(default_factory=list, repr=False)
+
+    @property
+    def location(self) -> SourceLine:
+        return self.stack[0]
+
+    @property
+    def operands(self) -> list[str]:
+        return _OPERAND.findall("".join(self.operand_text.split()))
+
+    @property
+    def target(self) -> int | None:
+        """The position that a branch goes to."""
+        found = self.scope[self.operand_text] if self.parts[0] == "bra" else None
+        return found if isinstance(found, int) else None
+
+    @property
+    def parts(self) -> list[str]:
+        return self.opcode.split(".")
+
+    @property
+    def is_barrier(self) -> bool:
+        return self.parts[0] in ("bar", "barrier") and "sync" in self.parts and "warp" not in self.parts
+
+    @property
+    def is_global(self) -> bool:
+        return self.parts[0] in ("ld", "st", "atom", "red", "cp") and "global" in self.parts
+
+    @property
+    def is_update(self) -> bool:
+        return self.is_global and self.parts[0] in ("atom", "red")
+
+    @property
+    def is_plain(self) -> bool:
+        ordered = {"acquire", "release", "relaxed", "volatile"}.intersection(self.parts)
+        return self.is_global and not self.is_update and not ordered
+
+    def has_order(self, order: str) -> bool:
+        return self.is_global and (order in self.parts or "acq_rel" in self.parts)
+
+    @property
+    def width(self) -> int:
+        """Bytes per thread. Asynchronous copies, whose size is an operand, are given as 16 if they bypass L1."""
+        if self.parts[0] == "cp":
+            return 16 if "cg" in self.parts else 4
+        vector, bits = re.search(r"\.v(\d)\.", self.opcode), re.search(r"(\d+)(x2)?$", self.opcode)
+        assert bits
+        return int(vector[1] if vector else 1) * int(bits[1]) * (2 if bits[2] else 1) // 8
+
+
+class Ptx(NamedTuple):
+    instructions: list[Instruction]
+    entry: int  # Where the kernel starts, after any functions that were not inlined.
+    parameters: dict[str, str]  # Their types, in order.
+
+
+def parse_ptx(text: str) -> Ptx:
+    text = _STRING_OR_COMMENT.sub(lambda found: " " if found["block"] else found[0], text)
+    files = dict(re.findall(r'\.file\s+(\d+) "([^"]*)"', text))
+    reader = _Reader(files)
+    functions, kernel = re.split(r"^(?:\.visible )?\.entry ", text.split("\t.section")[0], flags=re.MULTILINE)
+    reader.read(functions)
+    entry, (header, brace, body) = len(reader.instructions), kernel.partition("{")
+    reader.read(brace + body)
+    instructions = reader.instructions
+    for position, each in enumerate(instructions):
+        falls_through = each.guard or each.parts[0] not in ("bra", "ret", "exit")
+        targets = [position + 1 if falls_through else None, each.target]
+        each.successors = [instructions[at] for at in targets if at is not None and at < len(instructions)]
+    parameters = re.findall(r"\.param (?:\.align \d+ )?\.(\w+) [^,)]*?([\w\[\]]+)\s*[,)]", header)
+    return Ptx(instructions, entry, {name: kind for kind, name in parameters})
+
+
+class _Reader:
+    def __init__(self, files: dict[str, str]) -> None:
+        self.instructions: list[Instruction] = []
+        self._files = files
+        self._paths = {Path(path).name: path for path in files.values()}
+        self._stacks: dict[str, tuple[SourceLine, ...]] = {}
+        self._stack: tuple[SourceLine, ...] = (_NOWHERE,)
+        self._listed_at = _NOWHERE
+        self._scope = Scope()
+        self._assembly_start: int | None = None  # The position of the open piece of inline assembly.
+
+    def read(self, text: str) -> None:
+        unfinished = ""
+        for line in text.splitlines():
+            code, _, comment = (part.strip() for part in line.partition("//"))
+            if comment in ("begin inline asm", "end inline asm"):
+                self._assembly_start = len(self.instructions) if comment.startswith("begin") else None
+            if location := _LOCATION.match(code):
+                self._locate(location[1], location[2], comment)
+            elif self._scope.outer is not None or code.startswith("{"):  # Outside a function are only declarations.
+                # Inline assembly puts several statements on one line, or one on several.
+                *statements, unfinished = f"{unfinished} {code}".split(";")
+                for statement in statements:
+                    self._statement(self._after_braces_and_labels(statement))
+                unfinished = self._after_braces_and_labels(unfinished)
+
+    def _locate(self, place: str, inlined_at: str | None, comment: str) -> None:
+        file, line, column = place.split()
+        self._listed_at = SourceLine(self._files[file], int(line), int(column))
+        # Older LLVMs give the callers only in the comment, and without their folders.
+        callers = [
+            SourceLine(self._paths.get(name, name), int(number))
+            for name, number in re.findall(r"@\[ (.+?):(\d+)", comment)
+        ]
+        self._stacks[place] = (self._listed_at, *self._stacks.get(inlined_at or "", callers))
+        if self._assembly_start in (None, len(self.instructions)):
+            self._stack = self._stacks[place]
+
+    def _after_braces_and_labels(self, text: str) -> str:
+        while found := _BRACE_OR_LABEL.match(text):
+            if found["label"]:
+                self._scope[found["label"]] = len(self.instructions)
+            elif found["brace"] == "{":
+                self._scope = Scope(self._scope)
+            elif self._scope.outer is not None:
+                self._scope = self._scope.outer
+            text = text[found.end() :]
+        return text.strip()
+
+    def _statement(self, text: str) -> None:
+        if found := _INSTRUCTION.match(text):
+            opcode, guard, operands = found.group("opcode", "guard", "operands")
+            guard = guard and "".join(guard.split())
+            self.instructions.append(Instruction(opcode, self._stack, self._listed_at, guard, operands, self._scope))
+        elif found := _DECLARATION.match(text):
+            for stem, count in re.findall(r"([$%\w]+)\s*(?:<(\d+)>)?", found["names"]):
+                for name in [f"{stem}{index}" for index in range(int(count))] if count else [stem]:
+                    self._declare(name, found["type"], int(found["length"] or 0))
+        elif text and not _DIRECTIVE.match(text):
+            # It stays as an instruction that nobody knows, so that executing it is an error.
+            self.instructions.append(Instruction(text, self._stack, self._listed_at, None, "", self._scope))
+
+    def _declare(self, name: str, kind: str, length: int) -> None:
+        elements = [f"{name}.{axis}" for axis in "xyzw"[:length]]
+        self._scope[name] = elements or Register(f"{name}#{id(self._scope)}", kind)
+        for element in elements:
+            self._declare(element, kind, 0)
+
+
+def reached_without_barrier(
+    start: Instruction,
+    wanted: Callable[[Instruction], bool],
+    neighbours: Callable[[Instruction], list[Instruction]] = lambda each: each.successors,
+) -> Iterator[Instruction]:
+    """The wanted instructions that some path from `start` reaches before it meets a block barrier."""
+    seen, frontier = set(), list(neighbours(start))
+    while frontier:
+        instruction = frontier.pop()
+        if instruction in seen or instruction.is_barrier:
+            continue
+        seen.add(instruction)
+        if wanted(instruction):
+            yield instruction
+        frontier += neighbours(instruction)
