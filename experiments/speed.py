@@ -1,14 +1,16 @@
-"""The headline benchmark: speed vs. Gloo and MPICH, Python's share of a call, scaling, and the first call.
+"""The headline benchmark: speed vs. other libraries, Python's share of a call, scaling, and the first call.
 
     python experiments/speed.py [--out FILE.csv]
 
-MPICH runs too if it is installed: pip install ".[mpi]"
+Gloo and a plain copy always run. So do DeepSpeed and MPICH if they are installed: pip install ".[deepspeed,mpi]"
 """
 
 import argparse
 import ctypes
+import functools
 import importlib.util
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -26,7 +28,12 @@ from thinreduce.__main__ import run_command
 from thinreduce.configs.formats.results import ResultsFile, Row
 from thinreduce.configs.units import format_bytes
 from thinreduce.experiments.harness.processes import on_processes
+from thinreduce.experiments.harness.runner import Experiment, is_first_rank, run_experiment
 from thinreduce.experiments.harness.timer import Timed, time_round_robin
+from thinreduce.experiments.sweeps.bandwidth import Job, measure
+from thinreduce.experiments.sweeps.baselines import Baseline
+from thinreduce.experiments.sweeps.batches import make_batches
+from thinreduce.experiments.sweeps.deepspeed_baseline import build_deepspeed, deepspeed_baseline
 from thinreduce.parallel.communicator import gather_values
 from thinreduce.toolchain.host import executable
 
@@ -35,26 +42,41 @@ _CODECS = ("int8", "fp8_e4m3", "int8_hadamard", "none")
 _SIZES = (16 << 10, 1 << 20, 16 << 20)
 
 
-def against_peers(out: str | None) -> None:
+def more_baselines(comm: tr.Communicator, x: torch.Tensor, deepspeed: Path | str) -> dict[str, Baseline | str]:
+    """No all-reduce can beat a copy, since each rank must at least read its input and write its output."""
+    out = torch.empty_like(x)
+    return {"deepspeed": deepspeed_baseline(comm, x, deepspeed), "copy": Baseline(Timed(lambda: out.copy_(x)), None)}
+
+
+def against_peers(out: str | None, deepspeed: Path | str) -> None:
     """Joins the ranks that there are, or else starts two."""
-    rows: list[Row] = []
-    for size in _SIZES:
-        sizes = {"min_bytes": size, "max_bytes": size, "out": out, "append": bool(out and rows)}
-        rows += tr.sweep(device="cpu", ranks=2, codec=_CODECS, iterations=60, progress=False, **sizes)  # type: ignore[arg-type]
-    if dist.is_initialized() and dist.get_rank():
-        return
-    print(f"2 processes, bf16, measured on {rows[0]['hardware']}\n{rows[0]['versions']}")
-    for peer in sorted((row for row in rows if not row["codec"]), key=lambda row: row["implementation"]):
+    batches = make_batches("size", "cpu", {torch.bfloat16: list(_SIZES)}, {"codec": _CODECS}, ["all_reduce"])
+    more = functools.partial(more_baselines, deepspeed=deepspeed)
+    job = Job("size", batches, "sum", 60, 3, graph=False, inputs=None, input_name="gaussian", more_baselines=more)
+    experiment = Experiment("size", functools.partial(measure, job=job), len(batches))
+    rows = run_experiment(experiment, 2, torch.device("cpu"), out, progress=False)
+    if is_first_rank():
+        print(*describe(rows), sep="\n")
+
+
+def describe(rows: list[Row]) -> Iterator[str]:
+    yield f"2 processes, bf16, measured on {rows[0]['hardware']}\n{rows[0]['versions']}"
+    yield "Each peer's time, and our speed over the peer's:"
+    skipped = {row["implementation"]: row["note"] for row in rows if row["status"] != "ok"}
+    peers = [row for row in rows if not row["codec"] and row["status"] == "ok"]
+    for peer in sorted(peers, key=lambda row: row["implementation"]):
         ours = [row for row in rows if row["size_bytes"] == peer["size_bytes"] and row["codec"]]
         ratios = "   ".join(f"{row['codec']} {peer['time_us'] / row['time_us']:5.2f}x" for row in ours)
-        print(f"{format_bytes(peer['size_bytes']):>8}: {peer['implementation']:<6}{peer['time_us']:8.1f} us   {ratios}")
+        yield f"{format_bytes(peer['size_bytes']):>8}: {peer['implementation']:<10}{peer['time_us']:8.1f} us   {ratios}"
+    yield from (f"{name} is skipped, because {reason}" for name, reason in skipped.items())
 
 
-def as_mpi_rank(store: str, out: str | None) -> None:
+def as_mpi_rank(folder: Path, out: str | None) -> None:
     from mpi4py import MPI
 
-    dist.init_process_group("gloo", f"file://{store}", rank=MPI.COMM_WORLD.rank, world_size=MPI.COMM_WORLD.size)
-    against_peers(out)
+    world = MPI.COMM_WORLD
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=world.rank, world_size=world.size)
+    against_peers(out, pickle.loads((folder / "deepspeed").read_bytes()))
     dist.destroy_process_group()
 
 
@@ -99,20 +121,22 @@ def first_call(comm: tr.Communicator) -> Iterator[str]:
 
 def run(out: str | None, mpi_store: str | None) -> None:
     if mpi_store:
-        as_mpi_rank(mpi_store, out)
+        as_mpi_rank(Path(mpi_store), out)
         return
     if out:
         ResultsFile(out)  # It raises if the file exists or cannot be written.
+    deepspeed = build_deepspeed()
     mpiexec = shutil.which("mpiexec.gforker", path=f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}")
     if mpiexec and importlib.util.find_spec("mpi4py"):
         threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, __file__, "--mpi-store", f"{folder}/store", *(["--out", out] if out else [])]
+            Path(folder, "deepspeed").write_bytes(pickle.dumps(deepspeed))
+            command = [sys.executable, __file__, "--mpi-store", folder, *(["--out", out] if out else [])]
             environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": threads, **os.environ}
             if subprocess.run([mpiexec, "-n", "2", *command], env=environment).returncode:
                 raise RuntimeError("the comparison failed under MPICH")
     else:
-        against_peers(out)
+        against_peers(out, deepspeed)
     print("", *on_processes(python_time, 2, "cpu"), "", *on_processes(scaling, 2, "cpu"), "", sep="\n")
     for ranks in (2, 8):
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):

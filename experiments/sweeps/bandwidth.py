@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +32,7 @@ from ..harness.runner import Experiment, choose_device, count_ranks, record_rows
 from ..harness.timer import Timed, time_round_robin
 from ..harness.workload import Workload, needs_whole_tensors
 from ..model.systems import System, load_system
-from .baselines import library_baselines
+from .baselines import Baseline, library_baselines
 from .batches import Batch, make_batches
 from .collectives import make_case
 from .modelled import model_batches
@@ -50,6 +50,7 @@ class Job:
     graph: bool
     inputs: list[torch.Tensor] | None  # Flat, one per rank. None: Gaussian values.
     input_name: str
+    more_baselines: Callable[[Communicator, torch.Tensor], dict[str, Baseline | str]] | None = None
 
     @property
     def is_portable(self) -> bool:
@@ -223,7 +224,6 @@ def _measure_batch(comm: Communicator, job: Job, batch: Batch, blank: Row) -> li
     for (row, _), timing in zip(runnable, timings, strict=True):
         algbw, busbw = bandwidths(row["size_bytes"], timing.median_us, comm.world_size, batch.collective)
         row.update(timing.cells(), algbw_gbps=rounded(algbw), busbw_gbps=rounded(busbw), iterations=job.iterations)
-        row["relative_error"] = rounded(row["relative_error"])
     return [point.row for point in points]
 
 
@@ -243,14 +243,18 @@ def _prepare_ours(
         return point.skip(str(error))
     if job.graph and case.plan.config.transport == "process_group":
         return point.skip("a CUDA graph cannot capture the process_group transport")
-    point.row.update(config_cells(case.plan.config), wire_bytes=case.plan.wire_bytes, relative_error=case.verify())
+    point.row.update(config_cells(case.plan.config), wire_bytes=case.plan.wire_bytes)
+    point.row["relative_error"] = rounded(case.verify())
     point.row["check"] = "exact" if case.is_exact else "tolerance"
     point.timed = Timed(case.run)
     return point
 
 
 def _prepare_baselines(comm: Communicator, job: Job, workload: Workload, blank: Row) -> Iterator[_Point]:
-    for name, baseline in library_baselines(comm, workload.x, job.op, blank["collective"]).items():
+    baselines = library_baselines(comm, workload.x, job.op, blank["collective"])
+    if job.more_baselines:
+        baselines |= job.more_baselines(comm, workload.x)
+    for name, baseline in baselines.items():
         point = _Point({**blank, "implementation": name})
         if isinstance(baseline, str):
             yield point.skip(baseline)
@@ -260,6 +264,8 @@ def _prepare_baselines(comm: Communicator, job: Job, workload: Workload, blank: 
             continue
         baseline.timed.reset()
         baseline.timed.run()
-        point.row["relative_error"] = workload.verify_baseline(name, baseline.result, job.op, blank["collective"])
-        point.row["check"], point.timed = "tolerance", baseline.timed
+        if baseline.result is not None:
+            error = workload.verify_baseline(name, baseline.result, job.op, blank["collective"])
+            point.row.update(relative_error=rounded(error), check="tolerance")
+        point.timed = baseline.timed
         yield point

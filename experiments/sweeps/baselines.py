@@ -24,7 +24,7 @@ _SYMMETRIC_OPS = {
 @dataclass(frozen=True)
 class Baseline:
     timed: Timed
-    result: torch.Tensor
+    result: torch.Tensor | None  # None for a limit, such as a copy, which reduces nothing.
 
 
 def library_baselines(comm: Communicator, x: torch.Tensor, op: str, collective: str) -> dict[str, Baseline | str]:
