@@ -51,7 +51,7 @@ class _WatchingEmitter(Emitter):
         super().__init__(module)
         self.sites: list[Site] = []
 
-    def access(self, op: Op, access: Access, result: Tile | None) -> None:
+    def access(self, op: Op, access: Access, array: Tile | None) -> Tile | None:
         out, address = self.out, self.tiles[access.address]
         site = Site(op.stack, address.type.size, byte_width(access.element), access.reads, access.writes)
         site = replace(site, acquires=access.acquires, releases=access.releases, order=access.order, scope=access.scope)
@@ -71,7 +71,7 @@ class _WatchingEmitter(Emitter):
                     out.line(f"{stored.at(index)} = {to_bits(copied.at(index), access.value.type.element)};")
                 values = f"&{stored.storage}"
             self._call_hook(site, f"&{addresses.storage}", values)
-        super().access(op, access, result)
+        return super().access(op, access, array)
 
     def barrier(self, op: Op) -> None:
         self._call_hook(Site(op.stack, kind="barrier"))

@@ -28,7 +28,7 @@ from ..errors import ToolchainError, naming_the_cache
 _HERE = Path(__file__).parent
 # With this folder, they are all the code between a kernel and its library. The audit and the checker are not.
 _FRONT_END = ("accesses", "descriptors", "errors", "frontend", "intrinsics", "ir", "specialization")
-_HEADERS = ("prelude.h", "vectors.h", "libdevice.h")
+_HEADERS = ("prelude.h", "vectors.h", "vector_casts.h", "libdevice.h")
 _FLAGS = [
     *("-march=native", "-shared", "-fPIC", "-pthread", "-pipe", "-D_GNU_SOURCE", "-w", "-fno-strict-aliasing"),
     # Every operation rounds on its own, as on the GPU. Nothing reads errno or the floating-point flags.
@@ -57,6 +57,11 @@ def find_compiler() -> list[str]:
 
 def compiler_version() -> str:
     return _run_compiler(["--version"]).splitlines()[0]
+
+
+def lane_count() -> int:
+    """The 32-bit lanes of a vector."""
+    return int(_macros()["LANES"])
 
 
 def cpu_info(*fields: str) -> str:
@@ -165,11 +170,18 @@ def _lock_unless_stale(descriptor: int) -> bool:
         time.sleep(_POLL_S)
 
 
-@functools.cache
 def _optimization_flags() -> list[str]:
-    """Asks the preprocessor, since clang may be installed under any name."""
-    is_clang = "#define __clang__ " in _run_compiler(["-dM", "-E", "-x", "c", os.devnull])
-    return _OPTIMIZE if is_clang else _OPTIMIZE + _GCC_OPTIMIZE
+    is_clang = "__clang__" in _macros()  # It may be installed under any name.
+    # For Intel's processors, both compilers would keep their own loops to half the width of ours.
+    width = ["-mprefer-vector-width=512"] if lane_count() == 16 else []
+    return _OPTIMIZE + width + ([] if is_clang else _GCC_OPTIMIZE)
+
+
+@functools.cache
+def _macros() -> dict[str, str]:
+    """What vectors.h makes of this compiler and this processor."""
+    lines = _run_compiler([*_FLAGS, "-dM", "-E", str(_HERE / "vectors.h")]).splitlines()
+    return {name: value for name, _, value in (line.removeprefix("#define ").partition(" ") for line in lines)}
 
 
 def _run_compiler(arguments: Sequence[str], **variables: str) -> str:

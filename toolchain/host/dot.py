@@ -8,7 +8,7 @@ from .scalars import byte_width, c_type, is_narrow_float, narrowed, signed, wide
 from .writer import Tile, Writer
 
 # A block of the result stays in registers: 4 rows of 2 vectors leave half of AVX2's for the operands.
-_BLOCK_ROWS, _BLOCK_VECTORS, _VECTOR_BYTES = 4, 2, 32
+_BLOCK_ROWS, _BLOCK_VECTORS = 4, 2
 
 
 def emit_dot(out: Writer, op: Op, operands: list[Tile]) -> list[Tile]:
@@ -16,7 +16,7 @@ def emit_dot(out: Writer, op: Op, operands: list[Tile]) -> list[Tile]:
     element = "f32" if is_narrow_float(result.element) else result.element
     a, b, total = (out.copy(_as(out, tile, element)) for tile in operands)
     *batches, rows, columns = result.shape
-    lanes = min(columns, _VECTOR_BYTES // byte_width(element))
+    lanes = min(columns, 4 * out.lane_count // byte_width(element))
     block_rows, vectors = min(rows, _BLOCK_ROWS), min(columns // lanes, _BLOCK_VECTORS)
     vector = out.name("vector")
     out.line(f"typedef {c_type(element)} {vector} __attribute__((vector_size({lanes * byte_width(element)})));")

@@ -7,13 +7,15 @@ from ..accesses import BARRIERS, Access, access_of
 from ..errors import UnsupportedOpError, format_stack
 from ..intrinsics import CLOCK_ASM, PIN_ASM
 from ..ir import Block, Module, Op, Value
+from .borrowing import BorrowingWriter
 from .dot import emit_dot
 from .formulas import FORMULAS
-from .fusion import is_short_reduction, name_flips, values_to_store
+from .fusion import is_short_reduction, values_to_store
+from .idioms import simplify_idioms
 from .memory import emit_access, strides_of
 from .reductions import emit_reduce, emit_scan, short_reduce
 from .scalars import c_type, from_bits, is_supported, signed, widened
-from .vectors import VectorWriter, add_vector_form, has_vector_form
+from .vectors import add_vector_form, has_vector_form
 from .writer import Tile
 
 # Launches never overlap here, so a kernel has no earlier one to wait for. Before Triton 3.9, those ops are assembly.
@@ -25,8 +27,8 @@ class Emitter:
     """The race checker overrides the public methods to watch a kernel run."""
 
     def __init__(self, module: Module) -> None:
-        name_flips(module)
-        self.out = VectorWriter()
+        simplify_idioms(module)
+        self.out = BorrowingWriter()
         self.tiles: dict[Value, Tile] = {}
         self.assertions: list[str] = []
         self._module = module
@@ -55,13 +57,15 @@ class Emitter:
             self._require_types(entry, [value])
             arguments.append(self.out.scalar(value.type, from_bits(f"arguments[{position}]", value.type.element)))
         self._inline(entry, arguments, [])
-        return "\n".join(["i32 kernel(program *self, const u64 *arguments) {", *self.out.lines, "  return 0;", "}\n"])
+        lines = [*self.out.variables, *filter(None, self.out.lines), "  return 0;"]
+        return "\n".join(["i32 kernel(program *self, const u64 *arguments) {", *lines, "}\n"])
 
-    def access(self, op: Op, access: Access, result: Tile | None) -> None:
-        emit_access(self.out, access, self.tiles, result)
+    def access(self, op: Op, access: Access, array: Tile | None) -> Tile | None:
+        return emit_access(self.out, access, self.tiles, array)
 
     def barrier(self, op: Op) -> None:
         """A program is one thread here, so there is nothing to wait for."""
+        self.out.before_change()
 
     def clock(self) -> str:
         return "clock_ns()"
@@ -95,8 +99,8 @@ class Emitter:
         self._require_types(op, op.results)
         operands = [self.tiles[value] for value in op.operands]
         if access := access_of(op):
-            results: Sequence[Tile] = [self._storage(value) for value in op.results]
-            self.access(op, access, results[0] if results else None)
+            read = self.access(op, access, self._storage(op.result) if op.results else None)
+            results: Sequence[Tile] = [read] if read else []
         elif op.name in FORMULAS or is_short_reduction(op):
             results = list(map(self.settle, op.results, self._formulas(op, operands)))
         elif op.name in self._handlers:
@@ -173,9 +177,17 @@ class Emitter:
         return results
 
     def _inline(self, function: Op, arguments: Sequence[Tile], returned: Sequence[Value]) -> list[Tile]:
-        """Emits a function in place. An early return gives it several blocks, which become labels."""
-        out, blocks = self.out, function.regions[0]
-        results = [out.declare(value.type) for value in returned]
+        """Emits a function in place."""
+        results = [self.out.declare(value.type) for value in returned]
+        with self.out.block():
+            self._blocks(function.regions[0], arguments, results)
+        return results
+
+    def _blocks(self, blocks: Sequence[Block], arguments: Sequence[Tile], results: Sequence[Tile]) -> None:
+        """An early return gives a function several blocks, which become labels."""
+        out = self.out
+        if len(blocks) > 1:
+            out.allow_jumps()
         labels = {block.label: out.name("block") for block in blocks}
         inputs = {block.label: [out.declare(value.type) for value in block.arguments] for block in blocks[1:]}
         end = out.name("end")
@@ -200,7 +212,6 @@ class Emitter:
             else:
                 raise UnsupportedOpError(last)
         out.label(end)
-        return results
 
     def _map(self, op: Op, operands: list[Tile]) -> list[Tile]:
         if op.integer("pack") != 1:

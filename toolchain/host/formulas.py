@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..errors import UnsupportedOpError
 from ..ir import Op, Type
 from .elementwise import ELEMENTWISE
-from .lanes import LANES, axis_bits
+from .lanes import axis_bits
 from .scalars import byte_width, literal, signed
 from .writer import Index, Tile, Writer, flat_index, stored_tile
 
@@ -86,7 +86,7 @@ def _reshape(out: Writer, op: Op, operands: Sequence[Tile]) -> list[Tile]:
     source, type_ = operands[0], op.result.type
     if len(source.type.shape) == 1 and source.storage is None:
         return [_view(out, type_, source, lambda index: [flat_index(index, type_.shape)])]
-    if source.lanes and type_.size >= LANES:
+    if source.lanes and type_.size >= out.lane_count:
 
         def source_index(index: Index) -> list[str]:
             position = flat_index(index, type_.shape)

@@ -1,4 +1,4 @@
-"""Which eight elements of a tile a vector holds.
+"""Which elements of a tile a vector holds.
 
 Every size is a power of two, so a view only rearranges the bits of an element's row-major position. That makes
 reshapes, transposes and butterflies a matter of bookkeeping, and leaves the CPU at most a shuffle to do.
@@ -8,9 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-LANES = 8
-LANE_BITS = 3
-BLOCK = 64  # The elements that one trip of a loop handles, in eight vectors that share what they compute.
+BLOCK = 64  # The elements that one trip of a loop handles, in vectors that share what they compute.
 
 
 def log2(size: int) -> int:
@@ -25,10 +23,10 @@ class Lanes(NamedTuple):
     fixed: tuple[int, ...]
 
     @classmethod
-    def of_block(cls, counter: str, size: int, start: int) -> "Lanes":
-        """Consecutive elements, from `start` on in the block that `counter` numbers."""
+    def of_block(cls, counter: str, size: int, start: int, count: int) -> "Lanes":
+        """`count` consecutive elements, from `start` on in the block that `counter` numbers."""
         inside = log2(min(size, BLOCK))
-        return cls(counter, (*[None] * inside, *range(log2(size) - inside)), tuple(range(start, start + LANES)))
+        return cls(counter, (*[None] * inside, *range(log2(size) - inside)), tuple(range(start, start + count)))
 
     @property
     def is_uniform(self) -> bool:
@@ -36,10 +34,14 @@ class Lanes(NamedTuple):
 
     def window(self) -> "Lanes | None":
         """The aligned run of elements that holds all of these, if there is one."""
-        start = self.fixed[0] // LANES * LANES
-        is_within = all(start <= each < start + LANES for each in self.fixed)
-        is_still = len(self.sources) >= LANE_BITS and set(self.sources[:LANE_BITS]) == {None}
-        return self._replace(fixed=tuple(range(start, start + LANES))) if is_within and is_still else None
+        count = len(self.fixed)
+        start = self.fixed[0] // count * count
+        is_within = start <= min(self.fixed) and max(self.fixed) < start + count
+        is_still = self.sources[: log2(count)] == (None,) * log2(count)
+        return self._replace(fixed=tuple(range(start, start + count))) if is_within and is_still else None
+
+    def all_at(self, position: int) -> "Lanes":
+        return self._replace(fixed=(position,) * len(self.fixed))
 
     def through(self, bits: Sequence[int | None], flip: int = 0) -> "Lanes":
         """In another tile, whose position has `bits[k]` of this one's as its bit k, and is then xor-ed with `flip`."""

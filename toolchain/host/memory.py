@@ -5,29 +5,45 @@ from dataclasses import replace
 
 from ..accesses import Access
 from ..ir import Op, Value
-from .lanes import BLOCK, LANES, Lanes
+from .borrowing import BorrowingWriter
+from .lanes import BLOCK, Lanes
 from .scalars import bit_width, byte_width, c_type, from_bits, narrowed, signed, to_bits, widened
-from .vectors import VectorWriter, is_worth_lanes
-from .writer import Index, Tile, Writer, flat_index
+from .vectors import VectorWriter
+from .writer import Index, Stream, Tile, Writer, flat_index
 
 _ORDERS = {"relaxed": "RELAXED", "acquire": "ACQUIRE", "release": "RELEASE", "acq_rel": "ACQ_REL"}
 _SMALLEST_STREAM = 512
 _SIGNED_LESS = 2
 
 
-def emit_access(out: VectorWriter, access: Access, tiles: Mapping[Value, Tile], result: Tile | None) -> None:
-    """Performs the access for every element, and leaves what was read in `result`."""
-    if (
-        tiles[access.address].type.shape
-        and not access.is_atomic
-        and (all_true := _is_all_true(out, access.mask, tiles))
-    ):
-        with out.block(f"if ({all_true})"):
-            emit_access(out, replace(access, mask=None), tiles, result)
+def emit_access(out: BorrowingWriter, access: Access, tiles: Mapping[Value, Tile], array: Tile | None) -> Tile | None:
+    """Performs the access for every element. It returns what was read, which is in `array` unless it is borrowed."""
+    address, result = tiles[access.address], array
+    size = address.type.size * byte_width(access.element)
+    is_plain = bool(address.type.shape) and not access.is_atomic
+    is_one_run = is_plain and _contiguous_run(address) == address.type.size
+    if (access.writes or access.is_atomic) and out.has_loans:
+        out.before_change((_first(out, address), size) if is_one_run else None)
+    all_true = _is_all_true(out, access.mask, tiles) if is_plain else None
+    if access.mask and not all_true:
+        _emit_loops(out, access, tiles, array, may_be_all_true=True)
+        return array
+    if array and is_one_run and size >= _SMALLEST_STREAM and out.can_borrow:
+        result = out.borrow(array.type, array)
+    with out.block(f"if ({all_true})" if all_true else ""):
+        if result and result is not array:
+            _streams_to_prefetch(out, replace(access, mask=None), address)
+            out.line(f"{result.storage} = (void *)({_first(out, address)});")
+        else:
+            _emit_loops(out, replace(access, mask=None), tiles, array, may_be_all_true=True)
+    if all_true:
         with out.block("else"):
-            _emit_loops(out, access, tiles, result, may_be_all_true=False)
-    else:
-        _emit_loops(out, access, tiles, result, may_be_all_true=True)
+            _emit_loops(out, access, tiles, array, may_be_all_true=False)
+    return result
+
+
+def _first(out: Writer, address: Tile) -> str:
+    return out.element(address, ("0",) * len(address.type.shape))
 
 
 def _is_all_true(out: VectorWriter, mask: Value | None, tiles: Mapping[Value, Tile]) -> str | None:
@@ -56,10 +72,8 @@ def _emit_loops(
     address = tiles[access.address]
     shape = address.type.shape
     streams = _streams_to_prefetch(out, access, address)
-    is_plain_store = (
-        access.kind == "store" and not access.is_atomic and access.value and _contiguous_run(address) >= LANES
-    )
-    if is_plain_store and access.value and is_worth_lanes(tiles[access.value]):
+    is_plain_store = access.kind == "store" and not access.is_atomic and _contiguous_run(address) >= out.lane_count
+    if is_plain_store and access.value and out.is_worth_lanes(tiles[access.value]):
         if access.mask is None:
             _store_vectors(out, address, tiles[access.value], streams)
             return
@@ -72,9 +86,8 @@ def _emit_loops(
 
     def loop(mask: Value | None) -> None:
         with out.loops(shape[:-1]) as row:
-            for start, size in [] if mask else streams:
-                share = size * shape[-1] // address.type.size
-                out.line(f"prefetch({start} + ({flat_index(row, shape[:-1])}) * {share}, {share});")
+            for stream in [] if mask else streams:
+                out.line(stream.prefetch(flat_index(row, shape[:-1]), address.type.size // shape[-1]))
             with out.loops(shape[-1:], independent=not access.is_atomic) as column:
                 one_element((*row, *column), mask)
 
@@ -104,24 +117,23 @@ def _emit_loops(
         loop(access.mask)
 
 
-def _store_vectors(out: VectorWriter, address: Tile, values: Tile, streams: list[tuple[str, int]]) -> None:
+def _store_vectors(out: VectorWriter, address: Tile, values: Tile, streams: list[Stream]) -> None:
     size, run, width = address.type.size, min(BLOCK, _contiguous_run(address)), byte_width(values.type.element)
 
     def address_of(lanes: Lanes) -> str:
-        start = lanes._replace(fixed=(lanes.fixed[0] // run * run,) * LANES)
+        start = lanes.all_at(lanes.fixed[0] // run * run)
         return f"{out.element(address, start.indices(address.type.shape))} + {lanes.fixed[0] % run * width}"
 
     with out.blocks(size) as block:
-        for start, length in streams:
-            share = length * min(size, BLOCK) // size
-            out.line(f"prefetch({start} + {block[0].counter} * {share}, {share});")
+        for stream in streams:
+            out.line(stream.prefetch(block[0].counter, max(1, size // BLOCK)))
         out.store(values, block, address_of, run)
 
 
-def _streams_to_prefetch(out: Writer, access: Access, address: Tile) -> list[tuple[str, int]]:
+def _streams_to_prefetch(out: Writer, access: Access, address: Tile) -> list[Stream]:
     """Bets that a kernel will go on to the memory that follows each large tile.
 
-    A load only copies, which leaves nothing to hide a cache miss behind. A store's loop does the arithmetic, so it
+    A load copies at most, which leaves nothing to hide a cache miss behind. A store's loop does the arithmetic, so it
     fetches ahead, a little in each row, for itself and for the loads before it.
     """
     shape, size = address.type.shape, address.type.size * byte_width(access.element)
@@ -129,8 +141,8 @@ def _streams_to_prefetch(out: Writer, access: Access, address: Tile) -> list[tup
         return []
     start = out.function_variable("ptr")
     with out.block():
-        out.line(f"{start} = {out.element(address, ('0',) * len(shape))} + {size};")
-    out.streams.append((start, size))
+        out.line(f"{start} = {_first(out, address)} + {size};")
+    out.streams.append(Stream(start, size, access.writes))
     if not access.writes:
         return []
     streams, out.streams = out.streams, []

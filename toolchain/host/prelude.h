@@ -114,9 +114,19 @@ INLINE float round_to_odd(long double x) {
   return f32_from_bits((f32_bits(nearest) - (fabsl(nearest) > fabsl(x))) | 1);
 }
 
-INLINE void prefetch(const char *start, i64 bytes) {
+INLINE void prefetch(const char *start, i64 bytes, int for_writing) {
   _Pragma("GCC unroll 8")
-  for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch(start + offset);
+  for (i64 offset = 0; offset < bytes; offset += 64)
+    for_writing ? __builtin_prefetch(start + offset, 1) : __builtin_prefetch(start + offset);
+}
+
+INLINE int overlap(const void *a, u64 a_bytes, const void *b, u64 b_bytes) {
+  return (u64)b - (u64)a < a_bytes || (u64)a - (u64)b < b_bytes;
+}
+
+/* Moves a borrowed tile into its own array. */
+static __attribute__((noinline, unused)) void *own(void *array, const void *tile, u64 bytes) {
+  return array == tile ? array : memcpy(array, tile, bytes);
 }
 
 INLINE u64 clock_ns(void) {

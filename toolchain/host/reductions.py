@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..ir import Op, Type
-from .lanes import BLOCK, LANES
+from .lanes import BLOCK, log2
 from .scalars import bit_width, byte_width
 from .vectors import VectorWriter, has_lanes, vector_combiner
 from .writer import Index, Tile, Writer
@@ -13,15 +13,12 @@ from .writer import Index, Tile, Writer
 # Emits the op's combining function for C operands, and returns C for its results.
 Combine = Callable[[Sequence[str]], list[str]]
 _PARTIAL_SUMS = 16
-# Each round takes two vectors apart into two others, which are combined. These orders cost one instruction each.
-_HALVES = [("0, 2, 8, 10, 4, 6, 12, 14", "1, 3, 9, 11, 5, 7, 13, 15")] * 2
-_HALVES += [("0, 1, 2, 3, 8, 9, 10, 11", "4, 5, 6, 7, 12, 13, 14, 15")]
 
 
 def emit_reduce(out: VectorWriter, op: Op, operands: Sequence[Tile], combine: Combine) -> list[Tile]:
     axis, shape = op.integer("axis"), operands[0].type.shape
     results = [out.declare(result.type) for result in op.results]
-    is_of_rows = axis == len(shape) - 1 and min(shape[axis], results[0].type.size) >= LANES
+    is_of_rows = axis == len(shape) - 1 and shape[axis] >= out.lane_count and results[0].type.size > 1
     if is_of_rows and _identity(op) is not None and has_lanes(operands[0]) and (on_vectors := vector_combiner(out, op)):
         _reduce_rows(out, operands[0], results[0], on_vectors)
         return results
@@ -59,25 +56,38 @@ def emit_reduce(out: VectorWriter, op: Op, operands: Sequence[Tile], combine: Co
 
 
 def _reduce_rows(out: VectorWriter, source: Tile, result: Tile, combine: Callable[[str, str], str]) -> None:
-    """In any order: each row down to one vector, and then eight rows at once, by transposing as they are combined."""
-    length = source.type.shape[-1]
-    together, blocks = min(length, BLOCK) // LANES, max(1, length // BLOCK)
-    partial = out.declare(Type("i32", (result.type.size, LANES))).storage
+    """In any order: each row down to one vector, and then a row per lane at once, by transposing while combining."""
+    length, count, width = source.type.shape[-1], result.type.size, out.lane_count
+    together, blocks = min(length, BLOCK) // width, max(1, length // BLOCK)
+    partial = out.declare(Type("i32", (count, width))).storage
     with out.blocks(source.type.size) as block:
         for at in range(0, len(block), together):
             total = functools.reduce(combine, [out.vector(source, lanes) for lanes in block[at : at + together]])
-            row = f"{partial} + {block[at].indices((result.type.size, length))[0]} * {LANES}"
+            row = f"{partial} + {block[at].indices((count, length))[0]} * {width}"
             if blocks > 1:
                 merged = combine(f"load_u32({row})", total)
                 total = f"{block[0].counter} % {blocks} ? {merged} : {total}"
-            out.line(f"store_8_u32({row}, {total});")
-    with out.loops((result.type.size // LANES,), unrolled=False) as (step,):
-        rows = [f"load_u32({partial} + ({step} * {LANES} + {row}) * {LANES})" for row in range(LANES)]
-        for halves in _HALVES:
-            pairs = zip(rows[::2], rows[1::2], strict=True)
-            rows = [combine(*(f"SHUFFLE({a}, {b}, {half})" for half in halves)) for a, b in pairs]
+            out.line(f"store_1_u32({row}, {total});")
+    # Too few rows for a vector are repeated.
+    totals = result if count >= width else out.declare(replace(result.type, shape=(width,)))
+    with out.loops((totals.type.size // width,), unrolled=False) as (step,):
+        rows = [f"load_u32({partial} + ({step} * {width} + {row % count}) * {width})" for row in range(width)]
+        for level in range(log2(width)):
+            pairs, orders = zip(rows[::2], rows[1::2], strict=True), [_half(width, level, odd) for odd in (0, 1)]
+            rows = [combine(*(f"SHUFFLE({a}, {b}, {order})" for order in orders)) for a, b in pairs]
         total = f"{rows[0]} & 1" if result.type.element == "i1" else rows[0]
-        out.line(f"store_8_u{8 * byte_width(result.type.element)}({result.storage} + {step} * {LANES}, {total});")
+        out.line(f"store_1_u{8 * byte_width(result.type.element)}({totals.storage} + {step} * {width}, {total});")
+    if totals is not result:
+        out.line(f"memcpy({result.storage}, {totals.storage}, sizeof {result.storage});")
+
+
+def _half(width: int, level: int, odd: int) -> str:
+    """Takes the even or odd parts of two vectors in one instruction: first lanes within each 128 bits, then those."""
+    if level < 2:
+        order = [side + start + odd + at for start in range(0, width, 4) for side in (0, width) for at in (0, 2)]
+    else:
+        order = [start + at for start in range(4 * odd, 2 * width, 8) for at in range(4)]
+    return ", ".join(map(str, order))
 
 
 def short_reduce(out: Writer, op: Op, source: Tile, combine: Combine) -> Tile:

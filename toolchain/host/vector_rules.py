@@ -59,7 +59,7 @@ def _float(template: str) -> Rule:
 
 
 def _as_floats(operand: Operand, number: int, element: str) -> str:
-    code = operand(number, "any")
+    code = operand(number, "sign" if element == "f8E4M3FN" else "any")
     return f"lanes_from_{element}({code})" if is_narrow_float(element) else f"(floats){code}"
 
 

@@ -1,4 +1,4 @@
-"""Writes loops over eight lanes at a time, for the tiles whose whole formula has a vector form.
+"""Writes loops over one vector of the processor at a time, for the tiles whose whole formula has a vector form.
 
 The C compiler would vectorize most of these too, but it packs and unpacks at every change of width, and gives up on
 short axes. Here every element keeps one 32-bit lane from its load to its store, as in a GPU's thread.
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from ..ir import Op
 from .fusion import VIEWS
-from .lanes import BLOCK, LANES, Lanes, axis_bits, log2, source_bits
+from .lanes import BLOCK, Lanes, axis_bits, log2, source_bits
 from .scalars import byte_width, literal, to_bits
 from .vector_rules import extended, fits_a_lane, vector_rule
 from .writer import Tile, VectorFormula, Writer
@@ -22,14 +22,13 @@ def has_lanes(tile: Tile) -> bool:
     return fits_a_lane(tile.type.element) and bool(tile.lanes or tile.storage or not tile.type.shape)
 
 
-def is_worth_lanes(tile: Tile) -> bool:
-    """An array's plain copy is left to the compiler."""
-    return bool(tile.lanes) and tile.type.size >= LANES
-
-
 class VectorWriter(Writer):
+    def is_worth_lanes(self, tile: Tile) -> bool:
+        """An array's plain copy is left to the compiler."""
+        return bool(tile.lanes) and tile.type.size >= self.lane_count
+
     def assign(self, target: Tile, source: Tile) -> None:
-        if not is_worth_lanes(source):
+        if not self.is_worth_lanes(source):
             super().assign(target, source)
             return
         with self.blocks(source.type.size) as block:
@@ -42,22 +41,23 @@ class VectorWriter(Writer):
     def blocks(self, size: int) -> Iterator[list[Lanes]]:
         """A loop over a tile's blocks. Yields the vectors of one."""
         with self.loops((max(1, size // BLOCK),), unrolled=False) as (counter,):
-            yield [Lanes.of_block(counter, size, start) for start in range(0, min(size, BLOCK), LANES)]
+            starts = range(0, min(size, BLOCK), self.lane_count)
+            yield [Lanes.of_block(counter, size, start, self.lane_count) for start in starts]
 
     def store(self, tile: Tile, block: Sequence[Lanes], address: Callable[[Lanes], str], run: int = BLOCK) -> None:
         """Memory is contiguous for `run` elements. The block is computed first, so it may read what it replaces."""
         element, width = tile.type.element, byte_width(tile.type.element)
         values = [self.vector(tile, lanes, "zero" if element == "i1" else "any") for lanes in block]
-        together = 4 // width if 4 // width <= min(len(block), run // LANES) else 1
+        together = 4 // width if 4 // width <= min(len(block), run // self.lane_count) else 1
         for at in range(0, len(block), together):
             parts = ", ".join(values[at : at + together])
-            self.line(f"store_{LANES * together}_u{8 * width}({address(block[at])}, {parts});")
+            self.line(f"store_{together}_u{8 * width}({address(block[at])}, {parts});")
 
     def vector(self, tile: Tile, lanes: Lanes, extension: str = "any") -> str:
         """A variable with these elements of the tile."""
         element, window = tile.type.element, lanes.window() if tile.type.shape else None
         if window and window != lanes and not lanes.is_uniform and not tile.is_view and (tile.lanes or tile.storage):
-            order = ", ".join(str(each % LANES) for each in lanes.fixed)
+            order = ", ".join(str(each % self.lane_count) for each in lanes.fixed)
             whole = self.vector(tile, window, extension)
             return self._kept(f"SHUFFLE({whole}, {whole}, {order})")
         if tile.lanes and tile.is_view:
@@ -69,9 +69,11 @@ class VectorWriter(Writer):
             code = f"load_{kind}({tile.storage} + {lanes.position()})"
             return self._kept(extended(f"-{code}", element, extension) if element == "i1" else code)
         # One element at a time, which as a rule is the same one.
-        indices = [lanes.indices(tile.type.shape, lane) for lane in range(LANES)]
+        is_same = lanes.is_uniform or not tile.type.shape
+        indices = [lanes.indices(tile.type.shape, lane) for lane in range(1 if is_same else self.lane_count)]
         words = [f"{'-' * (element == 'i1')}(u32){to_bits(self.element(tile, index), element)}" for index in indices]
-        return self._kept(extended(f"(lanes){{{', '.join(words)}}}", element, extension))
+        code = f"splat({words[0]})" if is_same else f"(lanes){{{', '.join(words)}}}"
+        return self._kept(extended(code, element, extension))
 
     def _computed_once(self, tile: Tile, lanes: Lanes, extension: str) -> str:
         formula, known = tile.lanes, self._computed[-1]
@@ -116,7 +118,7 @@ def _view(out: VectorWriter, op: Op, operands: Sequence[Tile], number: int) -> V
     elif op.name == "flip":
         flip = 1 << axis_bits(own)[op.integer("axis")].start
     # A value per row needs no vector form of its own, since all lanes share it.
-    is_per_row = op.name == "tt.broadcast" and own[-1] == 1 and shape[-1] >= LANES
+    is_per_row = op.name == "tt.broadcast" and own[-1] == 1 and shape[-1] >= out.lane_count
     if not (has_lanes(source) or is_per_row):
         return None
     return lambda lanes, extension: out.vector(source, lanes.through(bits, flip), extension)
@@ -125,10 +127,9 @@ def _view(out: VectorWriter, op: Op, operands: Sequence[Tile], number: int) -> V
 def _computation(out: VectorWriter, op: Op, operands: Sequence[Tile]) -> VectorFormula | None:
     if op.name == "arith.constant":
         constant = Tile(op.result.type, _literal_of(op))
-        return lambda lanes, _: out.vector(constant, lanes._replace(fixed=(0,) * LANES))
+        return lambda lanes, _: out.vector(constant, lanes.all_at(0))
     if op.name == "tt.make_range":
-        start = op.integer("start")
-        return lambda lanes, _: f"(lanes){{{', '.join(f'{lanes.position(at)} + {start}' for at in range(LANES))}}}"
+        return lambda lanes, _: _positions(lanes, op.integer("start"))
     if not all(map(has_lanes, operands)):
         return None
     if op.name == "tt.reduce":
@@ -136,6 +137,10 @@ def _computation(out: VectorWriter, op: Op, operands: Sequence[Tile]) -> VectorF
     if rule := vector_rule(op):
         return lambda lanes, _: rule(op, lambda at, extension: out.vector(operands[at], lanes, extension))
     return None
+
+
+def _positions(lanes: Lanes, start: int) -> str:
+    return f"(splat({lanes.all_at(0).position()}) ^ (lanes){{{', '.join(map(str, lanes.fixed))}}}) + (u32){start}"
 
 
 def _literal_of(op: Op) -> Callable[[object], str]:

@@ -5,14 +5,28 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..ir import Type
+from .build import lane_count
 from .lanes import Lanes
 from .scalars import byte_width, c_type
 
 Index = tuple[str, ...]
 VectorFormula = Callable[[Lanes, str], str]  # The string says how to extend narrow elements.
 SHORT_AXIS = 4  # Too short to vectorize along. It is unrolled, so that the axes around it can be.
+
+
+class Stream(NamedTuple):
+    """Memory that a kernel is likely to go on to."""
+
+    start: str
+    size: int
+    is_written: bool
+
+    def prefetch(self, part: str, parts: int) -> str:
+        share = self.size // parts
+        return f"prefetch({self.start} + ({part}) * {share}, {share}, {int(self.is_written)});"
 
 
 @dataclass(eq=False)
@@ -26,7 +40,7 @@ class Tile:
     unwrapped: Callable[[Index], str] | None = None
     reads: frozenset[str] = frozenset()  # Storage that `at` reads.
     reads_elsewhere: frozenset[str] = frozenset()  # The part of it read at another index than the one asked for.
-    lanes: VectorFormula | None = None  # The same formula for eight elements, if there is one.
+    lanes: VectorFormula | None = None  # The same formula for a vector of elements, if there is one.
     is_view: bool = False  # Whether `lanes` only picks another tile's elements.
     is_reshaped: bool = False  # Whether `at` must take a position apart, so that scalar loops want a copy first.
     strides: tuple[int | None, ...] | None = None  # How an offset or address grows along each axis, where known.
@@ -51,8 +65,10 @@ def stored_tile(type_: Type, storage: str) -> Tile:
 class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.lane_count = lane_count()
+        self.variables: list[str] = []  # Declarations for the whole function.
         self.frame_bytes = 0
-        self.streams: list[tuple[str, int]] = []  # Start and size of memory that is still to be prefetched.
+        self.streams: list[Stream] = []  # Still to be prefetched.
         self._numbers = itertools.count()
         self._computed: list[dict[tuple[object, object], str]] = [{}]
 
@@ -102,7 +118,7 @@ class Writer:
 
     def function_variable(self, type_name: str) -> str:
         name = self.name("s")
-        self.lines.insert(0, f"  {type_name} {name} = 0;")
+        self.variables.append(f"  {type_name} {name} = 0;")
         return name
 
     def scalar(self, type_: Type, code: str) -> Tile:
