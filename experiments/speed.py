@@ -83,8 +83,9 @@ def as_mpi_rank(folder: Path, out: str | None) -> None:
 def python_time(comm: tr.Communicator) -> Iterator[str]:
     """A whole call, except that the C function which runs the kernel returns at once."""
     x = torch.randn(8192).bfloat16()
-    out, returns_zero = torch.empty_like(x), ctypes.CDLL(None).sched_get_priority_min
-    with mock.patch.object(executable.load_runtime(), "tr_start", lambda *words: returns_zero(os.SCHED_OTHER, *words)):
+    out = torch.empty_like(x)
+    # The first argument points at a null handle, so strlen returns 0, which means that the launch is done.
+    with mock.patch.object(executable.load_runtime(), "tr_start", ctypes.CDLL(None).strlen):
         calls = [
             Timed(lambda: comm.all_reduce(x, out=out, config=_INT8)),
             Timed(lambda: comm.all_reduce(x, config=_INT8)),

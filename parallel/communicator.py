@@ -132,7 +132,8 @@ class Communicator:
         left alone until `wait()` on that. `channel_scales`, from `thinreduce.channel_scales`, are for the last
         dimension, and must be the same on all ranks.
         """
-        return self._collective(ALL_REDUCE, x, op, out, config, async_op, feedback, (), channel_scales)
+        arguments = ALL_REDUCE, x, op, out, config, feedback, (), channel_scales
+        return self._call(ALL_REDUCE.name, self._dispatcher.collective, arguments, async_op, out)
 
     def reduce_scatter(
         self,
@@ -144,13 +145,14 @@ class Communicator:
         channel_scales: torch.Tensor | None = None,
     ) -> Any:
         """This rank's part, along dim 0, of the sum or average. It is quantized once, where an all-reduce is twice."""
-        return self._collective(REDUCE_SCATTER, x, op, out, config, async_op, None, (), channel_scales)
+        arguments = REDUCE_SCATTER, x, op, out, config, None, (), channel_scales
+        return self._call(REDUCE_SCATTER.name, self._dispatcher.collective, arguments, async_op, out)
 
     def all_gather(
         self, x: torch.Tensor, out: torch.Tensor | None = None, config: CommConfig | None = None, async_op: bool = False
     ) -> Any:
         """Every rank's `x`, joined along dim 0. This rank's own part is quantized too, so all ranks agree."""
-        return self._collective(ALL_GATHER, x, "sum", out, config, async_op)
+        return self._call(ALL_GATHER.name, self._dispatcher.collective, (ALL_GATHER, x, "sum", out, config), async_op, out)
 
     def all_to_all(
         self,
@@ -329,21 +331,6 @@ class Communicator:
         self._name: str = vars(self).get("_name") or f"communicator {next(_numbers)}"
         _by_name[self._name] = self
 
-    def _collective(
-        self,
-        collective: Collective,
-        x: torch.Tensor,
-        op: str,
-        out: torch.Tensor | None,
-        config: CommConfig | None,
-        async_op: bool,
-        feedback: ErrorFeedback | None = None,
-        targets: tuple[int, ...] = (),
-        channel_scales: torch.Tensor | None = None,
-    ) -> Any:
-        arguments = collective, x, op, out, config, feedback, targets, channel_scales
-        return self._call(collective.name, self._dispatcher.collective, arguments, async_op, out)
-
     def _call(
         self,
         name: str,
@@ -356,7 +343,8 @@ class Communicator:
         is_refused = False
         try:
             with self._lock:
-                self.raise_if_failed()
+                if self._is_closed or self._transport.failed:
+                    self.raise_if_failed()
                 is_bound = False
                 try:
                     if self._refuses_capture and torch.cuda.is_current_stream_capturing():
@@ -458,7 +446,7 @@ def permute(
     comm: Communicator, x: torch.Tensor, out: torch.Tensor, targets: tuple[int, ...], config: CommConfig
 ) -> Work:
     """Starts sending `x` from each rank r into `out` on rank `targets[r]`."""
-    return comm._collective(PERMUTE, x, "sum", out, config, True, None, targets)
+    return comm._call(PERMUTE.name, comm._dispatcher.collective, (PERMUTE, x, "sum", out, config, None, targets), True, out)
 
 
 def matmul(

@@ -46,7 +46,9 @@ from .tuning import Tuning
 
 # A call that is ready to run: its action, its result, and the tensors that it touches.
 BoundCall = tuple[Callable[[], None], Any, tuple[torch.Tensor, ...]]
+_Allocator = Callable[[torch.Tensor], torch.Tensor]  # Makes the output for an input.
 _Binder = TypeVar("_Binder", bound=Callable[..., Any])
+_Bound = TypeVar("_Bound")
 _MOST_CACHED = 8192  # With channel scales, each layer of a model has entries of its own.
 _UNEVEN_BYTES = 16 << 20  # The ranks of an all-to-all differ in size, so all settle `codec="auto"` for this one.
 
@@ -65,11 +67,7 @@ def _cached(binder: _Binder) -> _Binder:
             bound = self._cache.get(key)
         except (RuntimeError, TypeError):
             return binder(self, *arguments)  # It names the argument that cannot be described.
-        if bound is None:
-            if len(self._cache) >= _MOST_CACHED:
-                self._cache.clear()
-            bound = self._cache[key] = binder(self, *arguments)
-        return bound
+        return bound or self._keep(key, binder(self, *arguments))
 
     return cast(_Binder, look_up)
 
@@ -121,14 +119,19 @@ class Dispatcher:
         """In a permute, rank r sends to `targets[r]`."""
         if feedback is None:
             scales = None if channel_scales is None else tables_of(channel_scales)
-            shape, run = self._bind_collective(collective, x, op, out, config, targets, scales)
+            # What `_cached` does, spelled out: on a GPU, this method takes longer than a small message's kernel.
+            try:
+                key = collective, op, config, targets, scales, is_exact(), _describe(x), out is None or _describe(out)
+                bound = self._cache.get(key)
+            except (AttributeError, RuntimeError, TypeError):
+                key = bound = None  # The binder names the argument that cannot be described.
+            allocate, run = bound or self._keep(key, self._bind_collective(collective, x, op, out, config, targets, scales))
         elif channel_scales is not None:
             raise ValueError("feedback cannot go with channel_scales")
         else:
-            shape, run = self._bind_with_feedback(x, op, out, config, feedback)
+            allocate, run = self._bind_with_feedback(x, op, out, config, feedback)
         if out is None:
-            # Of the two, the first is quicker.
-            out = torch.empty_like(x, memory_format=torch.contiguous_format) if shape == x.shape else x.new_empty(shape)
+            out = allocate(x)
         return functools.partial(run, x, out), out, (x, out)
 
     def all_to_all(
@@ -270,7 +273,13 @@ class Dispatcher:
         plan = plan_gemm(config, math.prod(shape[:-1]), shape[-1], dtype, self.resources, collective, channels)
         return replace(plan, reasons=(*plan.reasons, *reasons))
 
-    @_cached
+    def _keep(self, key: tuple[Any, ...] | None, bound: _Bound) -> _Bound:
+        if len(self._cache) >= _MOST_CACHED:
+            self._cache.clear()
+        if key:
+            self._cache[key] = bound
+        return bound
+
     def _bind_collective(
         self,
         collective: Collective,
@@ -280,13 +289,13 @@ class Dispatcher:
         config: CommConfig | None,
         targets: tuple[int, ...],
         scales: ChannelTables | None = None,
-    ) -> tuple[torch.Size, BoundCollective]:
+    ) -> tuple[_Allocator, BoundCollective]:
         shape = self.output_shape(collective, x, out)
         require_op(op)
         plan = self.plan(collective, x.numel(), x.dtype, config, channels=require_channels(scales, x.shape))
         signature = self._signature(collective.name, x.numel(), x.dtype, op, plan, targets, scales)
         run = self._bind_plan(self._live(plan, scales), op, signature, _alignments(x, out), targets)
-        return shape, _staged(run, x, out)
+        return _allocator(x, shape), _staged(run, x, out)
 
     @_cached
     def _bind_all_to_all(
@@ -304,29 +313,29 @@ class Dispatcher:
 
     def _bind_with_feedback(
         self, x: torch.Tensor, op: str, out: torch.Tensor | None, config: CommConfig | None, feedback: ErrorFeedback
-    ) -> tuple[torch.Size, BoundCollective]:
+    ) -> tuple[_Allocator, BoundCollective]:
         if not isinstance(feedback, ErrorFeedback):
             raise TypeError(f"feedback must be an ErrorFeedback, not {type(feedback).__name__}")
         codecs, *halves = self._bind_feedback_halves(x, op, out, config)
         if codecs is None:
-            return self._bind_collective(ALL_REDUCE, x, op, out, config, ())
+            return halves[0]
         attach(feedback, x, self.rendezvous.rank, self.rendezvous.size, max(each.group_size for each in codecs))
         run = functools.partial(all_reduce_with_feedback, feedback, codecs, halves, self.transport.raise_if_failed)
-        return x.shape, _staged(run, x, out)
+        return _allocator(x, x.shape), _staged(run, x, out)
 
     @_cached
     def _bind_feedback_halves(
         self, x: torch.Tensor, op: str, out: torch.Tensor | None, config: CommConfig | None
     ) -> tuple[Any, ...]:
-        """A config for each phase's codec, the reduce-scatter and the all-gather; or None, if nothing is dropped."""
+        """A config for each phase's codec, the reduce-scatter and the all-gather; or None and a plain all-reduce."""
         self.output_shape(ALL_REDUCE, x, out)
         require_op(op)
-        config, _ = self._resolve(config, x.nbytes, x.dtype)
+        plain_config, (config, _) = config, self._resolve(config, x.nbytes, x.dtype)
         wire, ranks = self.plan(ALL_REDUCE, x.numel(), x.dtype, config, tuned=False).wire, self.resources.world_size
         if wire.HAS_CONTEXT:
             raise ValueError("feedback cannot go with a codec that has a context")
         if ranks == 1 or not (wire.codec.bits or wire.gather.codec.bits):
-            return (None,)
+            return None, self._bind_collective(ALL_REDUCE, x, op, out, plain_config, ())
         codecs = [CommConfig(each.codec, group_size=each.GROUP) for each in (wire, wire.gather)]
         shard, halves = shard_length(x.numel(), ranks, largest_group_of(config)), []
         for half, numel, half_op in ((REDUCE_SCATTER, shard * ranks, op), (ALL_GATHER, shard, "sum")):
@@ -476,6 +485,12 @@ def _alignments(*tensors: torch.Tensor | None) -> tuple[bool, ...]:
     return tuple([each is None or not each.data_ptr() % 16 or not is_plain(each) for each in tensors])
 
 
+def _allocator(x: torch.Tensor, shape: torch.Size) -> _Allocator:
+    if shape == x.shape and x.stride() == torch.empty(shape, device="meta").stride():
+        return torch.empty_like  # It is the quickest.
+    return lambda x: x.new_empty(shape)
+
+
 def _staged(
     collective: BoundCollective, x: torch.Tensor, out: torch.Tensor | None, works_in_place: bool = True
 ) -> BoundCollective:
@@ -483,6 +498,7 @@ def _staged(
     copies_input, copies_output = not is_plain(x), out is not None and not is_plain(out)
     if out is None and not copies_input:
         return collective
+    x_bytes, out_bytes = x.nbytes, 0 if out is None else out.nbytes
 
     def run(x: torch.Tensor, out: torch.Tensor) -> None:
         if copies_output:
@@ -491,8 +507,8 @@ def _staged(
                 out.copy_(target)
             return
         distance = out.data_ptr() - x.data_ptr()
-        overlaps = -out.nbytes < distance < x.nbytes
-        if copies_input or (overlaps and (distance or out.nbytes != x.nbytes or not works_in_place)):
+        overlaps = -out_bytes < distance < x_bytes
+        if copies_input or (overlaps and (distance or out_bytes != x_bytes or not works_in_place)):
             x = x.detach().clone(memory_format=torch.contiguous_format)
         collective(x, out)
 

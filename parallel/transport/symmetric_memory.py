@@ -22,6 +22,7 @@ from ...kernels.launch.specializations import (
 from ...kernels.launch.splits import Splits, possible_alignments
 from ...kernels.signalling import Call
 from ...toolchain.gpu import GpuExecutable
+from ...toolchain.host.executable import HostExecutable
 from ...toolchain.launcher import Executable, load
 from ...toolchain.specialization import Int32, Int64, Specialization
 from ..errors import CallMismatchError, CommError, CommTimeoutError, aborted_by, name_ranks
@@ -69,9 +70,15 @@ class SymmetricMemoryTransport(Transport):
         _, rest = collective_kernel(plan, op, targets[self._rank] if targets else 0)
         assert programs and timeout_s
         cluster_size, _ = fit_clusters(plan.config, programs, self._device)
-        kernel = specialize_collective(plan, op, aligned)
-        launch = self.bind_kernel(kernel, signature, programs, timeout_s, cluster_size)
-        return lambda source, target: launch((source, target, *rest))
+        call, executable = self._call(signature, timeout_s), self._load(specialize_collective(plan, op, aligned), cluster_size)
+        if self._shares_gpu or not isinstance(executable, HostExecutable | GpuExecutable):
+            launch = self._launcher(executable, call, programs, timeout_s)
+            return lambda source, target: launch((source, target, *rest))
+
+        def arguments(source: Any, target: Any) -> tuple[Any, ...]:
+            return call, (source, target, *rest), None
+
+        return executable.bind((programs, 1, 1), arguments, min(programs, self._threads), self._stop_if_failed)
 
     def bind_all_to_all(
         self, plan: LaunchDescriptor, row_length: int, aligned: Sequence[bool], signature: Signature
@@ -100,9 +107,9 @@ class SymmetricMemoryTransport(Transport):
     def bind_kernel(
         self, kernel: Specialization, signature: Signature, programs: int, timeout_s: float, cluster_size: int = 1
     ) -> BoundKernel:
-        call, executable = self._call(signature, timeout_s), self._load(kernel)
-        if isinstance(executable, GpuExecutable):
-            executable = executable.in_clusters(cluster_size)
+        return self._launcher(self._load(kernel, cluster_size), self._call(signature, timeout_s), programs, timeout_s)
+
+    def _launcher(self, executable: Executable, call: Call, programs: int, timeout_s: float) -> BoundKernel:
         grid, threads, while_waiting = (programs, 1, 1), min(programs, self._threads), self._stop_if_failed
 
         def launch(args: tuple[Any, ...]) -> None:
@@ -131,7 +138,7 @@ class SymmetricMemoryTransport(Transport):
 
     @property
     def failed(self) -> bool:
-        return bool(self._status[_STATUS_NOTICE])
+        return self._status[_STATUS_NOTICE] != 0
 
     def raise_if_failed(self) -> None:
         if notice := self._status[_STATUS_NOTICE]:
@@ -159,8 +166,9 @@ class SymmetricMemoryTransport(Transport):
     def cancel(self) -> None:
         """Peers write only to the workspace, and a kernel ends by itself."""
 
-    def _load(self, specialization: Specialization) -> Executable:
-        return self.loader(specialization) if self.loader else load(specialization, self._device, self.compiling)
+    def _load(self, specialization: Specialization, cluster_size: int = 1) -> Executable:
+        executable = self.loader(specialization) if self.loader else load(specialization, self._device, self.compiling)
+        return executable.in_clusters(cluster_size) if isinstance(executable, GpuExecutable) else executable
 
     def _call(self, signature: Signature, timeout_s: float) -> Call:
         return Call(

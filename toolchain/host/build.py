@@ -31,6 +31,7 @@ _FRONT_END = ("accesses", "descriptors", "errors", "frontend", "intrinsics", "ir
 _HEADERS = ("prelude.h", "vectors.h", "vector_casts.h", "libdevice.h")
 _FLAGS = [
     *("-march=native", "-shared", "-fPIC", "-pthread", "-pipe", "-D_GNU_SOURCE", "-w", "-fno-strict-aliasing"),
+    "-U_FORTIFY_SOURCE",  # Its longjmp cannot go to another stack.
     # Every operation rounds on its own, as on the GPU. Nothing reads errno or the floating-point flags.
     *("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"),
 ]

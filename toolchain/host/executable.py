@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..descriptors import is_descriptor_type, parameter_types, parameter_values
 from ..frontend import lower
 from ..specialization import Specialization
@@ -82,17 +84,54 @@ class HostExecutable:
         """Runs to the end. An exception from `while_waiting`, or Ctrl-C, drops the programs where they spin."""
         words = self._pack(args, self._address, self._frame_bytes, threads, *grid)
         launch = ctypes.c_void_p()
-        handle = ctypes.byref(launch)
         try:
-            outcome = self._runtime.tr_start(handle, words)
-            while outcome == _PENDING:
-                if while_waiting:
-                    while_waiting()
-                outcome = self._runtime.tr_resume(handle)
+            if outcome := self._runtime.tr_start(ctypes.byref(launch), words):
+                self._finish(outcome, launch, while_waiting)
         finally:
             if launch:
-                self._runtime.tr_cancel(handle)
+                self._runtime.tr_cancel(ctypes.byref(launch))
+
+    def bind(
+        self,
+        grid: tuple[int, int, int],
+        arguments: Callable[[Any, Any], Sequence[Any]],
+        threads: int,
+        while_waiting: Callable[[], None],
+    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        """A quicker launch with `arguments(source, target)`, of which only those two change. Calls must not overlap."""
+        header = self._address, self._frame_bytes, threads, *grid
+        # Two stand-in addresses show which words to replace.
+        blank, marked = (self._pack(arguments(*map(_Address, pair)), *header) for pair in ((0, 0), (1, 2)))
+        words, marks = memoryview(bytearray(blank)).cast("Q"), memoryview(marked).cast("Q")
+        source_at, target_at = map([mark ^ word for mark, word in zip(marks, words, strict=True)].index, (1, 2))
+        launch = ctypes.c_void_p()
+        start, handle = self._runtime.tr_start, ctypes.byref(launch)
+        pointer: Any = ctypes.byref(ctypes.c_char.from_buffer(words))
+
+        def run(source: torch.Tensor, target: torch.Tensor) -> None:
+            words[source_at], words[target_at] = source.data_ptr(), target.data_ptr()
+            try:
+                if outcome := start(handle, pointer):
+                    self._finish(outcome, launch, while_waiting)
+            finally:
+                if launch:
+                    self._runtime.tr_cancel(handle)
+
+        vars(run)["arguments"] = arguments  # It keeps the other tensors alive.
+        return run
+
+    def _finish(self, outcome: int, launch: ctypes.c_void_p, while_waiting: Callable[[], None] | None) -> None:
+        while outcome == _PENDING:
+            if while_waiting:
+                while_waiting()
+            outcome = self._runtime.tr_resume(ctypes.byref(launch))
         if outcome == _OUT_OF_MEMORY:
             raise MemoryError(f"no memory for a program's stack of {self._frame_bytes} bytes")
         if outcome:
             raise AssertionError(f"device assertion failed: {self._assertions[outcome - 1]}")
+
+
+class _Address(int):
+    """Takes a tensor's place while arguments are packed."""
+
+    data_ptr = int.__int__

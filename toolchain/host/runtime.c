@@ -1,9 +1,11 @@
 /* Runs the programs of a launch as fibers on one or more threads. Compiled after prelude.h.
 
    A thread starts another program only when all that it holds are spinning, so programs that wait for each other make
-   progress together, and a plain grid of any size needs one stack. */
+   progress together, and a plain grid of any size needs one stack. A launch that does not wait long makes no system
+   call, so fibers are kept for later launches, and switch with longjmp instead of swapcontext. */
 #include <pthread.h>
 #include <sched.h>
+#include <setjmp.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -11,14 +13,14 @@
 
 enum { DONE = 0, PENDING = -1, OUT_OF_MEMORY = -2, CANCELLED = -3 }; /* Positive: a failed assertion. */
 enum { MAX_RESIDENT = 1024, MAX_THREADS = 256, STACK_SLACK = 256 << 10 };
-enum { SLICE_NS = 20000000, SLEEP_AFTER_NS = 3000000, SLEEP_US = 100 };
+enum { SLICE_NS = 20000000, YIELD_AFTER_NS = 20000, SLEEP_AFTER_NS = 3000000, SLEEP_US = 100 };
 
 typedef struct launch launch;
 typedef struct worker worker;
 
 typedef struct fiber {
   program program; /* First, so that a kernel's pointer is also the fiber's. */
-  ucontext_t context;
+  jmp_buf context;
   worker *worker;
   struct fiber *next;
   char *mapping;
@@ -30,7 +32,7 @@ typedef struct fiber {
 struct worker {
   launch *launch;
   pthread_t thread;
-  ucontext_t scheduler;
+  jmp_buf scheduler;
   fiber *fibers;
   int resident;
 };
@@ -49,46 +51,19 @@ struct launch {
 static pthread_mutex_t spare_lock = PTHREAD_MUTEX_INITIALIZER;
 static fiber *spare;
 
-/* A fiber lives at the top of its own stack's mapping, above a guard page. */
-static fiber *take_fiber(size_t frame_bytes) {
-  size_t page = getpagesize(), bytes = (frame_bytes + STACK_SLACK + sizeof(fiber)) / page * page + 2 * page;
-  pthread_mutex_lock(&spare_lock);
-  fiber *f = spare;
-  if (f) spare = f->next;
-  pthread_mutex_unlock(&spare_lock);
-  if (f && f->mapping_bytes >= bytes) return f;
-  if (f) munmap(f->mapping, f->mapping_bytes);
-  char *mapping = mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
-  if (mapping == MAP_FAILED) return 0;
-  mprotect(mapping, page, PROT_NONE);
-  f = (fiber *)(mapping + bytes) - 1;
-  f->mapping = mapping;
-  f->mapping_bytes = bytes;
-  return f;
-}
-
-static void retire(worker *w, fiber **link) {
-  fiber *f = *link;
-  *link = f->next;
-  w->resident--;
-  pthread_mutex_lock(&spare_lock);
-  f->next = spare;
-  spare = f;
-  pthread_mutex_unlock(&spare_lock);
+static __attribute__((noinline)) void switch_to(jmp_buf target, jmp_buf own) {
+  if (!_setjmp(own)) _longjmp(target, 1);
 }
 
 static void yield(program *p, u64 polls) {
   fiber *f = (fiber *)p;
   if (polls == 0) f->idle_since = clock_ns();
-  swapcontext(&f->context, &f->worker->scheduler);
+  switch_to(f->worker->scheduler, f->context);
 }
 
 static i64 total_programs(const launch *l) { return (i64)l->grid[0] * l->grid[1] * l->grid[2]; }
 
-/* makecontext passes only ints, so the pointer comes in halves. */
-static void run_programs(u32 high, u32 low) {
-  fiber *f = (fiber *)((u64)high << 32 | low);
-  launch *l = f->worker->launch;
+static void run_programs(fiber *f, launch *l) {
   __atomic_thread_fence(__ATOMIC_RELEASE); /* As on a GPU, even a relaxed store comes after earlier launches. */
   for (i64 n; l->outcome == DONE && (n = l->next_program++) < total_programs(l);) {
     i32 x = l->grid[0], y = l->grid[1];
@@ -96,11 +71,46 @@ static void run_programs(u32 high, u32 low) {
     i32 failed_assertion = l->kernel(&f->program, l->arguments);
     if (failed_assertion) l->outcome = failed_assertion;
   }
-  f->finished = 1;
+}
+
+/* makecontext passes only ints, so the pointer comes in halves. */
+static void serve_launches(u32 high, u32 low) {
+  fiber *f = (fiber *)((u64)high << 32 | low);
+  for (;;) {
+    f->finished = 1;
+    switch_to(f->worker->scheduler, f->context);
+    run_programs(f, f->worker->launch);
+  }
+}
+
+/* A fiber lives at the top of its own stack's mapping, above a guard page. */
+static fiber *new_fiber(worker *w, size_t page, size_t bytes) {
+  char *mapping = mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
+  if (mapping == MAP_FAILED) return 0;
+  mprotect(mapping, page, PROT_NONE);
+  fiber *f = (fiber *)(mapping + bytes) - 1;
+  *f = (fiber){.worker = w, .mapping = mapping, .mapping_bytes = bytes};
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = (stack_t){.ss_sp = mapping, .ss_size = (char *)f - mapping};
+  makecontext(&start, (void (*)(void))serve_launches, 2, (u32)((u64)f >> 32), (u32)(u64)f);
+  if (!_setjmp(w->scheduler)) setcontext(&start);
+  return f;
+}
+
+static fiber *take_fiber(worker *w) {
+  size_t page = getpagesize(), bytes = (w->launch->frame_bytes + STACK_SLACK + sizeof(fiber)) / page * page + 2 * page;
+  pthread_mutex_lock(&spare_lock);
+  fiber *f = spare;
+  if (f) spare = f->next;
+  pthread_mutex_unlock(&spare_lock);
+  if (f && f->mapping_bytes >= bytes) return f;
+  if (f) munmap(f->mapping, f->mapping_bytes);
+  return new_fiber(w, page, bytes);
 }
 
 static void add_fiber(worker *w) {
-  fiber *f = take_fiber(w->launch->frame_bytes);
+  fiber *f = take_fiber(w);
   if (!f) {
     w->launch->outcome = OUT_OF_MEMORY;
     return;
@@ -110,10 +120,20 @@ static void add_fiber(worker *w) {
   f->next = w->fibers;
   w->fibers = f;
   w->resident++;
-  getcontext(&f->context);
-  f->context.uc_stack = (stack_t){.ss_sp = f->mapping, .ss_size = (char *)f - f->mapping};
-  f->context.uc_link = &w->scheduler;
-  makecontext(&f->context, (void (*)(void))run_programs, 2, (u32)((u64)f >> 32), (u32)(u64)f);
+}
+
+static void retire(worker *w, fiber **link) {
+  fiber *f = *link;
+  *link = f->next;
+  w->resident--;
+  if (!f->finished) { /* It would go on with the program that was dropped. */
+    munmap(f->mapping, f->mapping_bytes);
+    return;
+  }
+  pthread_mutex_lock(&spare_lock);
+  f->next = spare;
+  spare = f;
+  pthread_mutex_unlock(&spare_lock);
 }
 
 /* Runs a worker's fibers round-robin. Returns 0 if `until` passed before they finished. */
@@ -124,7 +144,7 @@ static int schedule(worker *w, u64 until) {
     u64 last_progress = 0;
     for (fiber **link = &w->fibers; *link;) {
       fiber *f = *link;
-      swapcontext(&w->scheduler, &f->context);
+      switch_to(f->context, w->scheduler);
       if (f->finished) {
         retire(w, link);
         continue;
@@ -135,9 +155,9 @@ static int schedule(worker *w, u64 until) {
     if (!w->fibers) return 1;
     u64 now = clock_ns();
     if (now > until) return 0;
-    /* Ranks may outnumber cores, so give way at once, and stop burning a core for a peer that is really late. */
+    /* Ranks may outnumber cores, so give way soon, and stop burning a core for a peer that is really late. */
     if (now - last_progress > SLEEP_AFTER_NS) usleep(SLEEP_US);
-    else sched_yield();
+    else if (now - last_progress > YIELD_AFTER_NS) sched_yield();
   }
   while (w->fibers) retire(w, &w->fibers);
   return 1;
