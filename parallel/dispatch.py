@@ -74,7 +74,7 @@ def _cached(binder: _Binder) -> _Binder:
 
 def _describe(x: torch.Tensor) -> tuple[Any, ...]:
     address = x.data_ptr()
-    return x.shape, x.stride(), x.dtype, x.device, x.is_neg(), address % 16 == 0 if address else None
+    return x.shape, x.is_contiguous() or x.stride(), x.dtype, x.device, x.is_neg(), address % 16 == 0 if address else None
 
 
 class Dispatcher:
@@ -486,7 +486,7 @@ def _alignments(*tensors: torch.Tensor | None) -> tuple[bool, ...]:
 
 
 def _allocator(x: torch.Tensor, shape: torch.Size) -> _Allocator:
-    if shape == x.shape and x.stride() == torch.empty(shape, device="meta").stride():
+    if shape == x.shape and x.is_contiguous():
         return torch.empty_like  # It is the quickest.
     return lambda x: x.new_empty(shape)
 

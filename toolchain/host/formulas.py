@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..errors import UnsupportedOpError
 from ..ir import Op, Type
 from .elementwise import ELEMENTWISE
-from .lanes import axis_bits
+from .lanes import index_at
 from .scalars import byte_width, literal, signed
 from .writer import Index, Tile, Writer, flat_index, stored_tile
 
@@ -87,12 +87,8 @@ def _reshape(out: Writer, op: Op, operands: Sequence[Tile]) -> list[Tile]:
     if len(source.type.shape) == 1 and source.storage is None:
         return [_view(out, type_, source, lambda index: [flat_index(index, type_.shape)])]
     if source.lanes and type_.size >= out.lane_count:
-
-        def source_index(index: Index) -> list[str]:
-            position = flat_index(index, type_.shape)
-            return [f"(({position}) >> {bits.start} & {2 ** len(bits) - 1})" for bits in axis_bits(source.type.shape)]
-
-        return [replace(_view(out, type_, source, source_index), is_reshaped=True)]
+        view = _view(out, type_, source, lambda index: index_at(flat_index(index, type_.shape), source.type.shape))
+        return [replace(view, is_reshaped=True)]
     # Taking a flat index apart would defeat the C compiler's vectorizer, while an array has any shape for free.
     storage = source.storage or out.copy(source).storage
     assert storage is not None

@@ -73,6 +73,11 @@ def axis_bits(shape: Sequence[int]) -> list[range]:
     return [range(sum(map(log2, shape[axis + 1 :])), sum(map(log2, shape[axis:]))) for axis in range(len(shape))]
 
 
+def index_at(position: str, shape: Sequence[int]) -> tuple[str, ...]:
+    """C for the index of a row-major position."""
+    return tuple(f"(({position}) >> {bits.start} & {2 ** len(bits) - 1})" for bits in axis_bits(shape))
+
+
 def source_bits(result: Sequence[int], source: Sequence[int], axes: Sequence[int | None]) -> list[int | None]:
     """For `Lanes.through`, where the source's axis a follows the result's `axes[a]`, or stays at 0."""
     bits: list[int | None] = []

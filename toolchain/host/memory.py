@@ -1,13 +1,14 @@
 """Loads, stores and atomics, and the strides that tell which of them are contiguous."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ..accesses import Access
 from ..ir import Op, Value
 from .borrowing import BorrowingWriter
-from .lanes import BLOCK, Lanes
-from .scalars import bit_width, byte_width, c_type, from_bits, narrowed, signed, to_bits, widened
+from .lanes import BLOCK, Lanes, index_at
+from .scalars import bit_width, byte_width, c_type, constant_integer, from_bits, narrowed, signed, to_bits, widened
 from .vectors import VectorWriter
 from .writer import Index, Stream, Tile, Writer, flat_index
 
@@ -78,7 +79,10 @@ def _emit_loops(
             _store_vectors(out, address, tiles[access.value], streams)
             return
         tiles = {**tiles, access.value: out.copy(tiles[access.value])}  # Only the copying then goes by the mask.
-    used = filter(None, (access.value, access.mask, access.expected))
+    # Signalling masks most lanes off, and an atomic costs a branch for each lane that is tested alone.
+    is_sparse = access.is_atomic and access.mask and out.is_worth_lanes(tiles[access.mask])
+    chosen = tiles[access.mask] if access.mask and is_sparse else None
+    used = filter(None, (access.value, None if chosen else access.mask, access.expected))
     tiles = {value: out.for_scalar_loops(tiles[value]) for value in used}
 
     def operand(value: Value | None, index: Index) -> str:
@@ -103,6 +107,12 @@ def _emit_loops(
         else:
             out.line(f"if ({operand(mask, index)}) {code};" if mask else f"{code};")
 
+    if chosen:
+        if access.reads and result:
+            out.assign(result, Tile(result.type, lambda index: operand(access.value, index) if access.kind == "load" else "0"))
+        with _where_true(out, chosen) as index:
+            one_element(index, None)
+        return
     if access.mask is None or access.is_atomic or not shape or not may_be_all_true:
         loop(access.mask)
         return
@@ -117,6 +127,17 @@ def _emit_loops(
         loop(access.mask)
 
 
+@contextmanager
+def _where_true(out: VectorWriter, mask: Tile) -> Iterator[Index]:
+    """A loop over the indices at which a mask is not zero, in order."""
+    with out.blocks(mask.type.size) as block:
+        parts = [f"lane_bits({out.vector(mask, lanes, 'zero')}) << {lanes.fixed[0]}" for lanes in block]
+        left = out.name("left")
+        with out.block(f"for (u64 {left} = {' | '.join(parts)}; {left}; {left} &= {left} - 1)"):
+            position = out.constant("i64", f"{block[0].position()} + __builtin_ctzll({left})")
+            yield index_at(position, mask.type.shape)
+
+
 def _store_vectors(out: VectorWriter, address: Tile, values: Tile, streams: list[Stream]) -> None:
     size, run, width = address.type.size, min(BLOCK, _contiguous_run(address)), byte_width(values.type.element)
 
@@ -124,17 +145,15 @@ def _store_vectors(out: VectorWriter, address: Tile, values: Tile, streams: list
         start = lanes.all_at(lanes.fixed[0] // run * run)
         return f"{out.element(address, start.indices(address.type.shape))} + {lanes.fixed[0] % run * width}"
 
-    with out.blocks(size) as block:
-        for stream in streams:
-            out.line(stream.prefetch(block[0].counter, max(1, size // BLOCK)))
+    with out.blocks(size, streams) as block:
         out.store(values, block, address_of, run)
 
 
 def _streams_to_prefetch(out: Writer, access: Access, address: Tile) -> list[Stream]:
     """Bets that a kernel will go on to the memory that follows each large tile.
 
-    A load copies at most, which leaves nothing to hide a cache miss behind. A store's loop does the arithmetic, so it
-    fetches ahead, a little in each row, for itself and for the loads before it.
+    A load copies at most, which leaves nothing to hide a cache miss behind. So the next loop that stores or computes
+    a tile fetches ahead for it, a little in each trip.
     """
     shape, size = address.type.shape, address.type.size * byte_width(access.element)
     if access.is_atomic or access.mask or len(shape) < 2 or size < _SMALLEST_STREAM:
@@ -143,10 +162,7 @@ def _streams_to_prefetch(out: Writer, access: Access, address: Tile) -> list[Str
     with out.block():
         out.line(f"{start} = {_first(out, address)} + {size};")
     out.streams.append(Stream(start, size, access.writes))
-    if not access.writes:
-        return []
-    streams, out.streams = out.streams, []
-    return streams
+    return out.take_streams(address.type.size) if access.writes else []
 
 
 def _atomic(access: Access, pointer: str, value: str, expected: str) -> str:
@@ -204,9 +220,7 @@ def strides_of(op: Op, operands: Sequence[Tile]) -> tuple[int | None, ...] | Non
         scale = byte_width(type_.pointee) if type_.pointee else 1
         return tuple(None if a is None or b is None else a + b * scale for a, b in zip(first, last, strict=True))
     if op.name == "arith.muli":
-        factor = op.operands[1].producer
-        if factor and factor.name == "arith.constant":
-            by = int(factor.attributes["value"].removeprefix("dense<").partition(">")[0])
+        if (by := constant_integer(op.operands[1])) is not None:
             return tuple(stride and stride * by for stride in first)
         return tuple(0 if pair == (0, 0) else None for pair in zip(first, last, strict=True))
     return None

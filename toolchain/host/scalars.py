@@ -3,7 +3,7 @@
 Integers are signless, as in the IR, and kept unsigned so that they wrap. Floats under 32 bits are kept as their bits.
 """
 
-from ..ir import Type
+from ..ir import Type, Value
 
 _NARROW_FLOATS = {"f16": 16, "bf16": 16, "f8E4M3FN": 8, "f8E5M2": 8}
 _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "f32": 32, "f64": 64, "ptr": 64, **_NARROW_FLOATS}
@@ -56,10 +56,21 @@ def from_bits(code: str, element: str) -> str:
     return f"({c_type(element)})({code})"
 
 
+def constant_integer(value: Value) -> int | None:
+    """Of a scalar, or of a tensor whose elements are all the same."""
+    if value.producer is None or value.producer.name != "arith.constant":
+        return None
+    text = _constant_text(value.producer.attributes["value"])
+    return int(text) if text.removeprefix("-").isdigit() else None
+
+
+def _constant_text(attribute: str) -> str:
+    return attribute.split(" : ")[0].removeprefix("dense<").removesuffix(">")
+
+
 def literal(attribute: str, type_: Type) -> str:
     """C for a constant such as `true`, `2 : i32` or `dense<0x7F800000> : tensor<8xf32>`."""
-    text = attribute.split(" : ")[0].removeprefix("dense<").removesuffix(">")
-    element = type_.element
+    text, element = _constant_text(attribute), type_.element
     if text in ("true", "false"):
         return str(int(text == "true"))
     if not type_.is_float:

@@ -7,7 +7,7 @@ extended. True is all ones. These must agree with elementwise.py to the bit.
 from collections.abc import Callable
 
 from ..ir import Op
-from .scalars import bit_width, is_narrow_float
+from .scalars import bit_width, constant_integer, is_narrow_float
 
 # C for an operand, by its number and by how it must be extended: "any", "zero" or "sign".
 Operand = Callable[[int, str], str]
@@ -36,6 +36,8 @@ def vector_rule(op: Op) -> Rule | None:
         return None
     if op.name == "math.fma" and elements[0] != "f32":
         return None  # It would round twice.
+    if op.name in ("arith.divsi", "arith.remsi") and (constant_integer(op.operands[1]) or 0) < 1:
+        return None  # Only for these has the compiler a vector form, and none of them traps.
     if op.name in ("arith.sitofp", "arith.uitofp") and elements[0] == "i32":
         # Rounding twice would be wrong, and the CPU converts only signed integers.
         return _RULES[op.name] if (op.name, elements[1]) == ("arith.sitofp", "f32") else None
@@ -92,6 +94,8 @@ _RULES: dict[str, Rule] = {
     "arith.addi": _integer("{0} + {1}", "any", "any"),
     "arith.subi": _integer("{0} - {1}", "any", "any"),
     "arith.muli": _integer("{0} * {1}", "any", "any"),
+    "arith.divsi": _integer("(lanes)((ints){0} / (ints){1})", "sign", "sign"),
+    "arith.remsi": _integer("(lanes)((ints){0} % (ints){1})", "sign", "sign"),
     "arith.andi": _integer("{0} & {1}", "any", "any"),
     "arith.ori": _integer("{0} | {1}", "any", "any"),
     "arith.xori": _integer("{0} ^ {1}", "any", "any"),

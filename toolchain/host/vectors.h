@@ -130,6 +130,19 @@ INLINE lanes choose(lanes mask, lanes a, lanes b) {
 #endif
 }
 
+/* A bit for each lane that is not zero. */
+INLINE u64 lane_bits(lanes x) {
+#if X86_LANES == 16
+  return (u16)__builtin_ia32_ptestmd512((ints)x, (ints)x, -1);
+#elif X86_LANES == 8
+  return __builtin_ia32_movmskps256((floats)(x != 0));
+#else
+  u64 bits = 0;
+  for (int lane = 0; lane < LANES; lane++) bits |= (u64)(x[lane] != 0) << lane;
+  return bits;
+#endif
+}
+
 EXTREME(max_signed, pmaxsd, ints, >)
 EXTREME(min_signed, pminsd, ints, <)
 EXTREME(max_unsigned, pmaxud, lanes, >)

@@ -13,7 +13,7 @@ from .fusion import VIEWS
 from .lanes import BLOCK, Lanes, axis_bits, log2, source_bits
 from .scalars import byte_width, literal, to_bits
 from .vector_rules import extended, fits_a_lane, vector_rule
-from .writer import Tile, VectorFormula, Writer
+from .writer import Stream, Tile, VectorFormula, Writer
 
 _VIEWS = (*VIEWS, "tt.bitcast", "arith.bitcast")
 
@@ -31,16 +31,18 @@ class VectorWriter(Writer):
         if not self.is_worth_lanes(source):
             super().assign(target, source)
             return
-        with self.blocks(source.type.size) as block:
+        with self.blocks(source.type.size, self.take_streams(source.type.size)) as block:
             self.store(source, block, lambda lanes: f"{target.storage} + {lanes.position()}")
 
     def for_scalar_loops(self, tile: Tile) -> Tile:
         return self.copy(tile) if tile.is_reshaped else tile
 
     @contextmanager
-    def blocks(self, size: int) -> Iterator[list[Lanes]]:
-        """A loop over a tile's blocks. Yields the vectors of one."""
-        with self.loops((max(1, size // BLOCK),), unrolled=False) as (counter,):
+    def blocks(self, size: int, streams: Sequence[Stream] = ()) -> Iterator[list[Lanes]]:
+        """A loop over a tile's blocks, each of which prefetches its share of the streams. Yields the vectors of one."""
+        with self.loops((count := max(1, size // BLOCK),), unrolled=False) as (counter,):
+            for stream in streams:
+                self.line(stream.prefetch(counter, count))
             starts = range(0, min(size, BLOCK), self.lane_count)
             yield [Lanes.of_block(counter, size, start, self.lane_count) for start in starts]
 

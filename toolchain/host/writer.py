@@ -14,6 +14,7 @@ from .scalars import byte_width, c_type
 
 Index = tuple[str, ...]
 VectorFormula = Callable[[Lanes, str], str]  # The string says how to extend narrow elements.
+_MOST_PREFETCHED = 8  # Bytes of a stream for each element of a loop.
 SHORT_AXIS = 4  # Too short to vectorize along. It is unrolled, so that the axes around it can be.
 
 
@@ -110,6 +111,12 @@ class Writer:
             if all(size == 1 for size in shape):
                 nest.enter_context(self.block())
             yield tuple(index)
+
+    def take_streams(self, size: int) -> list[Stream]:
+        """For a loop over so many elements to prefetch. A short one has too little arithmetic to hide the misses."""
+        taken = [stream for stream in self.streams if stream.size <= _MOST_PREFETCHED * size]
+        self.streams = [stream for stream in self.streams if stream not in taken]
+        return taken
 
     def constant(self, type_name: str, code: str) -> str:
         name = self.name("v")
