@@ -152,7 +152,9 @@ class Communicator:
         self, x: torch.Tensor, out: torch.Tensor | None = None, config: CommConfig | None = None, async_op: bool = False
     ) -> Any:
         """Every rank's `x`, joined along dim 0. This rank's own part is quantized too, so all ranks agree."""
-        return self._call(ALL_GATHER.name, self._dispatcher.collective, (ALL_GATHER, x, "sum", out, config), async_op, out)
+        return self._call(
+            ALL_GATHER.name, self._dispatcher.collective, (ALL_GATHER, x, "sum", out, config), async_op, out
+        )
 
     def all_to_all(
         self,
@@ -446,7 +448,9 @@ def permute(
     comm: Communicator, x: torch.Tensor, out: torch.Tensor, targets: tuple[int, ...], config: CommConfig
 ) -> Work:
     """Starts sending `x` from each rank r into `out` on rank `targets[r]`."""
-    return comm._call(PERMUTE.name, comm._dispatcher.collective, (PERMUTE, x, "sum", out, config, None, targets), True, out)
+    return comm._call(
+        PERMUTE.name, comm._dispatcher.collective, (PERMUTE, x, "sum", out, config, None, targets), True, out
+    )
 
 
 def matmul(

@@ -74,7 +74,14 @@ def _cached(binder: _Binder) -> _Binder:
 
 def _describe(x: torch.Tensor) -> tuple[Any, ...]:
     address = x.data_ptr()
-    return x.shape, x.is_contiguous() or x.stride(), x.dtype, x.device, x.is_neg(), address % 16 == 0 if address else None
+    return (
+        x.shape,
+        x.is_contiguous() or x.stride(),
+        x.dtype,
+        x.device,
+        x.is_neg(),
+        address % 16 == 0 if address else None,
+    )
 
 
 class Dispatcher:
@@ -125,7 +132,9 @@ class Dispatcher:
                 bound = self._cache.get(key)
             except (AttributeError, RuntimeError, TypeError):
                 key = bound = None  # The binder names the argument that cannot be described.
-            allocate, run = bound or self._keep(key, self._bind_collective(collective, x, op, out, config, targets, scales))
+            allocate, run = bound or self._keep(
+                key, self._bind_collective(collective, x, op, out, config, targets, scales)
+            )
         elif channel_scales is not None:
             raise ValueError("feedback cannot go with channel_scales")
         else:

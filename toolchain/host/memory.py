@@ -109,7 +109,9 @@ def _emit_loops(
 
     if chosen:
         if access.reads and result:
-            out.assign(result, Tile(result.type, lambda index: operand(access.value, index) if access.kind == "load" else "0"))
+            out.assign(
+                result, Tile(result.type, lambda index: operand(access.value, index) if access.kind == "load" else "0")
+            )
         with _where_true(out, chosen) as index:
             one_element(index, None)
         return

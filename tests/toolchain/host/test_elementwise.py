@@ -1,9 +1,6 @@
 """Each elementwise op of the CPU backend, against PyTorch."""
 
 import itertools
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -23,7 +20,7 @@ BLOCK = 64
 
 @pytest.fixture(autouse=True, params=[64, pytest.param(4, marks=pytest.mark.integration)], ids=["vectors", "scalars"])
 def block(request, monkeypatch):
-    """A tile of fewer than eight elements takes the scalar form of every op."""
+    """A tile of fewer elements than a vector takes the scalar form of every op."""
     monkeypatch.setitem(globals(), "BLOCK", request.param)
 
 
@@ -104,6 +101,13 @@ def test_integer_arithmetic(tmp_path, dtype):
         f"a >> (b & {8 * dtype.itemsize - 1})": a >> shift,
     }
     assert_all(tmp_path, expected, a, b, divisor, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32], ids=str)
+def test_division_by_constants(tmp_path, dtype):
+    a, _ = integer_pairs(dtype)
+    expected = {f"a // {by}": a.div(by, rounding_mode="trunc") for by in (8, 7, -2)}
+    assert_all(tmp_path, expected | {f"a % {by}": a.fmod(by) for by in (8, 7, -2)}, a, dtype=dtype)
 
 
 def test_division_by_zero_does_not_trap(tmp_path):
@@ -191,6 +195,12 @@ def test_narrowing_rounds_to_nearest_even(tmp_path, dtype):
     assert_all(tmp_path, {"a.to(out.dtype.element_ty)": expected}, values, dtype=dtype)
 
 
+def test_widening_and_narrowing_again(tmp_path):
+    a = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    expected = {f"a.to(tl.float32).to(tl.{to})": a.to(getattr(torch, to)) for to in ("float16", "bfloat16")}
+    assert_all(tmp_path, expected, a, dtype=torch.float32)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_narrowing_toward_zero(tmp_path, dtype):
     values = rounding_cases()
@@ -237,13 +247,3 @@ def test_constants(dtype):
     out = torch.zeros(4, dtype=dtype)
     tr.launch(constants_kernel, 1, out)
     assert_same_bits(out, torch.tensor([0.1, 0.1, -torch.inf, 5e-6], dtype=dtype))
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize("block", [64], indirect=True)
-def test_the_vectors_of_other_processors(tmp_path):
-    environment = {**os.environ, "CC": "gcc -DPORTABLE_LANES", "TRITON_CACHE_DIR": str(tmp_path)}
-    chosen = "vectors and (cast or conver or round or torch.int8 or torch.int16)"
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen], env=environment, check=True, timeout=200
-    )

@@ -41,6 +41,7 @@ ON_A_CUBE = {
     "tl.flip(x + 1, 0) - tl.flip(x * 2, 1)": lambda x: (x + 1).flip(0) - (x * 2).flip(1),
     "tl.sum(tl.reshape(x + 1, (128, 4, 4)), 1)": lambda x: (x + 1).reshape(128, 4, 4).sum(1),
     "tl.sum(tl.reshape(x * 2, (8, 256)), 1)": lambda x: (x * 2).reshape(8, 256).sum(1),
+    "tl.max(tl.reshape(x - 1, (2, 1024)), 1)": lambda x: (x - 1).reshape(2, 1024).amax(1),
     "tl.min(tl.reshape(x.to(tl.int8) * 9, (128, 16)), 1)": lambda x: (x.to(torch.int8) * 9).reshape(128, 16).amin(1),
     "tl.split(tl.reshape(x - 1, (1024, 2)))[0] + 1": lambda x: x.reshape(1024, 2)[:, 0],
     "tl.flip(x, 2)": lambda x: x.flip(2),
