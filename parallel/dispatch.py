@@ -127,6 +127,7 @@ class Dispatcher:
         if feedback is None:
             scales = None if channel_scales is None else tables_of(channel_scales)
             # What `_cached` does, spelled out: on a GPU, this method takes longer than a small message's kernel.
+            key: tuple[Any, ...] | None
             try:
                 key = collective, op, config, targets, scales, is_exact(), _describe(x), out is None or _describe(out)
                 bound = self._cache.get(key)

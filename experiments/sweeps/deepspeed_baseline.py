@@ -41,7 +41,8 @@ def build_deepspeed() -> Path | str:
     except subprocess.TimeoutExpired:
         return f"its extension did not build within {_BUILD_TIMEOUT_S} s"
     if done.returncode:
-        return f"its extension did not build: {(done.stderr.strip().splitlines() or [done.returncode])[-1]}"
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        return f"its extension did not build: {last_line or f'exit status {done.returncode}'}"
     return Path(done.stdout.splitlines()[-1])
 
 

@@ -12,7 +12,9 @@ INLINE lanes add_or_nan(floats x, lanes value, lanes term, u32 nan) {
   return (lanes)__builtin_ia32_paddd512_mask((ints)value, (ints)term, (ints)splat(nan), IS_NUMBER(x));
 }
 #else
-INLINE lanes shift_or_nan(floats x, lanes value, int shift, u32 nan) { return choose(is_nan(x), splat(nan), value >> shift); }
+INLINE lanes shift_or_nan(floats x, lanes value, int shift, u32 nan) {
+  return choose(is_nan(x), splat(nan), value >> shift);
+}
 INLINE lanes add_or_nan(floats x, lanes value, lanes term, u32 nan) { return (value + term) | (is_nan(x) & nan); }
 #endif
 
@@ -56,7 +58,7 @@ INLINE floats lanes_from_f16(lanes x) {
 }
 INLINE lanes lanes_to_f16(floats x) { return (lanes)__builtin_ia32_pmovzxwd256(__builtin_ia32_vcvtps2ph256(x, 0)); }
 #else
-/* Between positive floats, the order of the integers is theirs. The two candidates cross at the smallest normal number. */
+/* Positive floats have the order of their bits. The two candidates cross at the smallest normal number. */
 INLINE floats lanes_from_f16(lanes x) {
   lanes as_normal = ((x & 0x7fff) << 13) + (112 << 23);
   lanes bits = min_signed(as_normal, (lanes)((floats)(as_normal + (1 << 23)) - 0x1p-14f));

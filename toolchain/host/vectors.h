@@ -88,7 +88,9 @@ INLINE lanes load_i16(const void *p) { return (lanes)__builtin_ia32_pmovsxwd256(
 /* The packing instructions work within each half of a vector, so a shuffle puts the parts in order. */
 typedef VECTOR(long long, 4) wide_words;
 #define PACK(a, b, mask) __builtin_ia32_packusdw256((ints)(a & mask), (ints)(b & mask))
-INLINE lanes low_halves(lanes a, lanes b) { return (lanes)__builtin_ia32_permdi256((wide_words)PACK(a, b, 0xffff), 0xd8); }
+INLINE lanes low_halves(lanes a, lanes b) {
+  return (lanes)__builtin_ia32_permdi256((wide_words)PACK(a, b, 0xffff), 0xd8);
+}
 INLINE void store_2_u16(void *p, lanes a, lanes b) { store_1_u32(p, low_halves(a, b)); }
 INLINE void store_4_u8(void *p, lanes a, lanes b, lanes c, lanes d) {
   lanes x = (lanes)__builtin_ia32_packuswb256(PACK(a, b, 0xff), PACK(c, d, 0xff));
