@@ -101,14 +101,10 @@ def quantize_rows(x: torch.Tensor, tiles: int, wire: AnyWire) -> torch.Tensor:
     return packets
 
 
-def reduce_to_packets(
-    stacked: torch.Tensor, divisor: int | None, wire: AnyWire, in_island: bool = False
-) -> torch.Tensor:
-    """An island's sums stay packets of `wire`, and final ones become packets of `wire.gather`."""
-    packets = stacked.new_empty(stacked.shape[1], (wire if in_island else wire.gather).PACKET_BYTES)
-    # Where the phases are alike, one kernel serves both.
-    differs = in_island and (wire.HAS_CONTEXT or wire.gather.cache_key != wire.cache_key)
-    _launch(reduce_kernel, len(packets), wire, stacked, len(stacked), divisor or 1, packets, 0, bool(divisor), differs)
+def reduce_to_packets(stacked: torch.Tensor, divisor: int | None, wire: AnyWire) -> torch.Tensor:
+    """The sums become packets of `wire.gather`."""
+    packets = stacked.new_empty(stacked.shape[1], wire.gather.PACKET_BYTES)
+    _launch(reduce_kernel, len(packets), wire, stacked, len(stacked), divisor or 1, packets, 0, bool(divisor), False)
     return packets
 
 
@@ -129,22 +125,6 @@ def reduce_into(stacked: torch.Tensor, divisor: int | None, out: torch.Tensor, w
 
 def dequantize_into(packets: torch.Tensor, out: torch.Tensor, wire: AnyWire) -> None:
     _launch(dequantize_kernel, (packets.shape[1], len(out)), wire, packets, out, out.shape[1], _row_stride(out))
-
-
-def convert_parts(
-    values: torch.Tensor,
-    bounds: torch.Tensor,
-    first: int,
-    packets: torch.Tensor,
-    senders: range,
-    wire: AnyWire,
-    *,
-    is_aligned: bool,
-    encodes: bool,
-) -> None:
-    """Encodes or decodes a chunk of every part in one launch. `senders` has each part's, for a codec's context."""
-    arguments = values, bounds, first, packets, senders.start, senders.step, wire.VECTOR if is_aligned else 1, encodes
-    _launch(parts_kernel, (packets.shape[1], len(packets)), wire, *arguments)
 
 
 def _row_stride(x: torch.Tensor) -> int:

@@ -118,12 +118,24 @@ def launch(
         except _MISFITS as error:
             misfits.append(error)
             continue
-        if programs := sizes[0] * sizes[1] * sizes[2]:
-            executable(sizes, bound, min(programs, torch.get_num_threads()))
+        _run(executable, sizes, bound)
         return
     if len(misfits) > 1:
         misfits[0].add_note(f"That was the first of {len(misfits)} configs, and none of them can run.")
     raise misfits[0]
+
+
+def bind_launch(
+    kernel: JITFunction, examples: tuple[Any, ...], **options: Any
+) -> Callable[[Grid, Sequence[Any]], None]:
+    """Loads the kernel now, for launches that check nothing. Their arguments must specialize as the examples do."""
+    executable = load(specialize(kernel, bind(kernel, examples, {}), **options), device_of(examples))
+    return lambda grid, args: _run(executable, grid, args)
+
+
+def _run(executable: Executable, grid: Grid, args: Sequence[Any]) -> None:
+    if programs := grid[0] * grid[1] * grid[2]:
+        executable(grid, args, min(programs, torch.get_num_threads()))
 
 
 def _split_options(parameters: Sequence[str], keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

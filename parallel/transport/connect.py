@@ -13,10 +13,12 @@ from ...kernels.launch.plan import plan_call, workspace_for
 from ...kernels.launch.resources import Resources
 from ...kernels.wire import DTYPES
 from ..errors import CallMismatchError, CommSetupError
+from .gloo import GlooSubgroup
+from .nccl import NcclSubgroup
 from .process_group import ProcessGroupTransport
 from .protocol import Transport
 from .rendezvous import Rendezvous, ThreadRendezvous, all_or_none
-from .subgroups import BackendSubgroup, GlooSubgroup, IslandSubgroup, NcclSubgroup, Subgroup
+from .subgroups import IslandSubgroup, Subgroup
 from .symmetric_memory import SymmetricMemoryTransport
 from .topology import (
     RankLocation,
@@ -31,6 +33,7 @@ from .watchdog import Watchdog
 from .workspace import allocate
 
 _LONG_MESSAGE = 1 << 27  # A short one may get smaller tiles, and so fit a smaller workspace.
+_NCCL_DEVICES = ("cuda",)
 
 
 def connect(
@@ -92,10 +95,14 @@ class _Connector:
         store = rendezvous.new_store(self._timeout_s)
         watchdog = Watchdog(rendezvous, store)
 
-        def subgroup(members: Sequence[int]) -> BackendSubgroup:
-            if self._device.type == "cuda":
-                return NcclSubgroup(store, members, rank, watchdog, self._timeout_s, self._device)
+        def over_gloo(members: Sequence[int]) -> GlooSubgroup:
             return GlooSubgroup(store, members, rank, watchdog, self._timeout_s, loopback=are_threads)
+
+        def over_nccl(members: Sequence[int]) -> NcclSubgroup:
+            return NcclSubgroup(store, members, rank, watchdog, self._timeout_s, self._device)
+
+        uses_nccl = self._device.type in _NCCL_DEVICES
+        subgroup = over_nccl if uses_nccl else over_gloo
 
         islands: list[Subgroup] = []
         inside = None
@@ -108,8 +115,9 @@ class _Connector:
             if inside is None:
                 islands.append(subgroup(range(first := rank // size * size, first + size)))
             islands.append(subgroup(range(rank % size, rendezvous.size, size)))
-        world = subgroup(range(rendezvous.size))
-        transport = ProcessGroupTransport(rendezvous, self._device, watchdog, world, islands, inside, reason)
+        host = over_gloo(range(rendezvous.size))
+        world = over_nccl(range(rendezvous.size)) if uses_nccl else host
+        transport = ProcessGroupTransport(rendezvous, self._device, watchdog, host, world, islands, inside, reason)
         return replace(resources, transport_reason=reason), transport
 
     def _island_resources(self, size: int) -> Resources | None:

@@ -3,9 +3,11 @@
 import ctypes
 import os
 import platform
+import queue
 import struct
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -71,11 +73,64 @@ def urgent_worker(name: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, name, initializer=_ask_for_short_slices)
 
 
-def _ask_for_short_slices() -> None:
+def patient_worker(name: str) -> ThreadPoolExecutor:
+    """As `urgent_worker`, except that on waking, its threads wait for a free core or for the scheduler's next tick."""
+    return ThreadPoolExecutor(1, name, initializer=_ask_for_short_slices, initargs=(os.SCHED_BATCH,))
+
+
+class Job:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._actions, self._is_done, self._until_done = [action], False, threading.Lock()
+        self._error: BaseException | None = None
+        self._until_done.acquire()
+
+    def run(self) -> None:
+        try:
+            self._actions.pop()()  # So that an idle worker keeps nothing alive.
+        except BaseException as error:
+            self._error = error
+        self._is_done = True
+        self._until_done.release()
+
+    def is_done_within(self, seconds: float) -> bool:
+        return self._is_done or self._until_done.acquire(timeout=seconds)
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+
+class JobQueue:
+    """Like `urgent_worker`, whose futures would cost a small exchange more than its transfers do."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=_run_jobs, args=(self._jobs,), name=name, daemon=True)
+        self._thread.start()
+        self._stop = weakref.finalize(self, self._jobs.put, None)
+        self._stop.atexit = False  # An idle thread can be left, whereas one that wakes would race with the exit.
+
+    def submit(self, action: Callable[[], None]) -> Job:
+        self._jobs.put(job := Job(action))
+        return job
+
+    def shutdown(self) -> None:
+        """Waits for the jobs that are left."""
+        self._stop()
+        self._thread.join()
+
+
+def _run_jobs(jobs: "queue.SimpleQueue[Job | None]") -> None:
+    _ask_for_short_slices()
+    for job in iter(jobs.get, None):
+        job.run()
+
+
+def _ask_for_short_slices(policy: int = os.SCHED_OTHER) -> None:
     """From Linux 6.12 on, these preempt longer ones. It needs no privilege, and gives no larger share of the core."""
     number = _SCHED_SETATTR.get(platform.machine())
     if number and os.sched_getscheduler(0) == os.SCHED_OTHER:
         nice = os.getpriority(os.PRIO_PROCESS, 0)
         # The fields are size, policy, flags, nice, priority, runtime, deadline and period. A refusal costs only speed.
-        attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, nice, 0, _SHORTEST_SLICE_NS, 0, 0)
+        attributes = struct.pack("IIQiIQQQ", 48, policy, 0, nice, 0, _SHORTEST_SLICE_NS, 0, 0)
         ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(0), attributes, ctypes.c_long(0))

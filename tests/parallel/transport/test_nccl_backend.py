@@ -4,6 +4,7 @@ import datetime
 import threading
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ import torch.distributed as dist
 from helpers import all_to_all, assert_same_bits, outcome_of, random_inputs, uneven_inputs
 
 import thinreduce as tr
-from thinreduce.parallel.communicator import permute
-from thinreduce.parallel.transport import connect, subgroups
+from thinreduce.parallel.communicator import gather_values, permute
+from thinreduce.parallel.transport import connect
+from thinreduce.parallel.transport.gloo import GlooSubgroup, gloo_options
+from thinreduce.parallel.transport.nccl import NcclSubgroup
 from thinreduce.parallel.transport.process_group import ProcessGroupTransport
 from thinreduce.parallel.transport.watchdog import Watchdog
 
@@ -32,7 +35,7 @@ def nccl(monkeypatch):
             self.made.append(self)
 
         def eager_connect_single_device(self, device):
-            options = subgroups._gloo_options(loopback=True)
+            options = gloo_options(loopback=True)
             options._timeout = datetime.timedelta(seconds=20)
             self.gloo = self.gloo or dist.ProcessGroupGloo(self.store, self.rank, self.size, options)
 
@@ -61,7 +64,7 @@ def nccl(monkeypatch):
             pass
 
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Nccl, raising=False)
-    monkeypatch.setattr(connect, "GlooSubgroup", lambda *args, loopback: subgroups.NcclSubgroup(*args, CPU))
+    monkeypatch.setattr(connect, "_NCCL_DEVICES", ("cpu",))
     yield Nccl
     Nccl.test_ended.set()
 
@@ -110,7 +113,7 @@ def alone(subgroup, *arguments):
 
 @pytest.mark.timeout(60, method="thread")
 def test_gloo_connects_under_the_deadline():
-    assert alone(subgroups.GlooSubgroup, True) == (tr.CommTimeoutError, (1,))
+    assert alone(GlooSubgroup, True) == (tr.CommTimeoutError, (1,))
 
 
 @pytest.mark.timeout(60)
@@ -119,27 +122,57 @@ def test_nccl_connects_under_the_deadline(nccl, stuck_in):
     """The first use of each collective blocks the host too, until the peers have connected."""
     nccl.eager_connect_single_device = nccl._allgather_base = nccl.alltoall_base = lambda *_: None
     setattr(nccl, stuck_in, lambda *_: nccl.test_ended.wait(30))
-    assert alone(subgroups.NcclSubgroup, CPU) == (tr.CommTimeoutError, (1,))
+    assert alone(NcclSubgroup, CPU) == (tr.CommTimeoutError, (1,))
     assert nccl.made[0].aborted.is_set()
 
 
 def test_a_failed_call_ends_the_spinning_kernel_before_it_writes_nan(nccl):
     x, failed = torch.ones(1024, dtype=torch.bfloat16), threading.Event()
-    spinning = SimpleNamespace(is_completed=lambda: False)
+    spinning = SimpleNamespace(is_completed=lambda: False, wait=lambda: None)
 
     def rank(comm):
+        backend, out = next(each for each in nccl.made if each.rank == comm.rank), torch.zeros_like(x)
+        backend._allgather_base = backend.alltoall_base = lambda *_: spinning
+        config = tr.CommConfig("int8", timeout_s=60 if comm.rank else 0.2)
+        comm.prepare(x, out=out, config=config)
+        gather_values(comm, None)
+        comm.all_reduce(x, out=torch.empty_like(x), config=config)
         if comm.rank:
             assert failed.wait(60)
             return comm.abort()
-        backend, out = next(each for each in nccl.made if each.rank == 0), torch.zeros_like(x)
-        backend._allgather_base = lambda *_: spinning
         seen_by_abort = []
         backend.abort = lambda: seen_by_abort.append(bool(out.isnan().any()))
-        error = outcome_of(lambda: comm.all_reduce(x, out=out, config=tr.CommConfig("int8", timeout_s=0.2)))
+        error = outcome_of(lambda: comm.all_reduce(x, out=out, config=config))
         failed.set()
         return type(error), seen_by_abort.copy(), bool(out.isnan().all())
 
     assert tr.run_ranks(rank, 2, config=CONFIG)[0] == (tr.CommTimeoutError, [False], True)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("call", ["barrier", "a fourth exchange"])
+def test_the_host_waits_for_the_device_only_in(nccl, monkeypatch, call):
+    x, waits = torch.ones(1024, dtype=torch.bfloat16), threading.local()
+    spinning = SimpleNamespace(is_completed=lambda: False, wait=lambda: None)
+
+    def count_wait(work, seconds):
+        waits.count = getattr(waits, "count", 0) + 1
+        return True
+
+    def rank(comm):
+        backend = next(each for each in nccl.made if each.rank == comm.rank)
+        backend._allgather_base = backend.alltoall_base = backend.alltoall = lambda *_: spinning
+        for collective in ("reduce_scatter", "all_to_all", "all_gather"):
+            comm.prepare(x, collective=collective)
+        waits.count = 0
+        comm.reduce_scatter(x), comm.all_to_all(x), comm.all_gather(x)
+        before = waits.count
+        comm.barrier() if call == "barrier" else comm.all_gather(x)
+        return before, waits.count
+
+    monkeypatch.setattr("thinreduce.parallel.transport.nccl._MOST_QUEUED", 4 if call == "barrier" else 3)
+    monkeypatch.setattr("thinreduce.parallel.transport.nccl._poll", count_wait)
+    assert tr.run_ranks(rank, 2, config=CONFIG) == [(0, 1)] * 2
 
 
 def test_a_mismatch_leaves_the_backend_to_peers_that_still_read_it(nccl):
@@ -153,8 +186,8 @@ def test_a_mismatch_leaves_the_backend_to_peers_that_still_read_it(nccl):
 def test_subgroups_are_cancelled_concurrently():
     """On a GPU, aborting one communicator frees memory, which waits for the other's kernel."""
     both = threading.Barrier(2, timeout=5)
-    subgroup = SimpleNamespace(cancel=both.wait)
-    ProcessGroupTransport(None, CPU, None, subgroup, [subgroup], None, "").cancel()
+    world, island = (Mock(cancel=both.wait, rank=0, size=2) for _ in range(2))
+    ProcessGroupTransport(None, CPU, None, world, world, [island], None, "").cancel()
     assert not both.broken
 
 
@@ -196,7 +229,7 @@ def test_a_transfer_that_outlives_its_call_is_cancelled(nccl, waiter):
 @pytest.mark.timeout(60, method="thread")
 def test_a_failed_gloo_set_up_leaves_no_thread_to_crash_the_exit():
     before = set(threading.enumerate())
-    alone(subgroups.GlooSubgroup, True)
+    alone(GlooSubgroup, True)
     left = [thread for thread in set(threading.enumerate()) - before if thread.daemon]
     for thread in left:
         thread.join(10)

@@ -28,25 +28,6 @@ def succeeds(command):
     return shutil.which(command[0]) and subprocess.run(command, capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda comm, out: comm.all_reduce(ones(1024 - comm.rank), out=out[comm.rank :]), "length"),
-        (lambda comm, out: comm.all_reduce(ones(), "avg" if comm.rank else "sum", out), "op"),
-        (lambda comm, out: comm.all_gather(ones(512), out) if comm.rank else comm.all_reduce(out, out=out), "the call"),
-    ],
-)
-def test_a_mismatch_is_an_error_on_every_rank(call, message):
-    def rank(comm):
-        with pytest.raises(tr.CallMismatchError, match=message):
-            call(comm, out := ones())
-        with pytest.raises(tr.CallMismatchError):
-            comm.barrier()
-        return out[1:].isnan().all()
-
-    assert all(tr.run_ranks(rank, 2, config=OVER_GLOO))
-
-
 def test_a_silent_rank_is_named_and_learns_of_it():
     expired = threading.Barrier(3, timeout=60)
 

@@ -1,5 +1,6 @@
 """Ranks as processes of a Gloo group."""
 
+import functools
 import gc
 import os
 import signal
@@ -196,16 +197,16 @@ def test_nothing_arrives_in_the_output_after_a_call_over_gloo_has_failed():
     def rank(rank):
         comm = tr.Communicator(device="cpu", config=tr.CommConfig("none", transport="process_group", timeout_s=5))
         subgroup, out = dispatcher_of(comm).transport._world, torch.zeros(9 << 20)
-        exchange = subgroup.exchange
+        expect = subgroup.expect
 
-        def dying_or_late(sent, received, *rest):
-            if received.is_floating_point() and rank:  # Past the comparison of the calls.
+        def dying_or_late(send, sent):
+            if rank:  # Past the comparison of the calls.
                 time.sleep(0.2 if rank == 1 else 0.6)
                 if rank == 1:
                     os.kill(os.getpid(), signal.SIGKILL)
-            return exchange(sent, received, *rest)
+            return send(sent)
 
-        subgroup.exchange = dying_or_late
+        subgroup.expect = lambda *arguments: functools.partial(dying_or_late, expect(*arguments))
         error = outcome_of(lambda: comm.all_gather(torch.ones(3 << 20), out))
         time.sleep(1)
         return isinstance(error, tr.CommError), bool(out.isnan().all())

@@ -71,7 +71,7 @@ def test_the_exchange_of_packets_is_clean():
         packets = torch.full((3, 200, wire.PACKET_BYTES), comm.rank, dtype=torch.uint8)
         received = torch.empty(2, *packets.shape, dtype=torch.uint8)
         for sent, rows in zip((packets, packets[:1]), received, strict=True):
-            subgroup.exchange(sent, rows, wire, 20)()
+            subgroup.expect(rows, wire, 20)(sent)()
         return received[:, :, -1, -1].tolist()
 
     assert tr.check(rank, 3, tr.CommConfig("int8")) == [[[0, 1, 2]] * 2] * 3

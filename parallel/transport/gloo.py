@@ -1,0 +1,138 @@
+"""Exchanges through Gloo: packets on the CPU, and the comparison of calls on any device."""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...kernels.wire import AnyWire
+from .subgroups import BackendSubgroup, Pending, Send, SendParts, backend_timeout
+from .threads import JobQueue, in_background, patient_worker
+from .watchdog import Watchdog, WatchedStore
+
+# Exchanges of packets count their tags up to the first of these.
+SIGNATURE_TAG, SPLITS_TAG, _UNUSED_TAG = range(2**31 - 3, 2**31)
+
+
+class GlooSubgroup(BackendSubgroup):
+    """Sends point to point. Gloo's collectives send before they receive, and so use a link one way at a time.
+
+    A message leaves only once its receiver has announced a buffer for it, so receives are posted early.
+    """
+
+    def __init__(
+        self, store: dist.Store, members: Sequence[int], rank: int, watchdog: Watchdog, timeout_s: float, loopback: bool
+    ) -> None:
+        super().__init__(members, rank, watchdog)
+        # Gloo's thread takes after the one that starts it. It spins while a sender holds a connection's lock, so if it
+        # preempted that sender, both would be stuck until the next tick.
+        with patient_worker("thinreduce-gloo") as parent:
+            options = parent.submit(gloo_options, loopback).result()
+        options._timeout = backend_timeout(timeout_s)
+        gloo: Any = dist.ProcessGroupGloo
+        # Gloo's own wait for the peers' addresses would outlive a failure, and crash the interpreter's exit.
+        self._store = WatchedStore(dist.PrefixStore(self._name, store), watchdog, timeout_s)
+        connecting = in_background(lambda: gloo(self._store, self.rank, self.size, options))
+        self._backend = self._result_of(connecting, timeout_s)
+        # A wait for Gloo cannot be interrupted, so a thread of its own does it.
+        self._waiter = JobQueue("thinreduce-gloo")
+        # Each rank starts with its next neighbour, so that they do not all send to one.
+        self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        self._tags = (count % SIGNATURE_TAG for count in itertools.count())
+        self._unfinished: dict[int, list[Any]] = {}  # By tag.
+
+    def expect(self, received: torch.Tensor, wire: AnyWire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
+        if targets:
+            send_to = self._open({targets.index(self.rank): received}, timeout_s)
+            return lambda sent: send_to({targets[self.rank]: sent})
+        send = self._open(dict(enumerate(received.unbind())), timeout_s)
+        return lambda sent: send(dict(enumerate(sent.unbind() if sent.shape[0] > 1 else [sent[0]] * self.size)))
+
+    def expect_parts(self, received: Sequence[torch.Tensor], timeout_s: float) -> SendParts:
+        send = self._open(_not_empty(received), timeout_s)
+        return lambda sent: send(_not_empty(sent))
+
+    def post_receives(self, incoming: Mapping[int, torch.Tensor], tag: int, works: list[Any]) -> list[Any]:
+        """Adds them to `works`. Under one tag, a peer's messages fill its receives in order."""
+        self._post(self._backend.recv, incoming, tag, works)
+        return works
+
+    def send(self, outgoing: Mapping[int, torch.Tensor], tag: int, works: list[Any], timeout_s: float) -> Pending:
+        """What it returns also waits for the receives in `works`."""
+        self._unfinished[tag] = works
+        self._post(self._backend.send, outgoing, tag, works)
+        job = self._waiter.submit(functools.partial(_wait_for_all, works, backend_timeout(timeout_s)))
+
+        def finish() -> None:
+            self._watchdog.wait(job.is_done_within, timeout_s)
+            self._blaming_the_missing(job.raise_if_failed)
+            del self._unfinished[tag]
+
+        return finish
+
+    def drop_receives(self) -> None:
+        """For when no peer will send. Cancelling would discard what this rank has sent and a peer has yet to read."""
+        self._unfinished.clear()
+
+    def cancel(self) -> None:
+        if not self._unfinished:
+            return
+        # Gloo has no call for it, but closes every connection when a wait times out.
+        for peer in self.peers:
+            with contextlib.suppress(RuntimeError):
+                self._backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+        self._waiter.shutdown()  # Its waits now fail at once.
+        self._unfinished.clear()
+
+    def release(self) -> None:
+        self.cancel()
+        self._waiter.shutdown()
+        self._backend = None
+
+    def _open(
+        self, incoming: Mapping[int, torch.Tensor], timeout_s: float
+    ) -> Callable[[Mapping[int, torch.Tensor]], Pending]:
+        tag = next(self._tags)
+        works = self.post_receives(incoming, tag, self._unfinished.setdefault(tag, []))
+
+        def send(outgoing: Mapping[int, torch.Tensor]) -> Pending:
+            finish = self.send(outgoing, tag, works, timeout_s)
+            if self.rank in outgoing:
+                incoming[self.rank].copy_(outgoing[self.rank])
+            return finish
+
+        return send
+
+    def _post(
+        self, transfer: Callable[..., Any], tensors: Mapping[int, torch.Tensor], tag: int, works: list[Any]
+    ) -> None:
+        peers = filter(tensors.__contains__, self.peers)
+        self._blaming_the_missing(lambda: works.extend(transfer([tensors[peer]], peer, tag) for peer in peers))
+
+
+def _not_empty(parts: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    return {member: part for member, part in enumerate(parts) if part.numel()}
+
+
+def gloo_options(loopback: bool) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options, interfaces = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME")
+    if loopback:
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    elif interfaces:
+        options._devices = [gloo.create_device(interface=name) for name in interfaces.split(",")]
+    else:
+        options._devices = [gloo.create_default_device()]
+    options._threads = 1  # They run only its collectives.
+    return options
+
+
+def _wait_for_all(works: list[Any], timeout: datetime.timedelta) -> None:
+    for work in works:
+        work.wait(timeout)

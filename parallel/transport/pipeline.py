@@ -1,0 +1,253 @@
+"""The chunks of a call over a process group.
+
+A chunk's work is a generator that pauses after starting each exchange. Several chunks are under way at once, so the
+codec works on one while the others travel. Each begins the same way: it expects its packets, starts the comparison of
+the calls, quantizes, and finishes the comparison before it sends. Only the first chunk finds any comparing left to do.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from ...configs.units import cdiv
+from ...kernels.codecs.fp8 import NONE
+from ...kernels.launch.bound_stages import bind_dequantize, bind_parts, bind_quantize, bind_reduce
+from ...kernels.launch.plan import LaunchDescriptor
+from ...kernels.launch.splits import Splits, possible_alignments
+from ...kernels.live_wire import ISLAND_PHASE, located
+from ...kernels.wire import AnyWire
+from .comparison import Comparison
+from .subgroups import BackendSubgroup, Pending, Send, Subgroup
+
+_Steps = Iterator[int]
+# An exchange gets this many rounds before its result is needed, so that the link has a backlog while the codec works.
+_ROUNDS_IN_FLIGHT = 6
+
+
+def timeout_of(plan: LaunchDescriptor) -> float:
+    assert plan.config.timeout_s
+    return plan.config.timeout_s
+
+
+class Pipeline:
+    """Any collective but the all-to-all. Making one loads every kernel that it will launch."""
+
+    def __init__(
+        self,
+        plan: LaunchDescriptor,
+        subgroups: Sequence[Subgroup],
+        rank: int,
+        divisor: int | None,
+        targets: Sequence[int],
+        device: torch.device,
+        aligned: Sequence[bool],
+    ) -> None:
+        wire, collective, ranks = plan.wire, plan.collective, math.prod(subgroup.size for subgroup in subgroups)
+        self._wire, self._collective, self._numel, self._timeout_s = wire, collective, plan.numel, timeout_of(plan)
+        self._subgroups, self._rank, self._ranks, self._targets, self._device = subgroups, rank, ranks, targets, device
+        self._chunk_length = plan.piece_tiles * wire.TILE * (ranks if plan.algorithm.sharded else 1)
+        self._source_rows, self._target_rows = (
+            ranks if has else 1 for has in (collective.scatters, collective.gathers)
+        )
+        self._is_sharded, self._is_as_is = plan.algorithm.sharded, wire.codec is NONE and collective.is_one_hop
+
+        source, target = (_example(wire.dtype, device, each) for each in aligned)
+        packets = _example(torch.uint8, device)
+        if not self._is_as_is:
+            self._quantize = bind_quantize(source, plan.numel if collective.scatters else 0, wire)
+        if collective.reduces:
+            self._reduce = bind_reduce(target if collective.is_one_hop else packets, divisor, wire)
+        if len(subgroups) > 1:
+            self._reduce_in_island = bind_reduce(packets, None, wire, in_island=True)
+        if not (self._is_as_is or (collective.reduces and collective.is_one_hop)):
+            self._dequantize = bind_dequantize(target, plan.numel if collective.gathers else 0, wire.gather)
+        for subgroup in subgroups:
+            subgroup.prepare(wire)
+            subgroup.prepare(wire.gather)
+
+    def run(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor) -> None:
+        numel, length = self._numel, self._chunk_length
+        steps = (
+            self._sharded_all_reduce if self._is_sharded else self._one_hop_as_is if self._is_as_is else self._one_hop
+        )
+        sources, targets = source.view(self._source_rows, numel), target.view(self._target_rows, numel)
+        if not numel:
+            comparison.finish()
+        elif numel <= length:
+            for _ in steps(comparison, sources, targets, 0):
+                pass
+        else:
+            parts = (slice(start, start + length) for start in range(0, numel, length))
+            _interleave(steps(comparison, sources[:, part], targets[:, part], part.start) for part in parts)
+
+    def _sharded_all_reduce(
+        self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int
+    ) -> _Steps:
+        wire, subgroups = self._wire, self._subgroups
+        tiles = all_tiles = cdiv(source.shape[1], wire.TILE * self._ranks) * self._ranks
+        scatters, gathers = [], []
+        for subgroup in subgroups:
+            tiles //= subgroup.size
+            scatters.append(self._expect(subgroup, subgroup.size, tiles, wire))
+            gathers.append(self._expect(subgroup, subgroup.size, tiles, wire.gather))
+        packets = self._encode(comparison, source, all_tiles, located(wire, start))
+        origin, rank, phase = start, self._rank, None
+        for subgroup in subgroups:
+            received, send = scatters.pop(0)
+            yield from _in_flight(send(packets.view_as(received)))
+            (rank, member), tiles = divmod(rank, subgroup.size), received.shape[1]
+            origin += member * tiles * wire.TILE
+            arrived, phase = located(wire, origin, rank * subgroup.size, phase), ISLAND_PHASE.value
+            packets = self._packets(1, tiles, wire if scatters else wire.gather)
+            (self._reduce_in_island if scatters else self._reduce)(received, packets, arrived)
+        for received, send in reversed(gathers):
+            yield from _in_flight(send(packets))
+            packets = received.view(1, -1, received.shape[2])
+        self._dequantize(packets, target, located(wire.gather, start))
+
+    def _one_hop(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int) -> _Steps:
+        origin = start + self._rank * self._numel if self._collective.gathers else start
+        wire = located(self._wire, origin, self._targets[self._rank] if self._targets else None)
+        senders, tiles = 1 if self._collective.point_to_point else self._ranks, cdiv(source.shape[1], wire.TILE)
+        received, send = self._expect(self._subgroups[0], senders, tiles, wire)
+        yield from _in_flight(send(self._encode(comparison, source, tiles, wire)))
+        self._write_output(received, target, start)
+
+    def _one_hop_as_is(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int) -> _Steps:
+        """Values that need no encoding travel from and to the caller's tensors. On a CPU, copies would slow a GEMM."""
+        wire, length, received = self._wire, source.shape[1], target
+        if self._collective.reduces:
+            packets = self._packets(self._ranks, cdiv(length, wire.TILE), wire)
+            received = packets.view(wire.dtype).flatten(1)[:, :length]
+        send = self._subgroups[0].expect(received, wire, self._timeout_s, self._targets)
+        comparison.finish()
+        yield from _in_flight(send(source))
+        if self._collective.reduces:
+            self._write_output(packets, target, start)
+
+    def _packets(self, rows: int, tiles: int, wire: AnyWire) -> torch.Tensor:
+        return torch.empty(rows, tiles, wire.PACKET_BYTES, dtype=torch.uint8, device=self._device)
+
+    def _expect(self, subgroup: Subgroup, rows: int, tiles: int, wire: AnyWire) -> tuple[torch.Tensor, Send]:
+        received = self._packets(rows, tiles, wire)
+        return received, subgroup.expect(received, wire, self._timeout_s, self._targets)
+
+    def _encode(self, comparison: Comparison, source: torch.Tensor, tiles: int, wire: AnyWire) -> torch.Tensor:
+        """Packets that may be sent."""
+        comparison.start()
+        self._quantize(source, packets := self._packets(self._source_rows, tiles, wire), wire)
+        comparison.finish()
+        return packets
+
+    def _write_output(self, received: torch.Tensor, target: torch.Tensor, start: int) -> None:
+        wire = self._wire
+        if not self._collective.reduces:
+            self._dequantize(received, target, located(wire, start))
+        elif self._collective.is_one_hop:
+            self._reduce(received, target, located(wire, start + self._rank * self._numel, 0))
+        else:
+            # A one-shot quantizes the sum again, which gives it the two-shot's bits.
+            self._reduce(received, packets := self._packets(1, received.shape[1], wire.gather), located(wire, start, 0))
+            self._dequantize(packets, target, located(wire.gather, start))
+
+
+class PartsPipeline:
+    """An all-to-all. Every rank makes as many exchanges as the longest part of any rank has pieces."""
+
+    def __init__(
+        self,
+        plan: LaunchDescriptor,
+        world: BackendSubgroup,
+        device: torch.device,
+        aligned: Sequence[bool],
+        row_length: int,
+    ) -> None:
+        wire, self._piece_tiles, self._timeout_s = plan.wire, plan.piece_tiles, timeout_of(plan)
+        self._wire, self._world, self._device = wire, world, device
+        if wire.codec is NONE:
+            return
+        bounds, pairs = self._on_device(Splits(*[(0,) * (world.size + 1)] * 2)), range(world.size**2)
+        # For a codec's context, each pair of ranks counts as a sender of its own.
+        senders = pairs[world.rank * world.size :][: world.size], pairs[world.rank :: world.size]
+        values = [_example(wire.dtype, device, each) for each in aligned]
+        self._encode, self._decode = (
+            {
+                each: bind_parts(values[side], bounds[side], senders[side], wire, is_aligned=each, encodes=not side)
+                for each in possible_alignments(row_length)
+            }
+            for side in (0, 1)
+        )
+
+    def run(self, comparison: Comparison, splits: Splits, source: torch.Tensor, target: torch.Tensor) -> None:
+        def has_values(first: int) -> bool:
+            return not first or first * self._wire.TILE < comparison.longest_part
+
+        firsts = itertools.takewhile(has_values, itertools.count(0, self._piece_tiles))
+        if self._wire.codec is NONE:
+            _interleave(self._chunk_as_is(comparison, splits, source, target, first) for first in firsts)
+        else:
+            bounds = self._on_device(splits)
+            _interleave(self._chunk(comparison, splits, bounds, source, target, first) for first in firsts)
+
+    def _on_device(self, splits: Splits) -> torch.Tensor:
+        """A copy from pageable memory would wait for the stream."""
+        pinned = torch.tensor(splits, device="cpu", pin_memory=self._device.type == "cuda")
+        return pinned.to(self._device, non_blocking=True)
+
+    def _chunk(
+        self,
+        comparison: Comparison,
+        splits: Splits,
+        bounds: torch.Tensor,
+        source: torch.Tensor,
+        target: torch.Tensor,
+        first: int,
+    ) -> _Steps:
+        (outgoing, sent), (incoming, received) = (self._packets(each, first) for each in splits)
+        send = self._world.expect_parts(received, self._timeout_s)
+        comparison.start()
+        self._encode[splits.is_aligned](source, bounds[0], first, outgoing)
+        comparison.finish()
+        yield from _in_flight(send(sent))
+        self._decode[splits.is_aligned](target, bounds[1], first, incoming)
+
+    def _chunk_as_is(
+        self, comparison: Comparison, splits: Splits, source: torch.Tensor, target: torch.Tensor, first: int
+    ) -> _Steps:
+        sent, received = (
+            [tensor[piece] for piece in self._pieces(bounds, first)]
+            for tensor, bounds in zip((source, target), splits, strict=True)
+        )
+        send = self._world.expect_parts(received, self._timeout_s)
+        comparison.finish()
+        yield from _in_flight(send(sent))
+
+    def _packets(self, bounds: Sequence[int], first: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """A row for each rank's piece, and the start of each row that the piece fills."""
+        tiles = [cdiv(piece.stop - piece.start, self._wire.TILE) for piece in self._pieces(bounds, first)]
+        packets = torch.empty(len(tiles), max(tiles), self._wire.PACKET_BYTES, dtype=torch.uint8, device=self._device)
+        return packets, [row[:count] for row, count in zip(packets, tiles, strict=True)]
+
+    def _pieces(self, bounds: Sequence[int], first: int) -> list[slice]:
+        begin, end = first * self._wire.TILE, (first + self._piece_tiles) * self._wire.TILE
+        return [slice(min(start + begin, stop), min(start + end, stop)) for start, stop in itertools.pairwise(bounds)]
+
+
+def _example(dtype: torch.dtype, device: torch.device, is_aligned: bool = True) -> torch.Tensor:
+    """Every chunk is as aligned as its tensor."""
+    return torch.empty(2, dtype=dtype, device=device)[0 if is_aligned else 1 :]
+
+
+def _in_flight(finish: Pending) -> _Steps:
+    yield from range(_ROUNDS_IN_FLIGHT)
+    finish()
+
+
+def _interleave(chunks: Iterable[_Steps]) -> None:
+    """Starts one chunk per round, and moves each older one a step on. Every rank thus issues the same order."""
+    under_way: list[_Steps] = []
+    waiting = iter(chunks)
+    while under_way := [*itertools.islice(waiting, 1), *under_way]:
+        under_way = [steps for steps in under_way if next(steps, None) is not None]
