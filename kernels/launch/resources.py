@@ -25,7 +25,7 @@ class Defaults(NamedTuple):
 
 _DEFAULTS = {
     # A tile's temporaries stay in L1 and a ring in L2. More programs cost a thread each, so they wait for more chunks.
-    "cpu": Defaults(2048, 128 << 10, 32 << 20, False, one_shot_bytes=0, network_chunk_bytes=1 << 20),
+    "cpu": Defaults(2048, 256 << 10, 32 << 20, False, one_shot_bytes=0, network_chunk_bytes=1 << 20),
     # 8 warps with 32 values per thread. Kraken's crossover is 150 KB on 8 GPUs. None of this is tuned on a GPU.
     "cuda": Defaults(8192, 256 << 10, 128 << 20, True, one_shot_bytes=8 * 150_000, network_chunk_bytes=16 << 20),
 }
