@@ -1,6 +1,7 @@
 """The settings of a collective."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 
 from .algorithm import Algorithm
 from .checks import require_choice, require_group_size, require_positive_int
@@ -93,6 +94,17 @@ def config_or_default(config: CommConfig | None) -> CommConfig:
     if not isinstance(config, CommConfig):
         raise TypeError(f"config must be a CommConfig, not {config!r}")
     return config
+
+
+@functools.lru_cache(maxsize=64)
+def exact_config(config: CommConfig) -> CommConfig:
+    """Its chunk and its number of programs were chosen for packets, and may not fit the workspace unquantized."""
+    return replace(config, codec="none", gather_codec=None, group_size=None, chunk_bytes=None, num_sm=None)
+
+
+@functools.lru_cache(maxsize=64)
+def with_default_timeout(config: CommConfig, timeout_s: float) -> CommConfig:
+    return replace(config, timeout_s=config.timeout_s or timeout_s)
 
 
 def is_portable(config: CommConfig) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..configs.comm import CommConfig, config_or_default
+from ..configs.comm import CommConfig, config_or_default, exact_config, with_default_timeout
 from ..configs.units import cdiv
 from ..kernels.catalog import largest_group_of
 from ..kernels.fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel, rows_per_program
@@ -467,10 +467,8 @@ class Dispatcher:
     ) -> tuple[CommConfig, tuple[str, ...]]:
         """With its timeout and its codec settled, and the reason for the latter."""
         config = self.config if config is None else config_or_default(config)
-        if is_exact():
-            # The chunk and the number of programs were chosen for packets, which are smaller.
-            config = replace(config, codec="none", gather_codec=None, group_size=None, chunk_bytes=None, num_sm=None)
-        return self._tuning.with_codec(replace(config, timeout_s=config.timeout_s or self.timeout_s), nbytes, dtype)
+        config = with_default_timeout(exact_config(config) if is_exact() else config, self.timeout_s)
+        return self._tuning.with_codec(config, nbytes, dtype)
 
     def _signature(
         self,

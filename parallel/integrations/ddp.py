@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch import nn
 
 from ...configs.codec import has_context
+from ...configs.comm import exact_config
 from ...kernels.catalog import codecs_of
 from ...kernels.wire import DTYPES
 from ..communicator import Communicator, count_refusal, dispatcher_of, require_communicator
 from ..error_feedback import ErrorFeedback, require_scaler, reset_unless
 from ..transport.streams import future_of
-from .exemptions import Exempt, Exemptions, Message, exact_config, split_buffer
+from .exemptions import Exempt, Exemptions, Message, split_buffer
 
 
 class DDPState:

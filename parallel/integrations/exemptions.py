@@ -1,14 +1,12 @@
 """Splits a flat buffer of parameters or gradients into a quantized message and an exact one, for the exempt."""
 
-import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import nn
 
-from ...configs.comm import CommConfig
 from ...configs.units import cdiv
 
 Exempt = Iterable[nn.Parameter | nn.Module] | nn.Parameter | nn.Module | Callable[[nn.Parameter], bool]
@@ -52,12 +50,6 @@ class _LocalFunction:
 
 def _was_not_saved(parameter: nn.Parameter) -> NoReturn:
     raise ValueError("exempt was a lambda or a nested function, which pickle cannot save: make a new DDPState")
-
-
-@functools.lru_cache(maxsize=64)
-def exact_config(config: CommConfig) -> CommConfig:
-    """A chunk that fits the workspace when quantized may not fit it unquantized."""
-    return replace(config, codec="none", group_size=None, gather_codec=None, chunk_bytes=None)
 
 
 class _Run(NamedTuple):

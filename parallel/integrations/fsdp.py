@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from ...configs.comm import CommConfig
+from ...configs.comm import CommConfig, exact_config
 from ...kernels.catalog import codec_of, gather_config_of, group_size_of
 from ...kernels.launch.collectives import ALL_GATHER, REDUCE_SCATTER, Collective
 from ...kernels.wire import DTYPES
 from ..communicator import Communicator, count_refusal, require_communicator, require_same_ranks
-from .exemptions import Exempt, Exemptions, Message, exact_config, split_buffer
+from .exemptions import Exempt, Exemptions, Message, split_buffer
 
 # The length of each tensor in a rank's shard of a buffer, and whether it is exempt.
 _Layout = tuple[tuple[int, bool], ...]

@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ....configs.backend import BackendOptions
-from ....configs.comm import CommConfig
+from ....configs.comm import CommConfig, with_default_timeout
 from ...communicator import Communicator, dispatcher_of, leave
 from ...errors import CommSetupError
 from ...exactness import is_exact, never_traced
@@ -186,7 +185,7 @@ class QuantizingGroup(dist.ProcessGroup):
         """A program may change the group's timeout at any time."""
         backend = self.plain._get_backend(device)
         timeout = getattr(backend, "wrapped_pg", backend).options._timeout
-        return replace(self.options.config, timeout_s=self.options.config.timeout_s or timeout.total_seconds())
+        return with_default_timeout(self.options.config, timeout.total_seconds())
 
 
 def _is_capturing() -> bool:
