@@ -13,6 +13,7 @@ from ..one_shot import ONE_SHOT
 from ..two_shot_pcie import TWO_SHOT_PCIE
 from .collectives import Collective
 from .resources import (
+    NETWORK_ONE_SHOT_BYTES,
     Resources,
     defaults_of,
     room_for_tagged,
@@ -74,7 +75,8 @@ def _choose_flat(
     # A one-shot needs W times the workspace for the same chunk, so a chosen chunk size rules it out.
     limit = defaults_of(resources).one_shot_bytes // resources.world_size
     limit = _ONE_SHOT_BYTES_OVER_PCIE if resources.over_pcie else limit
-    limit = limit if resources.can_signal and not config.chunk_bytes else 0
+    limit = limit if resources.can_signal else NETWORK_ONE_SHOT_BYTES // resources.world_size
+    limit = 0 if config.chunk_bytes else limit
     if numel * dtype.itemsize >= limit:
         if resources.over_pcie and resources.can_signal:
             return TWO_SHOT_PCIE, "the GPUs are joined by PCIe, so few programs write to one peer at a time"
@@ -82,6 +84,6 @@ def _choose_flat(
     wire = tagged_wire(config, dtype, resources)
     programs = min(wanted_programs(config, resources), room_for_tagged(resources, LOW_LATENCY, wire))
     # Each further step of low_latency costs a round trip, and a row takes several.
-    if numel <= programs * wire.TILE and programs and not is_by_rows:
+    if numel <= programs * wire.TILE and programs and resources.can_signal and not is_by_rows:
         return LOW_LATENCY, f"low_latency sends up to {programs * wire.TILE * dtype.itemsize} bytes in one step"
     return ONE_SHOT, f"one_shot is chosen below {limit} bytes"

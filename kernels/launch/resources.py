@@ -31,6 +31,8 @@ _DEFAULTS = {
 }
 # PCIe is fastest with few writers, each of which stays with one peer for long.
 _OVER_PCIE = _DEFAULTS["cuda"]._replace(chunk_bytes=2 << 20, most_programs=8)
+# As `one_shot_bytes`, over a process group. Below it, a second exchange costs the host more than it saves the link.
+NETWORK_ONE_SHOT_BYTES = 512 << 10
 SMALL_MESSAGE_TILE = 1024  # A GPU's smallest by default, and that of tagged words.
 _HALF_ALIGNMENT = 256
 

@@ -23,12 +23,32 @@ from .subgroups import BackendSubgroup, Pending, Send, Subgroup
 
 _Steps = Iterator[int]
 # An exchange gets this many rounds before its result is needed, so that the link has a backlog while the codec works.
-_ROUNDS_IN_FLIGHT = 6
+_ROUNDS_IN_FLIGHT = 3
 
 
 def timeout_of(plan: LaunchDescriptor) -> float:
     assert plan.config.timeout_s
     return plan.config.timeout_s
+
+
+class Scratch:
+    """Buffers that outlive a call, since on a CPU the page faults of a long new one cost as much as its transfer."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._free: list[torch.Tensor] = []
+
+    def take(self, nbytes: int) -> torch.Tensor:
+        if self._free and len(buffer := self._free.pop()) >= nbytes:
+            return buffer
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+
+    def give_back(self, buffer: torch.Tensor) -> None:
+        if self.device.type == "cpu":  # PyTorch's allocator does this for a GPU, and knows about streams.
+            self._free.append(buffer)
+
+    def release(self) -> None:
+        self._free.clear()
 
 
 class Pipeline:
@@ -41,9 +61,10 @@ class Pipeline:
         rank: int,
         divisor: int | None,
         targets: Sequence[int],
-        device: torch.device,
+        scratch: Scratch,
         aligned: Sequence[bool],
     ) -> None:
+        self._scratch, device = scratch, scratch.device
         wire, collective, ranks = plan.wire, plan.collective, math.prod(subgroup.size for subgroup in subgroups)
         self._wire, self._collective, self._numel, self._timeout_s = wire, collective, plan.numel, timeout_of(plan)
         self._subgroups, self._rank, self._ranks, self._targets, self._device = subgroups, rank, ranks, targets, device
@@ -85,23 +106,20 @@ class Pipeline:
     def _sharded_all_reduce(
         self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int
     ) -> _Steps:
-        wire, subgroups = self._wire, self._subgroups
-        tiles = all_tiles = cdiv(source.shape[1], wire.TILE * self._ranks) * self._ranks
-        scatters, gathers = [], []
-        for subgroup in subgroups:
-            tiles //= subgroup.size
-            scatters.append(self._expect(subgroup, subgroup.size, tiles, wire))
+        wire, origin, rank, phase, gathers = self._wire, start, self._rank, None, []
+        tiles = cdiv(source.shape[1], wire.TILE * self._ranks) * self._ranks
+        for subgroup in self._subgroups:
+            received, send = self._expect(subgroup, subgroup.size, tiles // subgroup.size, wire)
+            if not gathers:
+                packets = self._encode(comparison, source, tiles, located(wire, start))
+            finish, tiles = send(packets.view_as(received)), tiles // subgroup.size
             gathers.append(self._expect(subgroup, subgroup.size, tiles, wire.gather))
-        packets = self._encode(comparison, source, all_tiles, located(wire, start))
-        origin, rank, phase = start, self._rank, None
-        for subgroup in subgroups:
-            received, send = scatters.pop(0)
-            yield from _in_flight(send(packets.view_as(received)))
-            (rank, member), tiles = divmod(rank, subgroup.size), received.shape[1]
+            yield from _in_flight(finish)
+            (rank, member), is_last = divmod(rank, subgroup.size), subgroup is self._subgroups[-1]
             origin += member * tiles * wire.TILE
             arrived, phase = located(wire, origin, rank * subgroup.size, phase), ISLAND_PHASE.value
-            packets = self._packets(1, tiles, wire if scatters else wire.gather)
-            (self._reduce_in_island if scatters else self._reduce)(received, packets, arrived)
+            packets = self._packets(1, tiles, wire.gather if is_last else wire)
+            (self._reduce if is_last else self._reduce_in_island)(received, packets, arrived)
         for received, send in reversed(gathers):
             yield from _in_flight(send(packets))
             packets = received.view(1, -1, received.shape[2])
@@ -117,15 +135,22 @@ class Pipeline:
 
     def _one_hop_as_is(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int) -> _Steps:
         """Values that need no encoding travel from and to the caller's tensors. On a CPU, copies would slow a GEMM."""
-        wire, length, received = self._wire, source.shape[1], target
-        if self._collective.reduces:
-            packets = self._packets(self._ranks, cdiv(length, wire.TILE), wire)
-            received = packets.view(wire.dtype).flatten(1)[:, :length]
-        send = self._subgroups[0].expect(received, wire, self._timeout_s, self._targets)
+        if not self._collective.reduces:
+            yield from self._exchange_as_is(comparison, source, target)
+            return
+        wire, ranks, length = self._wire, self._ranks, source.shape[1]
+        nbytes = ranks * cdiv(length, wire.TILE) * wire.PACKET_BYTES
+        buffer = self._scratch.take(nbytes)
+        yield from self._exchange_as_is(
+            comparison, source, buffer[:nbytes].view(wire.dtype).view(ranks, -1)[:, :length]
+        )
+        self._write_output(buffer[:nbytes].view(ranks, -1, wire.PACKET_BYTES), target, start)
+        self._scratch.give_back(buffer)
+
+    def _exchange_as_is(self, comparison: Comparison, sent: torch.Tensor, received: torch.Tensor) -> _Steps:
+        send = self._subgroups[0].expect(received, self._wire, self._timeout_s, self._targets)
         comparison.finish()
-        yield from _in_flight(send(source))
-        if self._collective.reduces:
-            self._write_output(packets, target, start)
+        return _in_flight(send(sent))
 
     def _packets(self, rows: int, tiles: int, wire: AnyWire) -> torch.Tensor:
         return torch.empty(rows, tiles, wire.PACKET_BYTES, dtype=torch.uint8, device=self._device)

@@ -13,7 +13,7 @@ from ...toolchain.specialization import Specialization
 from ..errors import CommAbortedError, CommError, aborted_by
 from .comparison import Comparison, SignatureChannel
 from .gloo import GlooSubgroup
-from .pipeline import PartsPipeline, Pipeline, timeout_of
+from .pipeline import PartsPipeline, Pipeline, Scratch, timeout_of
 from .protocol import BoundAllToAll, BoundCollective, BoundKernel, Transport
 from .rendezvous import Rendezvous
 from .signature import Signature
@@ -45,7 +45,7 @@ class ProcessGroupTransport(Transport):
         reason: str,
     ) -> None:
         self._rendezvous, self._device, self._watchdog, self._reason = rendezvous, device, watchdog, reason
-        self._world, self._islands, self.loader = world, islands, None
+        self._world, self._islands, self._scratch, self.loader = world, islands, Scratch(device), None
         self._channel, self._subgroups = SignatureChannel(host), list(dict.fromkeys([host, world, *islands]))
         self._parts: list[Watchdog | Transport] = [watchdog, inside_island] if inside_island else [watchdog]
 
@@ -55,7 +55,7 @@ class ProcessGroupTransport(Transport):
         subgroups = self._islands if plan.algorithm is HIERARCHICAL else [self._world]
         divisor, timeout_s = self._rendezvous.size if op == "avg" else None, timeout_of(plan)
         with self.compiling():
-            pipeline = Pipeline(plan, subgroups, self._rendezvous.rank, divisor, targets, self._device, aligned)
+            pipeline = Pipeline(plan, subgroups, self._rendezvous.rank, divisor, targets, self._scratch, aligned)
 
         def run(source: torch.Tensor, target: torch.Tensor) -> None:
             with torch.inference_mode():  # In it, any tensor can be written.
@@ -136,3 +136,4 @@ class ProcessGroupTransport(Transport):
         for subgroup in self._subgroups:
             subgroup.release()
         self._channel.release()
+        self._scratch.release()

@@ -101,7 +101,7 @@ class Job:
 
 
 class JobQueue:
-    """Like `urgent_worker`, whose futures would cost a small exchange more than its transfers do."""
+    """Like `patient_worker`, whose futures would cost a small exchange more than its transfers do."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -121,7 +121,7 @@ class JobQueue:
 
 
 def _run_jobs(jobs: "queue.SimpleQueue[Job | None]") -> None:
-    _ask_for_short_slices()
+    _ask_for_short_slices(os.SCHED_BATCH)
     for job in iter(jobs.get, None):
         job.run()
 
