@@ -8,6 +8,7 @@ from ...configs.comm import CommConfig
 from ...configs.formats.results import ResultsFile, Row
 from ...configs.units import format_bytes, parse_bytes
 from ...plots.selection import split
+from ..model.host_costs import recorded_host_costs
 from ..model.predict import predict
 from ..model.systems import SYSTEMS
 from .flags import add_size_flags, comma_list, given
@@ -42,6 +43,8 @@ def run(out: Path | None, **flags: Any) -> None:
                 file.write(row)
     for group in split(rows, ["ranks"]):
         _show(split(group, ["size_bytes"]))
+    if any(row["transport"] == "process_group" for row in rows):
+        print(recorded_host_costs())
     print("Modelled, not measured: our kernels have not run on a GPU. To measure, run `thinreduce sweep`.")
 
 

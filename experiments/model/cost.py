@@ -17,8 +17,10 @@ from ...configs.comm import CommConfig
 from ...kernels.launch.plan import LaunchDescriptor, plan_call, workspace_for
 from ...kernels.launch.resources import Resources
 from ...kernels.workspace_layout import MAX_PROGRAMS
+from ...parallel.transport.comparison import comparison_rounds
 from ...parallel.transport.topology import default_sm
 from .counts import KernelCounts, Work, recorded_counts
+from .host_costs import recorded_host_costs
 from .systems import System, bus_bytes
 
 # A load takes about 0.3 us from L2 and 0.6 from DRAM. Only a long message's input comes from there.
@@ -96,10 +98,11 @@ def estimate(
         hops = max(1, counts.per_call.fences + counts.per_step.fences)
         latency_us = system.launch_us + _work_us(system, plan, counts.per_call) + hops * system.latency_us / 2
     else:
-        # Over a process group the ranks first compare their calls, and then make two exchanges.
-        latency_us = _STAGE_LAUNCHES * system.launch_us + baseline_us(system, ranks, 0)
-        latency_us += 2 * system.network_latency_us * (nodes > 1)
-        stages["host"] = chunks * (system.host_us + (nodes - 1) * system.peer_us)
+        # The signatures travel while the first chunk is quantized, so only the host's work for them counts.
+        host, exchanges = recorded_host_costs(), len(phases)
+        latency_us = _STAGE_LAUNCHES * system.launch_us + host.call_us * len(comparison_rounds(ranks))
+        latency_us += exchanges * system.network_latency_us
+        stages["host"] = chunks * exchanges * (host.per_exchange_us(system.device_type) + (nodes - 2) * system.peer_us)
         if system.device_type == "cpu":
             stages["SMs"] += stages.pop("host")  # One core does both.
     slowest = max(stages, key=stages.__getitem__)

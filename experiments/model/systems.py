@@ -71,8 +71,7 @@ class System:
         memory_gbps: The loads and stores that all programs together get through.
         network_gbps: Per rank.
         island_size: Ranks whose links to each other are faster than the one link to the node's other ranks.
-        host_us: The host's work for one chunk over a process group.
-        peer_us: What each other node adds to that.
+        peer_us: What each further node adds to the host's work for an exchange through NCCL. It is assumed.
         fastest_link_gbps: A limit on the bandwidth of our kernels, where `nccl` may come from adding in the switch.
         logged: NCCL's curve over several nodes, by the number of ranks, where a log gave it.
     """
@@ -90,8 +89,7 @@ class System:
     network_latency_us: float = 10.0
     node_size: int = 8
     island_size: int | None = None
-    host_us: float = 500.0
-    peer_us: float = 4.0
+    peer_us: float = 2.0
     device_type: str = "cuda"
     fastest_link_gbps: float = math.inf
     logged: Mapping[int, Curve] = field(default_factory=dict)

@@ -106,7 +106,8 @@ class Pipeline:
     def _sharded_all_reduce(
         self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int
     ) -> _Steps:
-        wire, origin, rank, phase, gathers = self._wire, start, self._rank, None, []
+        wire, origin, rank, phase = self._wire, start, self._rank, None
+        gathers: list[tuple[torch.Tensor, Send]] = []
         tiles = cdiv(source.shape[1], wire.TILE * self._ranks) * self._ranks
         for subgroup in self._subgroups:
             received, send = self._expect(subgroup, subgroup.size, tiles // subgroup.size, wire)

@@ -8,6 +8,8 @@ from nccl_logs import make_log, table, time_of
 import thinreduce as tr
 from thinreduce.__main__ import main
 from thinreduce.experiments.model.fit import against_flashinfer
+from thinreduce.experiments.model.host_costs import HostCosts
+from thinreduce.experiments.model.measure_host import measure
 from thinreduce.experiments.model.rows import KNOWN_ERROR
 
 
@@ -96,9 +98,25 @@ def test_each_resource_can_be_the_limit():
     assert gain("h100_sxm", "64M", config=tr.CommConfig(chunk_bytes=1 << 20))[0] < gain("h100_sxm", "64M")[0]
 
 
+def test_the_recorded_host_costs_set_the_time_between_nodes(monkeypatch):
+    def time_us(call_us, python_us):
+        costs = HostCosts(call_us, 1e6, python_us, "cpu", "measured", "", "")
+        monkeypatch.setattr("thinreduce.experiments.model.cost.recorded_host_costs", lambda: costs)
+        return tr.predict("h100_sxm", ranks=16, codec="int8", min_bytes="1M", max_bytes="1M")[1]["time_us"]
+
+    # 16 ranks compare their calls in two rounds, and a chunk makes two exchanges between the nodes.
+    assert time_us(100, 0) - time_us(0, 0) == pytest.approx(200, abs=1)
+    assert time_us(0, 100) - time_us(0, 0) == pytest.approx(200, abs=1)
+
+
+def test_the_host_costs_are_measured_with_their_hardware():
+    costs, _ = tr.run_ranks(lambda comm: next(measure(comm, iterations=1)), 2, "cpu")
+    assert (costs.source, costs.device_type) == ("measured", "cpu") and costs.hardware.startswith("CPU: ")
+
+
 def test_the_command_marks_everything_as_modelled(tmp_path, capsys):
     assert main(["predict", "a100_sxm", "--ranks", "8,1024", "--out", str(tmp_path / "p.csv")]) == 0
-    assert capsys.readouterr().out.count("Modelled") == 3
+    assert (printed := capsys.readouterr().out).count("Modelled") == 3 and "Host costs, measured on " in printed
     assert {row["source"] for row in tr.read_results(tmp_path / "p.csv")} == {"modelled"}
     assert tr.plot(tmp_path / "p.csv").get_supxlabel().startswith("Modelled for 8 x A100")
     assert main(["predict", "--out", str(tmp_path / "p.csv")]) == 1

@@ -1,0 +1,87 @@
+"""Measures the host's costs of a call over a process group, between two processes of this node.
+
+    python -m thinreduce.experiments.model.measure_host [--device cuda] [--record]
+
+With --record, the model uses the result from then on.
+"""
+
+import argparse
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...__main__ import run_command
+from ...configs.comm import CommConfig
+from ...configs.formats.atomic_write import replace_file
+from ...kernels.launch.collectives import ALL_REDUCE
+from ...kernels.launch.resources import default_tile
+from ...kernels.reference import reference_all_reduce
+from ...parallel.communicator import Communicator, dispatcher_of, sibling
+from ...parallel.transport.pipeline import Pipeline, Scratch
+from ..harness.arguments import require_samples
+from ..harness.processes import on_processes
+from ..harness.provenance import measured_row
+from ..harness.timer import Timed, time_round_robin
+from ..harness.workload import WrongResultError
+from .host_costs import RECORD, HostCosts
+
+_RANKS, _CHUNKS, _EXCHANGES_PER_CHUNK = 2, 8, 2
+
+
+def measure(world: Communicator, iterations: int) -> Iterator[HostCosts]:
+    """The chunks have one tile per rank, so that their bytes take no time to speak of."""
+    config = CommConfig("int8", "two_shot", "process_group", chunk_bytes=1)
+    length = _CHUNKS * _RANKS * default_tile(world.device.type, 1)
+    x = torch.linspace(-1, 1, length, dtype=torch.bfloat16, device=world.device)
+    with sibling(world, config, tuning=False) as comm:
+        if not torch.equal(comm.all_reduce(x).cpu(), reference_all_reduce([x.cpu()] * _RANKS, config)):
+            raise WrongResultError("the all-reduce differs from its reference")
+        calls = [Timed(functools.partial(comm.all_reduce, each)) for each in (x[:0], x)]
+        timings = time_round_robin(comm, [*calls, Timed(_without_a_backend(comm, x))], x.nbytes, iterations, warmup=2)
+        row = measured_row(comm, "host")
+    (empty_us, full_us, python_us), exchanges = (each.median_us for each in timings), _CHUNKS * _EXCHANGES_PER_CHUNK
+    costs = round(empty_us), round((full_us - empty_us) / exchanges), round(python_us / exchanges)
+    yield HostCosts(*costs, row["device"], row["source"], row["hardware"], row["versions"])
+
+
+def _without_a_backend(comm: Communicator, x: torch.Tensor) -> Callable[[], None]:
+    """The same chunks and launches, with no packet moved and no call compared."""
+
+    def nothing(*_: object) -> None:
+        pass
+
+    subgroup: Any = SimpleNamespace(size=_RANKS, prepare=nothing, expect=lambda *_: lambda sent: nothing)
+    comparison: Any = SimpleNamespace(start=nothing, finish=nothing)
+    plan = dispatcher_of(comm).plan(ALL_REDUCE, len(x), x.dtype, None)
+    pipeline = Pipeline(plan, [subgroup], comm.rank, None, (), Scratch(comm.device), (True, True))
+    return functools.partial(pipeline.run, comparison, x, torch.empty_like(x))
+
+
+def report(options: argparse.Namespace) -> None:
+    require_samples(options.iterations, warmup=0)
+    if options.device == "cuda" and torch.cuda.device_count() < _RANKS:
+        raise ValueError(f"--device cuda needs {_RANKS} GPUs")
+    (costs,) = on_processes(functools.partial(measure, iterations=options.iterations), _RANKS, options.device)
+    print(f"{costs}\n{costs.versions}")
+    if options.record:
+        replace_file(RECORD, (json.dumps(costs._asdict(), indent=1) + "\n").encode())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("-n", "--iterations", type=int, default=100)
+    parser.add_argument("--record", action="store_true", help=f"overwrite {RECORD}")
+    sys.exit(run_command(parser.prog, lambda: report(parser.parse_args())))
+
+
+if __name__ == "__main__":
+    # The ranks' processes look `measure` up by module name, which must not be __main__.
+    from thinreduce.experiments.model import measure_host
+
+    measure_host.main()
