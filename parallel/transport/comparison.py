@@ -16,7 +16,7 @@ from ...kernels.launch.splits import Splits
 from ..errors import CallMismatchError
 from .gloo import SIGNATURE_TAG, SPLITS_TAG, GlooSubgroup
 from .signature import Signature, describe_mismatch, describe_splits, make_signature
-from .subgroups import Pending
+from .subgroups import Pending, Subgroup
 
 _RADIX = 4  # Up to so many ranks all tell each other directly. More pass on what they know, as in Bruck's all-gather.
 _SIGNATURE_WORDS = len(make_signature("barrier", 0))
@@ -49,10 +49,10 @@ class _Published(NamedTuple):
 
 
 class SignatureChannel:
-    """An all-gather of a few words, whose receives are posted one call ahead."""
+    """An all-gather of a few words, whose receives are posted one call ahead. `subgroups` carry the packets."""
 
-    def __init__(self, host: GlooSubgroup) -> None:
-        self.host = host
+    def __init__(self, host: GlooSubgroup, subgroups: Sequence[Subgroup]) -> None:
+        self.host, self._subgroups = host, subgroups
         self._tables = [_Table(host.rank, host.size) for _ in range(2)]
 
     def publish(self, words: Sequence[int], timeout_s: float) -> _Published:
@@ -75,6 +75,12 @@ class SignatureChannel:
         table.works = []
         rows, rank_0 = table.rows.tolist(), -self.host.rank
         return rows[rank_0:] + rows[:rank_0]
+
+    def settle(self) -> None:
+        """After a mismatch, leaves nothing for the failure to cancel. Earlier calls agreed, and deserve their sums."""
+        self.host.drop_receives()
+        for subgroup in self._subgroups:
+            subgroup.wait_for_transfers()
 
     def release(self) -> None:
         self._tables.clear()  # A posted receive keeps its connections open.
@@ -108,7 +114,7 @@ class Comparison:
             return
         rows = self._channel.collect(self.start(), self._timeout_s)
         if problem := self._difference(rows):
-            self._channel.host.drop_receives()
+            self._channel.settle()
             raise CallMismatchError(problem)
         self._has_agreed, self.longest_part = True, max(row[_LONGEST_PART] for row in rows)
 

@@ -86,7 +86,8 @@ class GlooSubgroup(BackendSubgroup):
         # Gloo has no call for it, but closes every connection when a wait times out.
         for peer in self.peers:
             with contextlib.suppress(RuntimeError):
-                self._backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+                never = self._backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                never.wait(datetime.timedelta(milliseconds=1))
         self._waiter.shutdown()  # Its waits now fail at once.
         self._unfinished.clear()
 

@@ -69,9 +69,8 @@ class Pipeline:
         self._wire, self._collective, self._numel, self._timeout_s = wire, collective, plan.numel, timeout_of(plan)
         self._subgroups, self._rank, self._ranks, self._targets, self._device = subgroups, rank, ranks, targets, device
         self._chunk_length = plan.piece_tiles * wire.TILE * (ranks if plan.algorithm.sharded else 1)
-        self._source_rows, self._target_rows = (
-            ranks if has else 1 for has in (collective.scatters, collective.gathers)
-        )
+        self._source_rows = ranks if collective.scatters else 1
+        self._target_rows = ranks if collective.gathers else 1
         self._is_sharded, self._is_as_is = plan.algorithm.sharded, wire.codec is NONE and collective.is_one_hop
 
         source, target = (_example(wire.dtype, device, each) for each in aligned)
@@ -90,9 +89,8 @@ class Pipeline:
 
     def run(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor) -> None:
         numel, length = self._numel, self._chunk_length
-        steps = (
-            self._sharded_all_reduce if self._is_sharded else self._one_hop_as_is if self._is_as_is else self._one_hop
-        )
+        one_hop = self._one_hop_as_is if self._is_as_is else self._one_hop
+        steps = self._sharded_all_reduce if self._is_sharded else one_hop
         sources, targets = source.view(self._source_rows, numel), target.view(self._target_rows, numel)
         if not numel:
             comparison.finish()

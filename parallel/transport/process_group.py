@@ -46,7 +46,8 @@ class ProcessGroupTransport(Transport):
     ) -> None:
         self._rendezvous, self._device, self._watchdog, self._reason = rendezvous, device, watchdog, reason
         self._world, self._islands, self._scratch, self.loader = world, islands, Scratch(device), None
-        self._channel, self._subgroups = SignatureChannel(host), list(dict.fromkeys([host, world, *islands]))
+        self._subgroups = list(dict.fromkeys([host, world, *islands]))
+        self._channel = SignatureChannel(host, self._subgroups)
         self._parts: list[Watchdog | Transport] = [watchdog, inside_island] if inside_island else [watchdog]
 
     def bind_collective(

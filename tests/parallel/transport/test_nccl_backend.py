@@ -1,6 +1,7 @@
 """The process_group transport's NCCL code, with Gloo's collectives in place of NCCL's."""
 
 import datetime
+import itertools
 import threading
 import time
 from types import SimpleNamespace
@@ -151,7 +152,7 @@ def test_a_failed_call_ends_the_spinning_kernel_before_it_writes_nan(nccl):
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("call", ["barrier", "a fourth exchange"])
-def test_the_host_waits_for_the_device_only_in(nccl, monkeypatch, call):
+def test_the_host_waits_for_the_device_only_in_a_barrier_or_behind_a_backlog(nccl, monkeypatch, call):
     x, waits = torch.ones(1024, dtype=torch.bfloat16), threading.local()
     spinning = SimpleNamespace(is_completed=lambda: False, wait=lambda: None)
 
@@ -175,10 +176,14 @@ def test_the_host_waits_for_the_device_only_in(nccl, monkeypatch, call):
     assert tr.run_ranks(rank, 2, config=CONFIG) == [(0, 1)] * 2
 
 
-def test_a_mismatch_leaves_the_backend_to_peers_that_still_read_it(nccl):
+def test_a_mismatch_leaves_the_backend_to_earlier_calls_and_to_peers_that_still_read_it(nccl):
     def rank(comm):
-        error = outcome_of(lambda: comm.all_reduce(torch.ones(1024 + comm.rank, dtype=torch.bfloat16)))
-        return type(error), next(each for each in nccl.made if each.rank == comm.rank).aborted.is_set()
+        backend, x = next(each for each in nccl.made if each.rank == comm.rank), torch.ones(1024, dtype=torch.bfloat16)
+        comm.prepare(x[comm.rank :])
+        polls = itertools.count()
+        backend.alltoall_base = lambda *_: SimpleNamespace(is_completed=lambda: next(polls) > 3, wait=lambda: None)
+        comm.reduce_scatter(x)
+        return type(outcome_of(lambda: comm.all_reduce(x[comm.rank :]))), backend.aborted.is_set()
 
     assert tr.run_ranks(rank, 2, config=CONFIG) == [(tr.CallMismatchError, False)] * 2
 
