@@ -43,7 +43,7 @@ _SIZES = (16 << 10, 1 << 20, 16 << 20)
 
 
 def more_baselines(comm: tr.Communicator, x: torch.Tensor, deepspeed: Path | str) -> dict[str, Baseline | str]:
-    """No all-reduce can beat a copy, since each rank must at least read its input and write its output."""
+    """A copy is the limit for a separate output, since each rank must at least read its input and write that."""
     out = torch.empty_like(x)
     return {"deepspeed": deepspeed_baseline(comm, x, deepspeed), "copy": Baseline(Timed(lambda: out.copy_(x)), None)}
 

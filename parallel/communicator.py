@@ -344,6 +344,9 @@ class Communicator:
         """A call completes, or is refused before it sends anything and is counted, or aborts every rank."""
         is_refused = False
         try:
+            if self._lock._is_owned():  # type: ignore[attr-defined]
+                # Its signals would pass for those of the call that it has interrupted.
+                raise RuntimeError("a call cannot begin inside another one, as from a signal handler: set a flag there")
             with self._lock:
                 if self._is_closed or self._transport.failed:
                     self.raise_if_failed()

@@ -494,8 +494,8 @@ def _alignments(*tensors: torch.Tensor | None) -> tuple[bool, ...]:
 
 
 def _allocator(x: torch.Tensor, shape: torch.Size) -> _Allocator:
-    if shape == x.shape and x.is_contiguous():
-        return torch.empty_like  # It is the quickest.
+    if shape == x.shape and x.is_contiguous() and min(shape, default=2) > 1:
+        return torch.empty_like  # It is the quickest, but would copy the arbitrary strides of a shorter dimension.
     return lambda x: x.new_empty(shape)
 
 

@@ -1,11 +1,13 @@
 """What the cache of bound calls must tell apart, and how little a warm call does."""
 
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_bits, random_inputs
+import torch.distributed as dist
+from helpers import assert_same_bits, in_processes, random_inputs
 
 import thinreduce as tr
 
@@ -28,6 +30,30 @@ def test_a_warm_call_crosses_five_files():
         "symmetric_memory",
         "executable",
     }
+
+
+def test_a_new_output_has_the_plain_strides():
+    x = torch.ones(2, 512, 1, 1).bfloat16().to(memory_format=torch.channels_last)
+    assert tr.run_ranks(lambda comm: comm.all_reduce(x).stride(), 2, config=INT8) == [(512, 1, 1, 1)] * 2
+
+
+def test_a_call_from_a_signal_handler_aborts_the_one_that_it_interrupts():
+    def rank(_):
+        comm, x = tr.Communicator(config=INT8), torch.ones(1024).bfloat16()
+        comm.all_reduce(x, out=x)
+        if comm.rank == 0:
+            signal.signal(signal.SIGALRM, lambda *_: comm.all_reduce(x, out=x) if comm._lock._is_owned() else None)
+            signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+            with pytest.raises(RuntimeError, match="inside another one"):
+                comm.all_reduce(x, out=x)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        dist.barrier()
+        if comm.rank == 1:
+            with pytest.raises(tr.CommAbortedError):
+                comm.all_reduce(x, out=x)
+        return x.isnan().all().item()
+
+    assert in_processes(rank, 2) == [True, True]
 
 
 @pytest.mark.parametrize("transport", ["symmetric_memory", "process_group"])

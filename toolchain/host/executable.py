@@ -98,20 +98,20 @@ class HostExecutable:
         threads: int,
         while_waiting: Callable[[], None],
     ) -> Callable[[torch.Tensor, torch.Tensor], None]:
-        """A quicker launch with `arguments(source, target)`, of which only those two change. Calls must not overlap."""
+        """A quicker launch in which only two arguments change, the source first. Its calls must not overlap."""
         header = self._address, self._frame_bytes, threads, *grid
         # Two stand-in addresses show which words to replace.
-        blank, marked = (self._pack(arguments(*map(_Address, pair)), *header) for pair in ((0, 0), (1, 2)))
-        words, marks = memoryview(bytearray(blank)).cast("Q"), memoryview(marked).cast("Q")
-        source_at, target_at = map([mark ^ word for mark, word in zip(marks, words, strict=True)].index, (1, 2))
+        blank, marked = (self._pack(arguments(*map(_Address, pair)), *header) for pair in ((0, 0), (1, 1)))
+        first, second = (at // 8 * 8 for at in range(len(blank)) if blank[at] != marked[at])
+        before, between, after = blank[:first], blank[first + 8 : second], blank[second + 8 :]
+        pack = struct.Struct(f"={len(before)}sQ{len(between)}sQ{len(after)}s").pack
         launch = ctypes.c_void_p()
         start, handle = self._runtime.tr_start, ctypes.byref(launch)
-        pointer: Any = ctypes.byref(ctypes.c_char.from_buffer(words))
 
         def run(source: torch.Tensor, target: torch.Tensor) -> None:
-            words[source_at], words[target_at] = source.data_ptr(), target.data_ptr()
+            words = pack(before, source.data_ptr(), between, target.data_ptr(), after)
             try:
-                if outcome := start(handle, pointer):
+                if outcome := start(handle, words):
                     self._finish(outcome, launch, while_waiting)
             finally:
                 if launch:

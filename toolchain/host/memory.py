@@ -29,7 +29,14 @@ def emit_access(out: BorrowingWriter, access: Access, tiles: Mapping[Value, Tile
     if access.mask and not all_true:
         _emit_loops(out, access, tiles, array, may_be_all_true=True)
         return array
-    if array and is_one_run and size >= _SMALLEST_STREAM and out.can_borrow:
+    if (
+        array
+        and access.kind == "load"
+        and not access.in_place
+        and is_one_run
+        and size >= _SMALLEST_STREAM
+        and out.can_borrow
+    ):
         result = out.borrow(array.type, array)
     with out.block(f"if ({all_true})" if all_true else ""):
         if result and result is not array:

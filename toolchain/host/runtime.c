@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 enum { DONE = 0, PENDING = -1, OUT_OF_MEMORY = -2, CANCELLED = -3 }; /* Positive: a failed assertion. */
-enum { MAX_RESIDENT = 1024, MAX_THREADS = 256, STACK_SLACK = 256 << 10 };
+enum { MAX_RESIDENT = 1024, MAX_SPARE = 256, MAX_THREADS = 256, STACK_SLACK = 256 << 10 };
 enum { SLICE_NS = 20000000, YIELD_AFTER_NS = 20000, SLEEP_AFTER_NS = 3000000, SLEEP_US = 100 };
 
 typedef struct launch launch;
@@ -50,6 +50,15 @@ struct launch {
 
 static pthread_mutex_t spare_lock = PTHREAD_MUTEX_INITIALIZER;
 static fiber *spare;
+static int spare_count;
+
+static void lock_spare(void) { pthread_mutex_lock(&spare_lock); }
+static void unlock_spare(void) { pthread_mutex_unlock(&spare_lock); }
+
+/* Otherwise a child could inherit the lock from a thread that it does not have. */
+static __attribute__((constructor)) void lock_around_forks(void) {
+  pthread_atfork(lock_spare, unlock_spare, unlock_spare);
+}
 
 static __attribute__((noinline)) void switch_to(jmp_buf target, jmp_buf own) {
   if (!_setjmp(own)) _longjmp(target, 1);
@@ -100,10 +109,10 @@ static fiber *new_fiber(worker *w, size_t page, size_t bytes) {
 
 static fiber *take_fiber(worker *w) {
   size_t page = getpagesize(), bytes = (w->launch->frame_bytes + STACK_SLACK + sizeof(fiber)) / page * page + 2 * page;
-  pthread_mutex_lock(&spare_lock);
+  lock_spare();
   fiber *f = spare;
-  if (f) spare = f->next;
-  pthread_mutex_unlock(&spare_lock);
+  if (f) spare = f->next, spare_count--;
+  unlock_spare();
   if (f && f->mapping_bytes >= bytes) return f;
   if (f) munmap(f->mapping, f->mapping_bytes);
   return new_fiber(w, page, bytes);
@@ -126,14 +135,12 @@ static void retire(worker *w, fiber **link) {
   fiber *f = *link;
   *link = f->next;
   w->resident--;
-  if (!f->finished) { /* It would go on with the program that was dropped. */
-    munmap(f->mapping, f->mapping_bytes);
-    return;
-  }
-  pthread_mutex_lock(&spare_lock);
-  f->next = spare;
-  spare = f;
-  pthread_mutex_unlock(&spare_lock);
+  lock_spare();
+  /* An unfinished one would go on with the program that was dropped. */
+  int is_kept = f->finished && spare_count < MAX_SPARE;
+  if (is_kept) f->next = spare, spare = f, spare_count++;
+  unlock_spare();
+  if (!is_kept) munmap(f->mapping, f->mapping_bytes);
 }
 
 /* Runs a worker's fibers round-robin. Returns 0 if `until` passed before they finished. */
