@@ -101,8 +101,9 @@ def estimate(
         # The signatures travel while the first chunk is quantized, so only the host's work for them counts.
         host, exchanges = recorded_host_costs(), len(phases)
         latency_us = _STAGE_LAUNCHES * system.launch_us + host.call_us * len(comparison_rounds(ranks))
-        latency_us += exchanges * system.network_latency_us
-        stages["host"] = chunks * exchanges * (host.per_exchange_us(system.device_type) + (nodes - 2) * system.peer_us)
+        latency_us += exchanges * system.network_latency_us * (nodes > 1)
+        exchange_us = host.per_exchange_us(system.device_type) + max(0, nodes - 2) * system.peer_us
+        stages["host"] = chunks * exchanges * exchange_us
         if system.device_type == "cpu":
             stages["SMs"] += stages.pop("host")  # One core does both.
     slowest = max(stages, key=stages.__getitem__)

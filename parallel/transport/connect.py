@@ -93,17 +93,16 @@ class _Connector:
             raise ValueError("NCCL cannot join ranks that share a GPU, so transport='process_group' needs processes")
         self._checked(resources)
         store = rendezvous.new_store(self._timeout_s)
-        watchdog = Watchdog(rendezvous, store)
+        watchdog, uses_nccl = Watchdog(rendezvous, store), self._device.type in _NCCL_DEVICES
 
         def over_gloo(members: Sequence[int]) -> GlooSubgroup:
-            return GlooSubgroup(store, members, rank, watchdog, self._timeout_s, loopback=are_threads)
+            return GlooSubgroup(store, members, rank, watchdog, self._timeout_s, are_threads, uses_nccl)
 
         def over_nccl(members: Sequence[int]) -> NcclSubgroup:
             return NcclSubgroup(store, members, rank, watchdog, self._timeout_s, self._device)
 
-        uses_nccl = self._device.type in _NCCL_DEVICES
         subgroup = over_nccl if uses_nccl else over_gloo
-
+        host = over_gloo(range(rendezvous.size))
         islands: list[Subgroup] = []
         inside = None
         if 1 < size < rendezvous.size:
@@ -115,7 +114,6 @@ class _Connector:
             if inside is None:
                 islands.append(subgroup(range(first := rank // size * size, first + size)))
             islands.append(subgroup(range(rank % size, rendezvous.size, size)))
-        host = over_gloo(range(rendezvous.size))
         world = over_nccl(range(rendezvous.size)) if uses_nccl else host
         transport = ProcessGroupTransport(rendezvous, self._device, watchdog, host, world, islands, inside, reason)
         return replace(resources, transport_reason=reason), transport

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import functools
 import itertools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +11,10 @@ import torch
 import torch.distributed as dist
 
 from ...kernels.wire import AnyWire
+from ..errors import CommSetupError, aborted_by
+from .interfaces import gloo_devices
 from .subgroups import BackendSubgroup, Pending, Send, SendParts, backend_timeout
-from .threads import JobQueue, in_background, patient_worker
+from .threads import JobQueue, become_patient, in_background
 from .watchdog import Watchdog, WatchedStore
 
 # Exchanges of packets count their tags up to the first of these.
@@ -27,13 +28,30 @@ class GlooSubgroup(BackendSubgroup):
     """
 
     def __init__(
-        self, store: dist.Store, members: Sequence[int], rank: int, watchdog: Watchdog, timeout_s: float, loopback: bool
+        self,
+        store: dist.Store,
+        members: Sequence[int],
+        rank: int,
+        watchdog: Watchdog,
+        timeout_s: float,
+        loopback: bool,
+        like_nccl: bool = False,
     ) -> None:
         super().__init__(members, rank, watchdog)
-        # Gloo's thread takes after the one that starts it. It spins while a sender holds a connection's lock, so if it
-        # preempted that sender, both would be stuck until the next tick.
-        with patient_worker("thinreduce-gloo") as parent:
-            options = parent.submit(gloo_options, loopback).result()
+
+        def make_options() -> Any:
+            # Gloo's thread takes after the one that starts it. It spins while a sender holds a connection's lock, so
+            # if it preempted that sender, both would be stuck until the next tick.
+            become_patient()
+            try:
+                return gloo_options(loopback, like_nccl)
+            except RuntimeError as error:
+                return CommSetupError(f"Gloo cannot listen ({error}): name a working interface in GLOO_SOCKET_IFNAME")
+
+        # Resolving the host's name may block.
+        if isinstance(options := self._result_of(in_background(make_options), timeout_s), CommSetupError):
+            watchdog.abort(aborted_by(rank, options))
+            raise options
         options._timeout = backend_timeout(timeout_s)
         gloo: Any = dist.ProcessGroupGloo
         # Gloo's own wait for the peers' addresses would outlive a failure, and crash the interpreter's exit.
@@ -121,15 +139,9 @@ def _not_empty(parts: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
     return {member: part for member, part in enumerate(parts) if part.numel()}
 
 
-def gloo_options(loopback: bool) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    options, interfaces = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME")
-    if loopback:
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
-    elif interfaces:
-        options._devices = [gloo.create_device(interface=name) for name in interfaces.split(",")]
-    else:
-        options._devices = [gloo.create_default_device()]
+def gloo_options(loopback: bool, like_nccl: bool = False) -> Any:
+    options: Any = dist.ProcessGroupGloo._Options()
+    options._devices = gloo_devices(loopback, like_nccl)
     options._threads = 1  # They run only its collectives.
     return options
 

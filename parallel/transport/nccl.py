@@ -66,6 +66,7 @@ class NcclSubgroup(BackendSubgroup):
     def wait_for_transfers(self) -> None:
         if self._queued:
             self._watchdog.wait(functools.partial(_poll, self._queued[-1]), self._timeout_s)
+            self._forget_completed()
 
     def interrupt(self) -> None:
         in_background(self.cancel)
@@ -120,10 +121,13 @@ class NcclSubgroup(BackendSubgroup):
         if len(self._queued) >= _MOST_QUEUED:
             self._watchdog.wait(functools.partial(_poll, self._queued[0]), timeout_s)
         self._queued.append(self._blaming_the_missing(lambda: collective(*arguments, options)))
-        # The latest always stays, because another thread may be looking at it.
+        self._forget_completed()
+        return self._queued[-1]
+
+    def _forget_completed(self) -> None:
+        """A work keeps its tensors alive. The latest always stays, because another thread may be looking at it."""
         while len(self._queued) > 1 and self._queued[0].is_completed():
             self._queued.popleft()
-        return self._queued[-1]
 
     def _connect(self, store: dist.Store, device: torch.device, timeout_s: float) -> list[Pending]:
         nccl: Any = dist.ProcessGroupNCCL

@@ -1,5 +1,6 @@
 """The process_group transport: stage kernels around exchanges of packets, with the same bits as the fused kernels."""
 
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import AbstractContextManager
@@ -127,6 +128,8 @@ class ProcessGroupTransport(Transport):
         wait([in_background(each.cancel) for each in self._subgroups], CANCEL_TIMEOUT_S)
 
     def say_goodbye(self, signature: Signature, timeout_s: float) -> None:
+        if sys.is_finalizing():  # As from a `__del__` at exit. No other thread can run, and so none can wait for Gloo.
+            return
         self.bind_barrier(signature, timeout_s)()
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
@@ -134,6 +137,8 @@ class ProcessGroupTransport(Transport):
         self._rendezvous.gather(None, timeout_s)
 
     def release(self) -> None:
+        if sys.is_finalizing():
+            return
         for subgroup in self._subgroups:
             subgroup.release()
         self._channel.release()

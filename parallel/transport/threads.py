@@ -73,9 +73,9 @@ def urgent_worker(name: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, name, initializer=_ask_for_short_slices)
 
 
-def patient_worker(name: str) -> ThreadPoolExecutor:
-    """As `urgent_worker`, except that on waking, its threads wait for a free core or for the scheduler's next tick."""
-    return ThreadPoolExecutor(1, name, initializer=_ask_for_short_slices, initargs=(os.SCHED_BATCH,))
+def become_patient() -> None:
+    """On waking, this thread and those that it starts wait for a free core, or for the scheduler's next tick."""
+    _ask_for_short_slices(os.SCHED_BATCH)
 
 
 class Job:
@@ -101,14 +101,14 @@ class Job:
 
 
 class JobQueue:
-    """Like `patient_worker`, whose futures would cost a small exchange more than its transfers do."""
+    """One patient thread. An executor's futures would cost a small exchange more than its transfers do."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=_run_jobs, args=(self._jobs,), name=name, daemon=True)
         self._thread.start()
-        self._stop = weakref.finalize(self, self._jobs.put, None)
-        self._stop.atexit = False  # An idle thread can be left, whereas one that wakes would race with the exit.
+        # At exit an idle thread can be left, whereas one that wakes would race with the interpreter's end.
+        weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def submit(self, action: Callable[[], None]) -> Job:
         self._jobs.put(job := Job(action))
@@ -116,12 +116,12 @@ class JobQueue:
 
     def shutdown(self) -> None:
         """Waits for the jobs that are left."""
-        self._stop()
+        self._jobs.put(None)
         self._thread.join()
 
 
 def _run_jobs(jobs: "queue.SimpleQueue[Job | None]") -> None:
-    _ask_for_short_slices(os.SCHED_BATCH)
+    become_patient()
     for job in iter(jobs.get, None):
         job.run()
 

@@ -102,3 +102,27 @@ comm.all_reduce(x, async_op=True)
 sys.exit(7)
 """
     assert exit_status(code) == 7
+
+
+CLOSING_LATE = """
+import atexit, os, sys
+atexit.register(lambda: first.close())  # So it runs after the hooks of all imports.
+import torch.distributed as dist, thinreduce as tr
+store, rank = f"file://{sys.argv[1]}", int(os.fork() == 0)
+dist.init_process_group("gloo", store, rank=rank, world_size=2)
+first, second = (tr.Communicator(config=tr.CommConfig(transport="process_group", timeout_s=5)) for _ in range(2))
+
+class Trainer:
+    def __del__(self, comm=second, write=os.write):
+        comm.close()
+        write(1, b"closed ")
+
+trainer = Trainer()
+"""
+
+
+@pytest.mark.integration
+def test_closing_while_the_interpreter_exits(tmp_path):
+    command, environment = [sys.executable, "-c", CLOSING_LATE, tmp_path / "store"], {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stdout.split()) == (0, ["closed"] * 2), done.stderr
