@@ -2,18 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := results/$(shell date +%Y%m%d-%H%M%S)
 
-TRITON_VERSIONS := 3.6.0 $(if $(SHORT),,3.8.0) 3.9.0
+TRITON_VERSIONS := 3.6.0 3.8.0 3.9.0
 VERSION_TARGETS := $(TRITON_VERSIONS:%=test-triton-%)
 # What depends on Triton's version: its IR, its launcher, and the PTX that it emits.
-VERSION_TESTS = tests/toolchain/host --ignore tests/toolchain/host/test_clang.py $(KERNEL_TESTS) \
+VERSION_TESTS = tests/toolchain/host --ignore tests/toolchain/host/test_clang.py tests/kernels \
 	tests/toolchain/test_gpu_launcher.py tests/toolchain/audit/test_audit.py \
 	$(patsubst %,tests/toolchain/emulate/test_%.py,collectives faults foreign_kernels)
-KERNEL_TESTS := tests/kernels
 
-# What CI leaves out to stay under an hour on two cores.
+# To stay under an hour on two slow cores, CI samples the cases of the slower tests. The samples change with the code.
 ifdef SHORT
-audit: AUDIT_FILTER := -k "not (80] or 89] or 120])"
-test-triton-3.9.0: KERNEL_TESTS :=
+test-integration: SAMPLE := --one-in 3 --sample-seed $(shell git rev-parse HEAD^{tree})
+audit: SAMPLE := --one-in 12 --sample-seed $(shell git rev-parse HEAD:kernels)
+$(VERSION_TARGETS): SAMPLE := --one-in 4 --sample-seed $(shell git rev-parse HEAD:kernels)
+VERSION_TESTS = $(patsubst %,tests/toolchain/host/test_%.py,control_flow descriptors memory) \
+	tests/toolchain/test_gpu_launcher.py tests/kernels/test_all_reduce.py::test_bits_equal_the_reference \
+	$(patsubst %,tests/toolchain/emulate/test_collectives.py::test_%,a_configuration packed_codes_that_come_from_a_wgmma)
 endif
 
 .PHONY: install-versions sweep test test-integration lint audit soak emulate test-models test-gpu test-versions $(VERSION_TARGETS)
@@ -38,10 +41,10 @@ test: .venv/installed
 	$(BIN)/pytest -n auto $(ARGS)
 
 test-integration: .venv/installed
-	$(BIN)/pytest -m integration $(ARGS)
+	$(BIN)/pytest -m integration $(SAMPLE) $(ARGS)
 
 audit: .venv/installed
-	$(BIN)/pytest -m slow $(AUDIT_FILTER) $(ARGS)
+	$(BIN)/pytest -m slow $(SAMPLE) $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python experiments/soak.py $(ARGS)
@@ -63,7 +66,7 @@ test-versions: $(VERSION_TARGETS)
 $(VERSION_TARGETS): test-triton-%: .venv/triton-%/installed
 	@export PYTHONPATH="$(CURDIR)/$(<D)" && \
 		$(BIN)/python -c "import triton; assert triton.__version__ == '$*'; print('Triton $*')" && \
-		$(BIN)/pytest -q -m "not slow" $(VERSION_TESTS) $(ARGS)
+		$(BIN)/pytest -q -m "not slow" $(VERSION_TESTS) $(SAMPLE) $(ARGS)
 
 .venv/triton-%/installed: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) triton==$*

@@ -1,9 +1,12 @@
 """`pytest -m gpus` runs the GPU tests, and needs no package beyond pytest. Every other run hides the GPUs."""
 
+import collections
 import contextlib
 import faulthandler
+import gc
 import importlib
 import os
+import random
 import re
 import shutil
 import signal
@@ -38,17 +41,22 @@ _HAS_GPU_TESTS = re.compile(r"mark\.gpus\(|def test\w*\([^)]*\bdevice\b")
 def pytest_addoption(parser, pluginmanager):
     parser.addoption("--rehearse", action="store_true", help="with -m gpus, run those that take `device` on the CPU")
     parser.addoption("--exhaustive", action="store_true", help="run every case where a plain run takes a sample")
+    parser.addoption("--one-in", type=int, default=1, help="of each parametrized test's cases, run one in so many")
+    parser.addoption("--sample-seed", default="", help="decides which cases --one-in takes")
     parser.addoption("--unattended", action="store_true", help="print failures at once, and fail if no test passes")
     if not _has_timeout_plugin(pluginmanager):
         parser.addini("timeout", "seconds after which a test's process prints its stacks and exits")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "every_case: --one-in leaves it whole")
     config.addinivalue_line("markers", "smoke: the GPU report runs it first")
     config.addinivalue_line("markers", "processes: the GPU report's tests with one process per rank")
     if not _selects_gpu_tests(config) or config.option.rehearse:
         # With a GPU visible, a backward pass starts autograd's threads, and the tests cannot fork after that.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if config.option.one_in > 1:
+        config.pluginmanager.register(_Sampling())
     if not _has_timeout_plugin(config.pluginmanager):
         config.pluginmanager.register(_Timeouts(config))
     if config.option.unattended and not hasattr(config, "workerinput"):
@@ -81,6 +89,10 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.gpus(0))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection scans all of PyTorch's and transformers' objects again.
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpus"):
         if not _selects_gpu_tests(item.config):
@@ -96,6 +108,23 @@ def pytest_runtest_teardown(item):
             torch.cuda.synchronize()
         except RuntimeError:
             os._exit(1)
+
+
+class _Sampling:
+    """Every test function still runs, on at least one case."""
+
+    @pytest.hookimpl(trylast=True)  # After -m and -k select.
+    def pytest_collection_modifyitems(self, config, items):
+        cases = collections.defaultdict(list)
+        for item in items:
+            if not any(map(item.get_closest_marker, ("every_case", "gpus"))):
+                cases[item.nodeid.partition("[")[0]].append(item)
+        left_out = set()
+        for name, own in cases.items():
+            random.Random(f"{config.option.sample_seed} {name}").shuffle(own)
+            left_out |= set(own) - set(own[:: config.option.one_in])
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 class _Timeouts:

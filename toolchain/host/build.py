@@ -115,7 +115,7 @@ def _build(
     source = cache.put("".join((_HERE / name).read_text() for name in _HEADERS) + code, "host.c", binary=False)
     # Scratch files go inside the entry, so a process that is killed leaves none anywhere else.
     with tempfile.TemporaryDirectory(dir=Path(source).parent) as scratch:
-        flags = _FLAGS + _optimization_flags() if optimize else _FLAGS
+        flags = _FLAGS + _optimization_flags(optimize)
         _run_compiler([*flags, source, "-o", f"{scratch}/host.so", "-lm"], TMPDIR=scratch)
         binary = Path(scratch, "host.so").read_bytes()
     library = cache.put(binary, "host.so")
@@ -171,8 +171,10 @@ def _lock_unless_stale(descriptor: int) -> bool:
         time.sleep(_POLL_S)
 
 
-def _optimization_flags() -> list[str]:
+def _optimization_flags(optimize: bool) -> list[str]:
     is_clang = "__clang__" in _macros()  # It may be installed under any name.
+    if not optimize:
+        return ["-O1"] if is_clang else []  # At -O0, clang 14 crashes on some vectors of 16 lanes.
     # For Intel's processors, both compilers would keep their own loops to half the width of ours.
     width = ["-mprefer-vector-width=512"] if lane_count() == 16 else []
     return _OPTIMIZE + width + ([] if is_clang else _GCC_OPTIMIZE)

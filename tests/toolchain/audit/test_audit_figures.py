@@ -37,6 +37,7 @@ def figures_of(codec):
 
 
 @pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize("codec", tr.CODECS)
 def test_no_figure_is_worse(codec):
     record = json.loads(RECORD.read_text())
@@ -69,6 +70,7 @@ def test_channel_scales_add_few_instructions(codec):
 
 
 @pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("algorithm", "trips", "fences"), [("two_shot", 10, 2), ("one_shot", 6, 1), ("low_latency", 4, 0)]
 )
