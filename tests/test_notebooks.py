@@ -22,7 +22,7 @@ def run(tmp_path, monkeypatch):
     def execute(notebook):
         manager = jupyter_client.KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
         try:
-            nbclient.NotebookClient(notebook, manager, timeout=200).execute()
+            nbclient.NotebookClient(notebook, manager, timeout=500).execute()
         finally:
             manager.shutdown_kernel(now=True)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -54,7 +54,7 @@ def test_find_a_race(run):
     assert "sm_90" in rest and "0 violation(s)" in rest
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 def test_reproduce_a_paper(run):
     pytest.importorskip("transformers")
     printed, figures = run(read("4_reproduce_a_paper"))

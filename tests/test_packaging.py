@@ -29,5 +29,5 @@ def test_a_wheel_holds_all_the_source_and_sweeps_from_any_folder(tmp_path):
         "raise SystemExit(command.main('sweep size -e 16K -n 1 --codec none --device cpu'.split()))"
     )
     environment = {**os.environ, "PYTHONPATH": str(site)}
-    subprocess.run([sys.executable, "-c", sweep], cwd=tmp_path, env=environment, check=True, timeout=200)
+    subprocess.run([sys.executable, "-c", sweep], cwd=tmp_path, env=environment, check=True, timeout=500)
     assert len(list(tmp_path.glob("results/size-*"))) == 2

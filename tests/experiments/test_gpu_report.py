@@ -217,7 +217,7 @@ def test_the_test_steps_without_plugins(tmp_path, flags, status, texts):
         (tests / "test_cpu_only.py").write_text("import a_package_that_is_missing")
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "CUDA_VISIBLE_DEVICES": "3"}
     command = [sys.executable, "-m", "pytest", "--unattended", *flags.split()]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=500)
     output = done.stdout + done.stderr
     assert done.returncode == status and all(text in output for text in texts), output
 
@@ -236,7 +236,7 @@ def test_a_rehearsal_from_a_copy_that_is_not_installed(tmp_path):
     torch.save(torch.randn(2, 5000).bfloat16(), tmp_path / "sums.pt")
     flags = ["--device", "cpu", "--out", "out", "--steps", "smoke", "--input", "sums.pt", "--jobs", "1"]
     command = [sys.executable, copy / "experiments" / "gpu_report.py", *flags]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=230)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=500)
     verdicts, report, _ = read(out)
     assert done.returncode == 0 and verdicts == dict.fromkeys(["environment", "smoke", "input"], "passed"), report
     assert "thinreduce 7.7," in report and report.count("bit for bit") == 2

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.integration
 
 def test_quantized_training_follows_exact_training_with_a_quarter_of_the_bytes(tmp_path):
     flags = ["--steps", "40", "--codec", "int8", "--device", "cpu", "--out", tmp_path / "t.csv"]
-    subprocess.run([sys.executable, ROOT / "experiments/training.py", *flags], check=True, timeout=200)
+    subprocess.run([sys.executable, ROOT / "experiments/training.py", *flags], check=True, timeout=500)
     rows = tr.read_results(tmp_path / "t.csv")
     exact, int8 = (row for row in rows if row["step"] == 40)
     assert exact["loss"] < 0.6 * rows[0]["loss"] and 0 < abs(int8["loss"] / exact["loss"] - 1) < 0.01

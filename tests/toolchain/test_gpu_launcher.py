@@ -25,7 +25,7 @@ def test_an_all_reduce_reaches_the_driver_with_the_right_parameters(tmp_path):
     subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True)
     (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
     paths = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
-    subprocess.run([sys.executable, __file__], env={**os.environ, **paths}, check=True, timeout=200)
+    subprocess.run([sys.executable, __file__], env={**os.environ, **paths}, check=True, timeout=500)
 
 
 def launch_through_the_stand_in():

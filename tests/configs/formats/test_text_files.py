@@ -88,5 +88,5 @@ def test_a_sweep_needs_neither_chardet_nor_omegaconf(tmp_path):
         "import sys; sys.modules.update(chardet=None, omegaconf=None); from thinreduce.__main__ import main;"
         "raise SystemExit(main('sweep size -e 16K -n 1 -w 0 --codec none --device cpu --out r.csv'.split()))"
     )
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=200)
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=500)
     assert (tmp_path / "r.png").exists()

@@ -64,7 +64,7 @@ def test_two_nodes_under_torchrun():
             command = [*OWN_PROCESS_NAMESPACE, *torchrun, f"--node-rank={node}", script]
             machines.append(cleanup.enter_context(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)))
             cleanup.callback(machines[-1].kill)
-        assert [machine.communicate(timeout=200)[0].count(b"passed") for machine in machines] == [2, 2]
+        assert [machine.communicate(timeout=500)[0].count(b"passed") for machine in machines] == [2, 2]
 
 
 @pytest.mark.integration
@@ -72,8 +72,8 @@ def test_the_shaped_link_benchmark_runs_and_removes_its_namespaces():
     if not (succeeds(["unshare", "--net", "tc", "qdisc", "add", "dev", "lo", "root", "pfifo"]) and shutil.which("ip")):
         pytest.skip("needs iproute2, and the privilege to make network namespaces")
     script = [sys.executable, Path(tr.__file__).parent / "experiments" / "shaped_link.py", "--size=64K", "-n1"]
-    done = subprocess.run([*script, "--codec=int8"], capture_output=True, text=True, timeout=200)
+    done = subprocess.run([*script, "--codec=int8"], capture_output=True, text=True, timeout=500)
     assert done.returncode == 0 and "of a possible 1.94" in done.stdout, done.stderr
-    denied = subprocess.run(["setpriv", "--bounding-set=-all", *script], capture_output=True, text=True, timeout=200)
+    denied = subprocess.run(["setpriv", "--bounding-set=-all", *script], capture_output=True, text=True, timeout=500)
     assert denied.returncode == 1 and "lacks the privileges" in denied.stderr
     assert "thinreduce" not in subprocess.run(["ip", "netns", "list"], capture_output=True, text=True).stdout

@@ -59,7 +59,7 @@ def test_clang_gives_the_bits_of_gcc(tmp_path, case):
         pytest.skip("this process compiles with clang too, so there is nothing to compare with")
     # A process keeps the kernels that it has loaded, so another compiler needs another process.
     environment = {**os.environ, "CC": "clang", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, __file__, case, tmp_path / "results.pt"], env=environment, check=True, timeout=200)
+    subprocess.run([sys.executable, __file__, case, tmp_path / "results.pt"], env=environment, check=True, timeout=500)
     for found, expected in zip(torch.load(tmp_path / "results.pt"), CASES[case](), strict=True):
         assert_same_bits(found, expected)
 

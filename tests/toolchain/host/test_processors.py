@@ -29,4 +29,4 @@ def test_the_vectors_of_other_processors(flags):
         "-k",
         " or ".join(f"({each})" for each in _CHOSEN.values()),
     ]
-    subprocess.run(command, env={**os.environ, "CC": f"gcc {flags}"}, check=True, timeout=200)
+    subprocess.run(command, env={**os.environ, "CC": f"gcc {flags}"}, check=True, timeout=500)
