@@ -140,7 +140,8 @@ def _not_empty(parts: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
 
 
 def gloo_options(loopback: bool, like_nccl: bool = False) -> Any:
-    options: Any = dist.ProcessGroupGloo._Options()
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
     options._devices = gloo_devices(loopback, like_nccl)
     options._threads = 1  # They run only its collectives.
     return options
