@@ -126,7 +126,7 @@ class Dispatcher:
         """In a permute, rank r sends to `targets[r]`."""
         if feedback is None:
             scales = None if channel_scales is None else tables_of(channel_scales)
-            # What `_cached` does, spelled out: on a GPU, this method takes longer than a small message's kernel.
+            # What `_cached` does, spelled out, because its loop over the arguments would slow every warm call.
             key: tuple[Any, ...] | None
             try:
                 key = collective, op, config, targets, scales, is_exact(), _describe(x), out is None or _describe(out)
@@ -340,7 +340,8 @@ class Dispatcher:
         """A config for each phase's codec, the reduce-scatter and the all-gather; or None and a plain all-reduce."""
         self.output_shape(ALL_REDUCE, x, out)
         require_op(op)
-        plain_config, (config, _) = config, self._resolve(config, x.nbytes, x.dtype)
+        plain_config = config
+        config, _ = self._resolve(config, x.nbytes, x.dtype)
         wire, ranks = self.plan(ALL_REDUCE, x.numel(), x.dtype, config, tuned=False).wire, self.resources.world_size
         if wire.HAS_CONTEXT:
             raise ValueError("feedback cannot go with a codec that has a context")

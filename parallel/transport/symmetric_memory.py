@@ -70,10 +70,8 @@ class SymmetricMemoryTransport(Transport):
         _, rest = collective_kernel(plan, op, targets[self._rank] if targets else 0)
         assert programs and timeout_s
         cluster_size, _ = fit_clusters(plan.config, programs, self._device)
-        call, executable = (
-            self._call(signature, timeout_s),
-            self._load(specialize_collective(plan, op, aligned), cluster_size),
-        )
+        call = self._call(signature, timeout_s)
+        executable = self._load(specialize_collective(plan, op, aligned), cluster_size)
         if self._shares_gpu or not isinstance(executable, HostExecutable | GpuExecutable):
             launch = self._launcher(executable, call, programs, timeout_s)
             return lambda source, target: launch((source, target, *rest))
