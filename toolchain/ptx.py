@@ -1,7 +1,7 @@
 """The instructions of a PTX kernel, with their source lines and the paths between them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _INSTRUCTION = re.compile(r"(?:@\s*(?P<guard>!?\s*[$%\w.]+)\s+)?(?P<opcode>[a-z]
 _BRACE_OR_LABEL = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[$%\w]+)\s*:(?!:))")
 _DECLARATION = re.compile(r"\.reg\s*(?:\.v(?P<length>\d)\s*)?\.(?P<type>\w+)\s+(?P<names>.*)", re.DOTALL)
 # These do nothing where they stand, and an instruction that uses a name of theirs is not understood.
-_DIRECTIVE = re.compile(r"\.(pragma|local|shared|param|const|global|callprototype|calltargets|branchtargets)\b")
+_DIRECTIVE = re.compile(r"\.(pragma|local|shared|param|const|global|callprototype|calltargets)\b")
 _STRING_OR_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|(?P<block>/\*.*?\*/)', re.DOTALL)
 _LOCATION = re.compile(r"\.loc\s+(\d+ \d+ \d+)(?:.*inlined_at (\d+ \d+ \d+))?")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,]+")
@@ -24,13 +24,21 @@ class Register(NamedTuple):
     type: str
 
 
-class Scope(dict[str, Register | list[str] | int | None]):
-    """What the names in a pair of braces stand for: a register, a vector's element names, or a label's position."""
+class Parameter(NamedTuple):
+    number: int
+
+
+# A list has the names of a vector's elements or of a jump table's labels, and an integer is a label's position.
+Meaning = Register | Parameter | list[str] | int | None
+
+
+class Scope(dict[str, Meaning]):
+    """What the names in a pair of braces stand for."""
 
     def __init__(self, outer: "Scope | None" = None) -> None:
         self.outer = outer
 
-    def __missing__(self, name: str) -> Register | list[str] | int | None:
+    def __missing__(self, name: str) -> Meaning:
         return None if self.outer is None else self.outer[name]
 
 
@@ -53,10 +61,12 @@ class Instruction:
         return _OPERAND.findall("".join(self.operand_text.split()))
 
     @property
-    def target(self) -> int | None:
-        """The position that a branch goes to."""
-        found = self.scope[self.operand_text] if self.parts[0] == "bra" else None
-        return found if isinstance(found, int) else None
+    def targets(self) -> list[int]:
+        """The position that a branch goes to, or those in its jump table. Empty if a label is unknown."""
+        found = self.scope[self.operands[-1]] if self.parts[0] in ("bra", "brx") and self.operands else None
+        labels = [self.scope[name] for name in found] if isinstance(found, list) else [found]
+        positions = [each for each in labels if isinstance(each, int)]
+        return positions if positions == labels else []
 
     @property
     def parts(self) -> list[str]:
@@ -101,22 +111,24 @@ class Ptx(NamedTuple):
 def parse_ptx(text: str) -> Ptx:
     text = _STRING_OR_COMMENT.sub(lambda found: " " if found["block"] else found[0], text)
     files = dict(re.findall(r'\.file\s+(\d+) "([^"]*)"', text))
-    reader = _Reader(files)
     functions, kernel = re.split(r"^(?:\.visible )?\.entry ", text.split("\t.section")[0], flags=re.MULTILINE)
+    header, brace, body = kernel.partition("{")
+    declared = re.findall(r"\.param (?:\.align \d+ )?\.(\w+) [^,)]*?([\w\[\]]+)\s*[,)]", header)
+    parameters = {name: kind for kind, name in declared}
+    reader = _Reader(files, parameters)
     reader.read(functions)
-    entry, (header, brace, body) = len(reader.instructions), kernel.partition("{")
+    entry = len(reader.instructions)
     reader.read(brace + body)
     instructions = reader.instructions
     for position, each in enumerate(instructions):
-        falls_through = each.guard or each.parts[0] not in ("bra", "ret", "exit")
-        targets = [position + 1 if falls_through else None, each.target]
+        falls_through = each.guard or each.parts[0] not in ("bra", "brx", "ret", "exit")
+        targets = [position + 1 if falls_through else None, *each.targets]
         each.successors = [instructions[at] for at in targets if at is not None and at < len(instructions)]
-    parameters = re.findall(r"\.param (?:\.align \d+ )?\.(\w+) [^,)]*?([\w\[\]]+)\s*[,)]", header)
-    return Ptx(instructions, entry, {name: kind for kind, name in parameters})
+    return Ptx(instructions, entry, parameters)
 
 
 class _Reader:
-    def __init__(self, files: dict[str, str]) -> None:
+    def __init__(self, files: dict[str, str], parameters: Iterable[str]) -> None:
         self.instructions: list[Instruction] = []
         self._files = files
         self._paths = {Path(path).name: path for path in files.values()}
@@ -124,6 +136,8 @@ class _Reader:
         self._stack: tuple[SourceLine, ...] = (_NOWHERE,)
         self._listed_at = _NOWHERE
         self._scope = Scope()
+        self._scope.update({name: Parameter(number) for number, name in enumerate(parameters)})
+        self._last_label = ""
         self._assembly_start: int | None = None  # The position of the open piece of inline assembly.
 
     def read(self, text: str) -> None:
@@ -156,7 +170,8 @@ class _Reader:
     def _after_braces_and_labels(self, text: str) -> str:
         while found := _BRACE_OR_LABEL.match(text):
             if found["label"]:
-                self._scope[found["label"]] = len(self.instructions)
+                self._last_label = found["label"]
+                self._scope[self._last_label] = len(self.instructions)
             elif found["brace"] == "{":
                 self._scope = Scope(self._scope)
             elif self._scope.outer is not None:
@@ -173,6 +188,8 @@ class _Reader:
             for stem, count in re.findall(r"([$%\w]+)\s*(?:<(\d+)>)?", found["names"]):
                 for name in [f"{stem}{index}" for index in range(int(count))] if count else [stem]:
                     self._declare(name, found["type"], int(found["length"] or 0))
+        elif text.startswith(".branchtargets"):
+            self._scope[self._last_label] = re.findall(r"[$%\w]+", text)[1:]
         elif text and not _DIRECTIVE.match(text):
             # It stays as an instruction that nobody knows, so that executing it is an error.
             self.instructions.append(Instruction(text, self._stack, self._listed_at, None, "", self._scope))

@@ -19,8 +19,8 @@ from ..ptx import Instruction
 from .counts import Counts
 from .decoding import Decoded, decode
 from .opcodes import Array, Unsupported, require
-from .registers import Fault, Mask
-from .steps import WARP, Flow, State, Step, member_lanes
+from .registers import WARP, Fault, Mask
+from .steps import Flow, State, Step, member_lanes
 
 _BARRIERS = 16  # Of a block.
 _LOOPS_PER_TURN = 16  # Even a loop without atomics must let others run, since it may never end.
@@ -122,6 +122,7 @@ class Block(Program):
                 raise self._divergence(paths, "instructions")
             if step.group.constant is None:
                 numbers.update(state.registers.read_defined(step.group, threads, "a barrier")[threads].tolist())
+                state.memory.copies.record(step.group, None, threads, None)
             else:
                 numbers.add(step.group.constant)
         if len(numbers) > 1:
@@ -133,7 +134,7 @@ class Block(Program):
 
     def _follow(self, state: State, position: int, threads: Array) -> Iterator[bool]:
         """Runs a path until it splits, meets another, or has to wait."""
-        code, paths, start = self._code, self._paths, position
+        code, paths, start, record = self._code, self._paths, position, state.memory.copies.record
         active = None if threads.all() else threads
         while position == start or position not in paths:
             self._position = position
@@ -146,6 +147,7 @@ class Block(Program):
             state.registers.trips_awaited = 0
             if guard:
                 chosen = (state.registers.read_defined(guard, active, "a predicate") ^ is_negated) & threads
+                record(guard, None, active, None)
                 if flow is Flow.BRANCH:
                     state.registers.end_stretch()
                 if not (count := np.count_nonzero(chosen)):
@@ -167,17 +169,30 @@ class Block(Program):
                 self.is_signalling = step.signals
                 yield False
                 self.is_signalling = False
-            step.run(state, mask)
+            record(instruction, step.dataflow, mask, step.run(state, mask))
             position += 1
             if flow is Flow.BRANCH:
+                position, threads = self._jump(state, step, threads)
                 state.registers.end_stretch()
-                self._loops += (position := instruction.target or 0) <= self._position
+                self._loops += position <= self._position
                 if self._loops == _LOOPS_PER_TURN:
                     self._loops = 0
                     return _join(self._spinning, position, threads)
                 if paths:
                     break
         _join(paths, position, threads)
+
+    def _jump(self, state: State, step: Step, threads: Array) -> tuple[int, Array]:
+        """Where the path goes on, and with which threads. Those that a jump table sends elsewhere get new paths."""
+        if step.jump_index is None:
+            return step.jumps[0], threads
+        indices = state.registers.read_defined(step.jump_index, threads, "a branch's index")
+        first, *others = np.unique(indices[threads]).tolist()
+        if (last := max([first, *others])) >= len(step.jumps):
+            raise Fault("out_of_bounds", f"Jump to entry {last} of a table that has {len(step.jumps)}")
+        for index in others:
+            _join(self._paths, step.jumps[index], threads & (indices == index))
+        return step.jumps[first], threads & (indices == first)
 
     def _repeats_a_poll(self, state: State, instruction: Instruction, step: Step, mask: Mask) -> bool:
         if state.changes != self._changes:

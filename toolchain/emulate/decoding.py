@@ -29,8 +29,9 @@ def decode(instruction: Instruction) -> Decoded:
 
 def _branch(parts: Decoder) -> Step:
     parts.opcode.ignore("uni")
-    require(parts.instruction.target is not None, "to an unknown label")
-    return Step(flow=Flow.BRANCH)
+    require(jumps := tuple(parts.instruction.targets), "to an unknown label")
+    index = parts.operand(0, "u32") if parts.opcode.take("idx") else None
+    return Step(flow=Flow.BRANCH, jumps=jumps, jump_index=index)
 
 
 def _barrier(parts: Decoder) -> Step:
@@ -62,7 +63,7 @@ def _cache_policy(parts: Decoder) -> Step:
 
 # Any other name is arithmetic.
 _DECODERS: dict[str, Callable[[Decoder], Step]] = {
-    "bra": _branch,
+    **dict.fromkeys(("bra", "brx"), _branch),
     **dict.fromkeys(("ret", "exit"), lambda parts: Step(flow=Flow.EXIT)),
     **dict.fromkeys(("bar", "barrier"), _barrier),
     "trap": _trap,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .opcodes import Array, Opcode, bits_of, dtype_of, element_of, join, raw, require
-from .operations import Function, Operation, as_moved, to_all_bits, to_own_bit, to_own_half
+from .operations import Function, Operation, as_moved, to_own_bit, to_own_half, unless_unequal
 
 _NIBBLES = np.arange(0, 16, 4, dtype=np.uint32)
 REDUCTIONS: dict[str, np.ufunc] = {
@@ -86,8 +86,8 @@ _ARITHMETIC: dict[str, tuple[Function, int]] = {  # With the number of sources.
 
 # Each takes the instruction's type.
 _BITWISE: dict[str, Callable[[str], Operation]] = {
-    "and": lambda t: Operation(np.bitwise_and, [t, t], t, as_moved),
-    "or": lambda t: Operation(np.bitwise_or, [t, t], t, as_moved),
+    "and": lambda t: Operation(np.bitwise_and, [t, t], t, as_moved, masks=True),
+    "or": lambda t: Operation(np.bitwise_or, [t, t], t, as_moved, masks=True),
     "xor": lambda t: Operation(np.bitwise_xor, [t, t], t, to_own_bit),
     "not": lambda t: Operation(np.invert, [t], t, to_own_bit),
     "shl": lambda t: Operation(lambda a, n: a << _count(n, a), [t, "u32"], t, as_moved),
@@ -121,7 +121,8 @@ def integer_operation(opcode: Opcode) -> Operation:
     if name == "setp":
         comparison = opcode.take("|".join(COMPARISONS))
         require(comparison)
-        return Operation(COMPARISONS[comparison or ""], [kind, kind], "pred", to_all_bits)
+        operation = Operation(COMPARISONS[comparison or ""], [kind, kind], "pred")
+        return operation._replace(spread=unless_unequal, masks=True) if comparison in ("eq", "ne") else operation
     require(name in _BITWISE)
     return _BITWISE[name](kind)
 

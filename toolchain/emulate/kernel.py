@@ -6,6 +6,8 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..check.detector import Actor, Detector
 from ..descriptors import is_descriptor_type, parameter_types, parameter_values
 from ..errors import DoesNotFitError, ToolchainError, UnsupportedOpError
@@ -16,9 +18,9 @@ from ..specialization import Specialization
 from .block import Block, Code
 from .counts import Counts
 from .memory import Memory
-from .opcodes import bits_of
-from .registers import Registers
-from .steps import WARP, State
+from .opcodes import Array, bits_of
+from .registers import PARAMETER_BYTES, WARP, Registers
+from .steps import State
 
 _REGISTERS_PER_SM = 65536
 _FEWEST_REGISTERS = 32  # Per thread. Few kernels use less.
@@ -54,19 +56,19 @@ class EmulatedKernel:
         )
         self.resident = gpu.sm_count * max(1, min(limits))
 
-    def pack(self, args: Sequence[Any]) -> dict[str, int]:
+    def pack(self, args: Sequence[Any]) -> Array:
         """The parameters' bits, as Triton's launcher lays them out. It appends two scratch pointers, null if unused."""
         words = [*(_word(kind, value) for kind, value in _flatten(self._types, args)), (64, 0), (64, 0)]
         if [bits for bits, _ in words] != [max(8, bits_of(kind)) for kind in self._declared.values()]:
             raise ToolchainError(f"the launcher's parameters {self._types} are not the PTX's, {self._declared}")
-        return {name: value % 2**bits for name, (bits, value) in zip(self._declared, words, strict=True)}
+        return np.array([value % 2**bits for bits, value in words], f"u{PARAMETER_BYTES}")
 
     def start(
         self,
         actor: Actor,
         place: Grid,
         grid: Grid,
-        arguments: dict[str, int],
+        arguments: Array,
         detector: Detector,
         clock_ns: Callable[[], int],
     ) -> Block:

@@ -1,7 +1,7 @@
 """Global and shared memory as one block sees them. Every access is checked before it is made."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from ..check.errors import RaceError
 from ..check.shadow import Region
 from ..errors import format_stack
 from ..ptx import Instruction
+from .copies import Copies
 from .opcodes import Array
 from .ordering import Ordering
-from .races import Access, Race, find_race
+from .races import Access, Race, find_races
 from .registers import Fault
 from .views import Views
 
@@ -41,9 +42,9 @@ class Space:
         self._record(instruction, threads, addresses, size, data, atomic)
         self._rows(self._data, size)[(addresses - self._base) // size] = data
 
-    def barrier(self) -> Race | None:
+    def barrier(self) -> Iterator[Race]:
         accesses, self._accesses = list(self._accesses.values()), {}
-        return find_race(accesses, self._views.all)
+        return find_races(accesses, self._views.all)
 
     def undefined_at(self, addresses: Array, size: int) -> Array | None:
         raise NotImplementedError
@@ -145,13 +146,17 @@ class Memory:
         self._actor, self._seed = actor, detector.seed
         self.views = views = Views(threads)
         self.ordering = Ordering(actor, detector, views)
+        self.copies = Copies(threads)
         self.spaces = {"global": GlobalSpace(actor, self.ordering, views), "shared": SharedSpace(shared_bytes, views)}
 
     def barrier(self) -> None:
         """Raises RaceError for what the threads did since the last one."""
-        for space in self.spaces.values():
-            if race := space.barrier():
-                raise self._error(space, race)
+        space = self.spaces["global"]
+        if race := self.copies.first_that_matters(space.barrier()):
+            raise self._error(space, race)
+        space = self.spaces["shared"]
+        if race := next(space.barrier(), None):
+            raise self._error(space, race)
         self.ordering.barrier()
 
     def _error(self, space: Space, race: Race) -> RaceError:

@@ -36,13 +36,14 @@ def load(parts: Decoder) -> Step:
         site = _atomic_site(Decoder(swap), reads=True, writes=False, default="relaxed")
         site = site and replace(site, order="relaxed", acquires=False)
 
-    def run(state: State, mask: Mask) -> None:
+    def run(state: State, mask: Mask) -> int | None:
         memory, threads, addresses = state.memory.spaces[space], state.threads(mask), address.resolve(state, mask)
         data = memory.load(parts.instruction, threads, addresses, size, atomic=site is not None)
         if site:
             state.memory.ordering.atomic(space, replace(site, element_bytes=size), threads, addresses)
         scatter_registers(state, targets, mask, data, memory.undefined_at(addresses, size))
         _mark_in_flight(state, space, targets)
+        return state.memory.copies.note_load(addresses) if space == "global" else None
 
     return Step(run, Flow.ATOMIC, (address, size)) if site and space == "global" else Step(run)
 

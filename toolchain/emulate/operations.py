@@ -32,11 +32,23 @@ def to_own_bit(function: Function, sources: Sequence[Array], undefined: Sequence
 
 
 def as_moved(function: Function, sources: Sequence[Array], undefined: Sequence[Array]) -> Array:
-    """For functions that move, select or mask bits: what differs between all undefined bits being 0 and being 1."""
+    """For functions that move or mask bits: what differs between all undefined bits being 0 and being 1."""
     pairs = list(zip(sources, undefined, strict=True))
     zeros = function(*[(raw(source) & ~bits).view(source.dtype) for source, bits in pairs])
     ones = function(*[(raw(source) | bits).view(source.dtype) for source, bits in pairs])
     return raw(zeros) ^ raw(ones)
+
+
+def as_selected(function: Function, sources: Sequence[Array], undefined: Sequence[Array]) -> Array:
+    if_true, if_false, condition = sources
+    either = undefined[0] | undefined[1] | raw(if_true) ^ raw(if_false)
+    return select(either, select(undefined[0], undefined[1], condition), undefined[2])
+
+
+def unless_unequal(function: Function, sources: Sequence[Array], undefined: Sequence[Array]) -> Array:
+    """For a test of equality, which one defined bit that differs decides. LLVM makes `(a|b) == 0` of two such tests."""
+    unknown = undefined[0] | undefined[1]
+    return (unknown != 0) & ((raw(sources[0]) ^ raw(sources[1])) & ~unknown == 0)
 
 
 def filled(like: Array, where: Array) -> Array:
@@ -58,3 +70,4 @@ class Operation(NamedTuple):
     result: str
     spread: Spread = to_all_bits
     is_undefined: Function | None = None  # From the sources, the threads for which PTX promises no result.
+    masks: bool = False  # Whether one source can make another irrelevant, as when a store's conditions are combined.

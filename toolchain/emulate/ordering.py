@@ -45,6 +45,8 @@ class Ordering:
         self._publications = {"global": detector.publications, "shared": Publications()}
         # A publication's audience at each scope, and its key for the times of this block's threads.
         self._audiences, self._own_threads = [actor.who, actor.rank, EVERYONE], (actor.who, "threads")
+        self._picked: set[int] = set()  # The regions among which threads chose, as where they fall in `_starts`.
+        self._open_edges: list[int] = []  # The addresses between two of those.
         self._unreported: list[Access] = []
         self._reported = np.zeros_like(views.latest)  # The time of each thread's last access that the detector has.
         self._fences: list[_Release] = []
@@ -54,6 +56,14 @@ class Ordering:
     def note(self, access: Access) -> None:
         """Plain accesses are reported together, since the detector is much quicker with few long ranges."""
         self._unreported.append(access)
+
+    def note_pick(self, values: Array) -> None:
+        """An access that runs from one tensor into the next is an overrun, unless threads chose between the two."""
+        picked = set(np.searchsorted(self._starts, values.astype(np.int64), "right").tolist()) - {0}
+        if len(picked) > 1:
+            self._picked |= picked
+            edges = sorted(self._starts[at - 1] for at in self._picked)
+            self._open_edges = [edge for edge in edges if bisect.bisect_left(self._starts, edge) in self._picked]
 
     def flush(self) -> None:
         accesses, self._unreported = self._unreported, []
@@ -86,7 +96,7 @@ class Ordering:
             releases = [*releases, self._release(threads, level, _by_word(threads, addresses).values())]
         if space == "global":
             self.flush()
-            self._detector.access(self._actor, site, addresses, values)
+            self._tell(self._actor, site, addresses, values)
             self._reported[threads] = self._views.latest[threads]
         elif not site.reads:
             publications.replace(words, {})
@@ -163,7 +173,15 @@ class Ordering:
         for (site, _, key), addresses in by_site.items():
             actor, clock = self._actor, acquired[key]
             actor = replace(actor, timeline=actor.timeline.after(clock)) if clock.size else actor
-            self._detector.access(actor, site, np.concatenate(addresses))
+            self._tell(actor, site, np.concatenate(addresses))
+
+    def _tell(self, actor: Actor, site: Site, addresses: Array, values: Array | None = None) -> None:
+        if not self._open_edges:
+            return self._detector.access(actor, site, addresses, values)
+        sides = np.searchsorted(self._open_edges, addresses, "right")
+        for side in set(sides.tolist()):
+            inside = sides == side
+            self._detector.access(actor, site, addresses[inside], None if values is None else values[inside])
 
     def _mask(self, threads: Array | list[int]) -> Array:
         mask = np.zeros(len(self._reported), bool)

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,11 +31,11 @@ class Race(NamedTuple):
     threads: tuple[int, int]
 
 
-def find_race(accesses: Sequence[Access], views: Sequence[View]) -> Race | None:
+def find_races(accesses: Sequence[Access], views: Sequence[View]) -> Iterator[Race]:
     """The accesses are in program order. Threads may store equal values to one address, as Triton often has them do."""
     accesses = _near_writes(accesses)
     if all(each.is_atomic for each in accesses):
-        return None
+        return
 
     # The accesses are cut into cells of the narrowest one's size, and each cell's history is put in order.
     size = min(each.size for each in accesses)
@@ -43,7 +43,7 @@ def find_race(accesses: Sequence[Access], views: Sequence[View]) -> Race | None:
     order = np.argsort(cells, kind="stable")
     cells = cells[order]
     if (cells[1:] != cells[:-1]).all():
-        return None
+        return
     numbers = np.arange(len(accesses)).repeat([each.threads.size * each.size // size for each in accesses])[order]
     threads = np.concatenate([each.threads.repeat(each.size // size) for each in accesses])[order]
     writes, atomic, times = (
@@ -69,10 +69,9 @@ def find_race(accesses: Sequence[Access], views: Sequence[View]) -> Race | None:
             view_of = np.concatenate([each.view_of[each.threads].repeat(each.size // size) for each in accesses])[order]
             races = np.array([view.threads for view in views])[view_of[later], threads[earlier]] < times[earlier]
             earlier, later = earlier[races], later[races]
-        for first, second in zip(earlier[:1], later[:1], strict=True):
+        for first, second in zip(earlier, later, strict=True):
             pair = accesses[numbers[first]], accesses[numbers[second]]
-            return Race(int(cells[first]) * size, size, pair, (int(threads[first]), int(threads[second])))
-    return None
+            yield Race(int(cells[first]) * size, size, pair, (int(threads[first]), int(threads[second])))
 
 
 def _near_writes(accesses: Sequence[Access]) -> list[Access]:

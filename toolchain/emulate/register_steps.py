@@ -4,12 +4,13 @@ import functools
 
 import numpy as np
 
+from .copies import Dataflow
 from .float_ops import conversion, float_operation
 from .integer_ops import integer_operation
 from .opcodes import Array, Opcode, bits_of, is_float, join, require
-from .operations import Operation, as_moved, filled, select
-from .registers import Mask, Operand, operand_of
-from .steps import WARP, Decoder, State, Step
+from .operations import Operation, as_moved, as_selected, filled, select
+from .registers import WARP, Fault, Mask, Operand
+from .steps import Decoder, State, Step
 
 _CLOCK_SKEW_NS = 32  # Between warps, which never read the clock at the same moment.
 
@@ -21,7 +22,7 @@ def _operation(text: str) -> Operation:
     if opcode.name == "cvt":
         operation = conversion(opcode)
     elif opcode.name == "selp":
-        operation = Operation(select, [opcode.type] * 2 + ["pred"], opcode.type, as_moved)
+        operation = Operation(select, [opcode.type] * 2 + ["pred"], opcode.type, as_selected, masks=True)
     elif opcode.name == "cvta":
         require(opcode.take("global"))  # Such an address is also a generic one.
         opcode.ignore("to")
@@ -44,7 +45,10 @@ def compute(parts: Decoder) -> Step:
     targets = parts.vector(0, operation.result)
     # Comparing a packed type gives a predicate for each half.
     require(len(targets) == 1 + (operation.result == "pred" and operation.sources[0].endswith("x2")))
-    return _apply(operation, targets, [parts.operand(1 + at, kind) for at, kind in enumerate(operation.sources)])
+    sources = [parts.operand(1 + at, kind) for at, kind in enumerate(operation.sources)]
+    step = _apply(operation, targets, sources)
+    may_pick_tensors = parts.opcode.name == "selp" and operation.result in ("b64", "u64", "s64")
+    return _noting_a_pick(step, targets[0], sources[2]) if may_pick_tensors else step
 
 
 def move(parts: Decoder) -> Step:
@@ -62,14 +66,28 @@ def move(parts: Decoder) -> Step:
 
 
 def load_parameter(parts: Decoder) -> Step:
-    target, name = parts.operand(0, parts.opcode.type), parts.texts[1].strip("[]")
+    target, address = parts.operand(0, parts.opcode.type), parts.address(1)
+    size = target.dtype.itemsize
 
     def run(state: State, mask: Mask) -> None:
-        require(name in state.parameters, f"of {name}, which is not one of the kernel's parameters")
-        bits = operand_of(str(state.parameters[name]), f"b{8 * target.dtype.itemsize}", parts.instruction.scope)
-        state.registers.write(target, state.registers.read(bits), mask)
+        addresses, words = address.resolve(state, mask).view(np.uint64), state.parameters.view(f"u{size}")
+        if addresses.max() >= words.nbytes or np.bitwise_or.reduce(addresses) % size:
+            raise Fault("out_of_bounds", "Access out of bounds.\nThe address is not that of a parameter")
+        state.write_some(target, values := words[addresses // size], mask)
+        if address.base.constant is None:
+            state.memory.ordering.note_pick(values)
 
     return Step(run)
+
+
+def _noting_a_pick(step: Step, target: Operand, condition: Operand) -> Step:
+    def run(state: State, mask: Mask) -> object:
+        returned, picks = step.run(state, mask), state.registers.read(condition)
+        if 0 < np.count_nonzero(picks) < len(picks):
+            state.memory.ordering.note_pick(state.registers.read(target))
+        return returned
+
+    return step._replace(run=run)
 
 
 def _copy(kind: str) -> Operation:
@@ -84,7 +102,7 @@ def _move_vector(targets: list[Operand], sources: list[Operand]) -> Step:
         for target, (value, undefined) in zip(targets, moved, strict=True):
             registers.write(target, value, mask, undefined)
 
-    return Step(run)
+    return Step(run, dataflow=Dataflow(targets, sources))
 
 
 def _read_clock(target: Operand) -> Step:
@@ -97,12 +115,13 @@ def _read_clock(target: Operand) -> Step:
 def _apply(operation: Operation, targets: list[Operand], sources: list[Operand]) -> Step:
     """Several targets each get a part of the result."""
     function, names, first = operation.function, {source.name for source in sources}, targets[0]
+    masks = operation.masks
     part = np.dtype(bool) if first.dtype == bool else np.dtype(f"u{first.dtype.itemsize}")
 
     def cut(result: Array) -> list[Array]:
         return list(result.view(part).reshape(-1, len(targets)).T.copy())
 
-    def run(state: State, mask: Mask) -> None:
+    def run(state: State, mask: Mask) -> list[Array] | None:
         registers = state.registers
         values = [registers.read(source) for source in sources]
         result, undefined = function(*values), None
@@ -113,9 +132,11 @@ def _apply(operation: Operation, targets: list[Operand], sources: list[Operand])
             undefined = unspecified if undefined is None else undefined | unspecified
         if len(targets) == 1:
             registers.write(first, result.view(first.dtype), mask, None if undefined is None else undefined.view(part))
-            return
-        undefined_parts = [None] * len(targets) if undefined is None else cut(undefined)
-        for target, value, bits in zip(targets, cut(result), undefined_parts, strict=True):
-            registers.write(target, value, mask, bits)
+        else:
+            undefined_parts = [None] * len(targets) if undefined is None else cut(undefined)
+            for target, value, bits in zip(targets, cut(result), undefined_parts, strict=True):
+                registers.write(target, value, mask, bits)
+        return values if masks else None  # To record every operation's values would take too much memory.
 
-    return Step(run)
+    spread = functools.partial(operation.spread, function) if masks else None
+    return Step(run, dataflow=Dataflow(targets, sources, spread))

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ptx import Register, Scope
+from ..ptx import Parameter, Register, Scope
 from .counts import Counts
 from .opcodes import Array, bits_of, dtype_of, is_float, raw, require, unsigned
 
+WARP = 32
+PARAMETER_BYTES = 8  # Here every parameter has a slot of this size.
 Mask = Array | None  # The threads that execute an instruction. None is all of them.
 
 _SPECIAL = re.compile(r"%n?(tid|ctaid)\.[xyz]|%laneid")
@@ -31,8 +33,10 @@ class Operand(NamedTuple):
 
 def operand_of(text: str, kind: str, scope: Scope) -> Operand:
     dtype, bits = dtype_of(kind), bits_of(kind)
-    if isinstance(register := scope[text], Register):
-        return Operand(register.name, dtype, unsigned(bits_of(register.type)))
+    if isinstance(named := scope[text], Register):
+        return Operand(named.name, dtype, unsigned(bits_of(named.type)))
+    if isinstance(named, Parameter):  # Its address. LLVM turns a choice between parameters into one between those.
+        text = str(named.number * PARAMETER_BYTES)
     if _SPECIAL.fullmatch(text):
         return Operand(text, dtype, unsigned(32))
     # `tl.sin` takes its local array's address on entry, but only huge arguments reach the unsupported access.
@@ -63,7 +67,7 @@ class Registers:
         self.undefined: dict[str, Array] = {}  # The undefined bits of those registers that have any.
         self._counts = counts
         self._values = {name: np.full(threads, value, np.uint32) for name, value in special.items()}
-        self._values |= {"%tid.x": self.threads.astype(np.uint32), "%laneid": self.threads.astype(np.uint32) % 32}
+        self._values |= {"%tid.x": self.threads.astype(np.uint32), "%laneid": self.threads.astype(np.uint32) % WARP}
         # For counting trips. Within a stretch of straight code, ptxas issues each load as soon as it has its address.
         self.trips_awaited = 0  # By the operands of the running instruction.
         self._trips_before = 0  # Those that ended before this stretch.

@@ -3,19 +3,18 @@
 import enum
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from ..ptx import Instruction, Register
+from .copies import Dataflow
 from .counts import Counts
 from .memory import Memory
 from .opcodes import Array, Opcode, require
-from .registers import Mask, Operand, Registers, elements_of, operand_of
-
-WARP = 32
+from .registers import WARP, Mask, Operand, Registers, elements_of, operand_of
 
 
 @dataclass
@@ -25,7 +24,7 @@ class State:
     registers: Registers
     memory: Memory
     counts: Counts
-    parameters: Mapping[str, int]
+    parameters: Array  # A slot for each.
     clock_ns: Callable[[], int]
     changes: int = 0  # Counts its stores to global memory, and the atomics that changed a word there.
     # What finishes each asynchronous instruction, by kind and group. The last group is still open.
@@ -76,11 +75,14 @@ class Flow(enum.Enum):
 
 
 class Step(NamedTuple):
-    run: Callable[[State, Mask], None] = lambda state, mask: None
+    run: Callable[[State, Mask], object] = lambda state, mask: None  # What it returns is recorded for `Copies`.
     flow: Flow = Flow.PLAIN
     polls: tuple[Address, int] | None = None  # Where an atomic instruction reads, and how many bytes.
     signals: bool = False  # Whether it may write there.
     group: Operand | None = None  # Whom it waits for: a warp's member mask, or a barrier's number.
+    jumps: tuple[int, ...] = ()  # The positions that a branch can go to.
+    jump_index: Operand | None = None  # Which of them each thread takes, if they are a jump table.
+    dataflow: Dataflow | None = None
 
 
 class Decoder:

@@ -9,8 +9,8 @@ from .floats import decode, encode
 from .memory_steps import gather_registers, group_step
 from .opcodes import Array, bits_of, dtype_of, is_float, require
 from .operations import filled
-from .registers import Fault, Mask, Operand
-from .steps import WARP, Decoder, Flow, State, Step
+from .registers import WARP, Fault, Mask, Operand
+from .steps import Decoder, Flow, State, Step
 
 _ROW_BYTES = 32  # Of K, in one wgmma.
 _PIECE = 16  # The bytes that a swizzle keeps together.

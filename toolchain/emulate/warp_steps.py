@@ -4,14 +4,15 @@ import functools
 
 import numpy as np
 
+from .copies import Dataflow
 from .float_ops import ARITHMETIC
 from .floats import encode
 from .integer_ops import REDUCTIONS
 from .memory_steps import gather_registers, scatter_registers
 from .opcodes import Array, is_float, require
 from .operations import filled
-from .registers import Mask, Operand
-from .steps import WARP, Decoder, Flow, State, Step, member_lanes
+from .registers import WARP, Mask, Operand
+from .steps import Decoder, Flow, State, Step, member_lanes
 
 _ALL_LANES = 0xFFFFFFFF
 
@@ -23,7 +24,7 @@ def shuffle(parts: Decoder) -> Step:
     target, source = parts.operand(0, "b32"), parts.operand(1, "b32")
     controls, members = [parts.operand(position, "s32") for position in (2, 3)], parts.operand(4, "s32")
 
-    def run(state: State, mask: Mask) -> None:
+    def run(state: State, mask: Mask) -> Array:
         registers = state.registers
         amount, bounds = (registers.read_defined(each, mask, "a shuffle's lane") for each in controls)
         lane, amount, segment = registers.threads % WARP, amount & 31, bounds >> 8 & 31
@@ -41,8 +42,11 @@ def shuffle(parts: Decoder) -> Step:
             absent = filled(values, ~takes_part if mask is None else ~(takes_part & mask[other]))
             undefined = absent if undefined is None else undefined | absent
         registers.write(target, values[other], mask, undefined)
+        return other
 
-    return Step(run, Flow.WARP, group=members)
+    return Step(
+        run, Flow.WARP, group=members, dataflow=Dataflow([target], [source], lane_controls=[*controls, members])
+    )
 
 
 def reduce(parts: Decoder) -> Step:

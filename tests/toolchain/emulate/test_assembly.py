@@ -33,7 +33,14 @@ def store_in_a_loop(value):
     return f"mov.u32 $0, 0; again: {value} {store} add.u32 $0, $0, 1; setp.lt.u32 p, $0, 2; @p bra again;"
 
 
+def jump_table(index):
+    cases = "even: add.s32 $0, $0, 10; bra done; odd: add.s32 $0, $0, 20; done: bar.sync 0;"
+    return f"{index} table: .branchtargets even, odd; brx.idx a, table; {cases}"
+
+
 RESULTS = {
+    jump_table("and.b32 a, $1, 1;"): [10, 21, 12],
+    "ld.param.u32 a, [assembly_kernel_param_0+4]; mov.b64 {_, $0}, $2; sub.s32 $0, $0, a;": [0, 0, 0],
     "/* a comment */ add.s32 $0, $0, 5;": [5, 6, 7],
     "/*\n mov.u32 $0, 9;\n add.s32 $0, $0, 5;\n */": [0, 1, 2],
     "// not a comment's start: /*\n add.s32 $0, $0, 5; /* */": [5, 6, 7],
@@ -46,6 +53,8 @@ RESULTS = {
     "setp.lt.u32 p, $1, 32; @p bra other; barrier.sync 1; bra done; other: barrier.sync 1; done:": [0, 1, 2],
 }
 FAULTS = {
+    jump_table("and.b32 a, $1, 3;"): "out_of_bounds",
+    "ld.param.u32 $0, [assembly_kernel_param_0+64];": "out_of_bounds",
     "div.s32 $0, 6, $1;": "undefined",
     "rem.u32 $0, 6, $1;": "undefined",
     "@low shfl.sync.bfly.b32 $0, $1, 2, 31, 3;": "undefined",
