@@ -1,5 +1,6 @@
 """The instructions of a PTX kernel, with their source lines and the paths between them."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,9 @@ _DIRECTIVE = re.compile(r"\.(pragma|local|shared|param|const|global|callprototyp
 _STRING_OR_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|(?P<block>/\*.*?\*/)', re.DOTALL)
 _LOCATION = re.compile(r"\.loc\s+(\d+ \d+ \d+)(?:.*inlined_at (\d+ \d+ \d+))?")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,]+")
+_WORD = re.compile(r"\d+\.\d*[eE][-+]\d+|[$%\w.]+")
+# Their first operand is neither a result nor an address.
+_NO_RESULT = {"bra", "brx", "call", "bar", "barrier", "nanosleep", "pmevent", "cp", "setmaxnreg"}
 _NOWHERE = SourceLine("", 0)
 
 
@@ -63,7 +67,7 @@ class Instruction:
     @property
     def targets(self) -> list[int]:
         """The position that a branch goes to, or those in its jump table. Empty if a label is unknown."""
-        found = self.scope[self.operands[-1]] if self.parts[0] in ("bra", "brx") and self.operands else None
+        found = self.scope[self.operands[-1]] if self.is_branch and self.operands else None
         labels = [self.scope[name] for name in found] if isinstance(found, list) else [found]
         positions = [each for each in labels if isinstance(each, int)]
         return positions if positions == labels else []
@@ -71,6 +75,32 @@ class Instruction:
     @property
     def parts(self) -> list[str]:
         return self.opcode.split(".")
+
+    @property
+    def is_branch(self) -> bool:
+        return self.parts[0] in ("bra", "brx")
+
+    @functools.cached_property
+    def written(self) -> list[str]:
+        """The names of the registers that it sets."""
+        is_source = self.parts[0] in _NO_RESULT or self.operand_text.startswith("[")
+        return [] if is_source else self._names(self.operands[:1])
+
+    @functools.cached_property
+    def read(self) -> list[str]:
+        """The names of its other registers and constants, in order, without the guard."""
+        # wgmma adds to the registers that it sets.
+        return self._names(self.operands[1:] if self.written and self.parts[0] != "wgmma" else self.operands)
+
+    def _names(self, texts: Iterable[str]) -> list[str]:
+        names = []
+        for word in _WORD.findall(" ".join(texts)):
+            named = self.scope[word]
+            if isinstance(named, list):
+                names += self._names(named)
+            else:
+                names.append(named.name if isinstance(named, Register) else word)
+        return names
 
     @property
     def is_barrier(self) -> bool:
@@ -207,12 +237,20 @@ def reached_without_barrier(
     neighbours: Callable[[Instruction], list[Instruction]] = lambda each: each.successors,
 ) -> Iterator[Instruction]:
     """The wanted instructions that some path from `start` reaches before it meets a block barrier."""
+    return filter(wanted, reached(start, lambda each: each.is_barrier, neighbours))
+
+
+def reached(
+    start: Instruction,
+    stops: Callable[[Instruction], bool] = lambda each: False,
+    neighbours: Callable[[Instruction], list[Instruction]] = lambda each: each.successors,
+) -> Iterator[Instruction]:
+    """The instructions that some path from `start` reaches before one that stops it."""
     seen, frontier = set(), list(neighbours(start))
     while frontier:
         instruction = frontier.pop()
-        if instruction in seen or instruction.is_barrier:
+        if instruction in seen or stops(instruction):
             continue
         seen.add(instruction)
-        if wanted(instruction):
-            yield instruction
+        yield instruction
         frontier += neighbours(instruction)

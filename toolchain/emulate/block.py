@@ -122,7 +122,7 @@ class Block(Program):
                 raise self._divergence(paths, "instructions")
             if step.group.constant is None:
                 numbers.update(state.registers.read_defined(step.group, threads, "a barrier")[threads].tolist())
-                state.memory.copies.record(step.group, None, threads, None)
+                state.memory.copies.record(instruction, None, threads, None)
             else:
                 numbers.add(step.group.constant)
         if len(numbers) > 1:
@@ -147,7 +147,7 @@ class Block(Program):
             state.registers.trips_awaited = 0
             if guard:
                 chosen = (state.registers.read_defined(guard, active, "a predicate") ^ is_negated) & threads
-                record(guard, None, active, None)
+                record(instruction, None, active, guard)
                 if flow is Flow.BRANCH:
                     state.registers.end_stretch()
                 if not (count := np.count_nonzero(chosen)):
@@ -169,7 +169,7 @@ class Block(Program):
                 self.is_signalling = step.signals
                 yield False
                 self.is_signalling = False
-            record(instruction, step.dataflow, mask, step.run(state, mask))
+            record(instruction, step.spread, mask, step.run(state, mask))
             position += 1
             if flow is Flow.BRANCH:
                 position, threads = self._jump(state, step, threads)

@@ -5,6 +5,7 @@ threads are known, so each also passes on what it has done or learned since, and
 """
 
 import bisect
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -13,8 +14,10 @@ import numpy as np
 
 from ..check.clocks import Clock, empty_clock, joined
 from ..check.detector import Actor, Detector
+from ..check.program import Stack
 from ..check.publications import EVERYONE, Publication, Publications
 from ..check.sites import Site
+from ..ptx import Instruction, reached
 from .opcodes import Array
 from .races import Access
 from .views import View, Views, union
@@ -45,8 +48,8 @@ class Ordering:
         self._publications = {"global": detector.publications, "shared": Publications()}
         # A publication's audience at each scope, and its key for the times of this block's threads.
         self._audiences, self._own_threads = [actor.who, actor.rank, EVERYONE], (actor.who, "threads")
-        self._picked: set[int] = set()  # The regions among which threads chose, as where they fall in `_starts`.
-        self._open_edges: list[int] = []  # The addresses between two of those.
+        # For each place in the source, the regions among which its threads chose, as where they fall in `_starts`.
+        self._picked: dict[Stack, set[int]] = {}
         self._unreported: list[Access] = []
         self._reported = np.zeros_like(views.latest)  # The time of each thread's last access that the detector has.
         self._fences: list[_Release] = []
@@ -57,13 +60,11 @@ class Ordering:
         """Plain accesses are reported together, since the detector is much quicker with few long ranges."""
         self._unreported.append(access)
 
-    def note_pick(self, values: Array) -> None:
-        """An access that runs from one tensor into the next is an overrun, unless threads chose between the two."""
+    def note_pick(self, instruction: Instruction, values: Array) -> None:
+        """An access that runs from one tensor into the next is an overrun, unless its threads chose between the two."""
         picked = set(np.searchsorted(self._starts, values.astype(np.int64), "right").tolist()) - {0}
-        if len(picked) > 1:
-            self._picked |= picked
-            edges = sorted(self._starts[at - 1] for at in self._picked)
-            self._open_edges = [edge for edge in edges if bisect.bisect_left(self._starts, edge) in self._picked]
+        for stack in _accesses_through(instruction) if len(picked) > 1 else ():
+            self._picked.setdefault(stack, set()).update(picked)
 
     def flush(self) -> None:
         accesses, self._unreported = self._unreported, []
@@ -176,9 +177,11 @@ class Ordering:
             self._tell(actor, site, np.concatenate(addresses))
 
     def _tell(self, actor: Actor, site: Site, addresses: Array, values: Array | None = None) -> None:
-        if not self._open_edges:
+        if not self._picked or not (picked := self._picked.get(site.stack)):
             return self._detector.access(actor, site, addresses, values)
-        sides = np.searchsorted(self._open_edges, addresses, "right")
+        starts = sorted(self._starts[at - 1] for at in picked)
+        open_edges = [start for start in starts if bisect.bisect_left(self._starts, start) in picked]
+        sides = np.searchsorted(open_edges, addresses, "right")
         for side in set(sides.tolist()):
             inside = sides == side
             self._detector.access(actor, site, addresses[inside], None if values is None else values[inside])
@@ -187,6 +190,25 @@ class Ordering:
         mask = np.zeros(len(self._reported), bool)
         mask[threads] = True
         return mask
+
+
+@functools.lru_cache(maxsize=1024)
+def _accesses_through(pick: Instruction) -> set[Stack]:
+    """The places of the accesses whose operands can be computed from its result."""
+    readers = defaultdict(list)
+    for each in reached(pick):
+        for name in each.read:
+            readers[name].append(each)
+        if each.written and "shared" in each.opcode:  # A change of layout passes pointers through shared memory.
+            readers["shared"].append(each)
+
+    def users(instruction: Instruction) -> list[Instruction]:
+        names = ["shared"] if "shared" in instruction.opcode and not instruction.written else instruction.written
+        return [] if instruction.is_global else [each for name in names for each in readers[name]]
+
+    return {
+        each.stack for each in reached(pick, neighbours=users) if each.parts[0] in ("ld", "st", "atom", "red", "cp")
+    }
 
 
 def _by_word(threads: Array, addresses: Array) -> dict[int, list[int]]:

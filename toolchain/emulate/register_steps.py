@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from .copies import Dataflow
+from ..ptx import Instruction
 from .float_ops import conversion, float_operation
 from .integer_ops import integer_operation
 from .opcodes import Array, Opcode, bits_of, is_float, join, require
@@ -48,7 +48,7 @@ def compute(parts: Decoder) -> Step:
     sources = [parts.operand(1 + at, kind) for at, kind in enumerate(operation.sources)]
     step = _apply(operation, targets, sources)
     may_pick_tensors = parts.opcode.name == "selp" and operation.result in ("b64", "u64", "s64")
-    return _noting_a_pick(step, targets[0], sources[2]) if may_pick_tensors else step
+    return _noting_a_pick(parts.instruction, step, targets[0], sources[2]) if may_pick_tensors else step
 
 
 def move(parts: Decoder) -> Step:
@@ -75,16 +75,16 @@ def load_parameter(parts: Decoder) -> Step:
             raise Fault("out_of_bounds", "Access out of bounds.\nThe address is not that of a parameter")
         state.write_some(target, values := words[addresses // size], mask)
         if address.base.constant is None:
-            state.memory.ordering.note_pick(values)
+            state.memory.ordering.note_pick(parts.instruction, values)
 
     return Step(run)
 
 
-def _noting_a_pick(step: Step, target: Operand, condition: Operand) -> Step:
+def _noting_a_pick(instruction: Instruction, step: Step, target: Operand, condition: Operand) -> Step:
     def run(state: State, mask: Mask) -> object:
         returned, picks = step.run(state, mask), state.registers.read(condition)
         if 0 < np.count_nonzero(picks) < len(picks):
-            state.memory.ordering.note_pick(state.registers.read(target))
+            state.memory.ordering.note_pick(instruction, state.registers.read(target))
         return returned
 
     return step._replace(run=run)
@@ -102,7 +102,7 @@ def _move_vector(targets: list[Operand], sources: list[Operand]) -> Step:
         for target, (value, undefined) in zip(targets, moved, strict=True):
             registers.write(target, value, mask, undefined)
 
-    return Step(run, dataflow=Dataflow(targets, sources))
+    return Step(run)
 
 
 def _read_clock(target: Operand) -> Step:
@@ -138,5 +138,4 @@ def _apply(operation: Operation, targets: list[Operand], sources: list[Operand])
                 registers.write(target, value, mask, bits)
         return values if masks else None  # To record every operation's values would take too much memory.
 
-    spread = functools.partial(operation.spread, function) if masks else None
-    return Step(run, dataflow=Dataflow(targets, sources, spread))
+    return Step(run, spread=functools.partial(operation.spread, function) if masks else None)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ptx import Instruction, Register
-from .copies import Dataflow
+from .copies import BitSpread
 from .counts import Counts
 from .memory import Memory
 from .opcodes import Array, Opcode, require
@@ -82,7 +82,7 @@ class Step(NamedTuple):
     group: Operand | None = None  # Whom it waits for: a warp's member mask, or a barrier's number.
     jumps: tuple[int, ...] = ()  # The positions that a branch can go to.
     jump_index: Operand | None = None  # Which of them each thread takes, if they are a jump table.
-    dataflow: Dataflow | None = None
+    spread: BitSpread | None = None  # Set if one source can make another irrelevant.
 
 
 class Decoder:

@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from .copies import Dataflow
 from .float_ops import ARITHMETIC
 from .floats import encode
 from .integer_ops import REDUCTIONS
@@ -44,9 +43,7 @@ def shuffle(parts: Decoder) -> Step:
         registers.write(target, values[other], mask, undefined)
         return other
 
-    return Step(
-        run, Flow.WARP, group=members, dataflow=Dataflow([target], [source], lane_controls=[*controls, members])
-    )
+    return Step(run, Flow.WARP, group=members)
 
 
 def reduce(parts: Decoder) -> Step:

@@ -98,6 +98,33 @@ def test_only_the_picked_tensors_may_share_an_access():
 
 
 @triton.jit
+def pick_and_overrun_kernel(a_ptr, b_ptr, out_ptr, shift):
+    at = tl.arange(0, 128)
+    x = tl.load(tl.where(at < 64, a_ptr + at, b_ptr + (at - 64)))
+    tl.store(out_ptr + at, x + tl.load(a_ptr + shift + at % 64))
+
+
+def test_a_pick_does_not_excuse_another_access_that_runs_from_one_into_the_other():
+    with pytest.raises(tr.RaceError, match=r"(?s)a_ptr has 256 bytes.*a_ptr \+ shift") as caught:
+        launch(pick_and_overrun_kernel, 1, *torch.randn(2, 64), torch.zeros(128), 16)
+    assert caught.value.kind == "out_of_bounds"
+
+
+@triton.jit
+def exchange_pointers_kernel(a_ptr, b_ptr, out_ptr):
+    at = tl.arange(0, 128)
+    addresses = tl.where(at < 64, a_ptr + at, b_ptr + (at - 64)).to(tl.int64)
+    tl.store(out_ptr + at, tl.load(tl.gather(addresses, 127 - at, 0).to(a_ptr.dtype)))
+
+
+@pytest.mark.integration
+def test_picked_pointers_may_pass_through_shared_memory():
+    x, out = torch.randn(2, 64), torch.zeros(128)
+    launch(exchange_pointers_kernel, 1, *x, out)
+    assert torch.equal(out, x.flatten().flip(0))
+
+
+@triton.jit
 def rotate_kernel(a_ptr, b_ptr, c_ptr, rounds):
     at = tl.arange(0, 32)
     for _ in range(rounds):

@@ -1,4 +1,4 @@
-"""Spare threads load a copy of a tile that is smaller than their block. That is a race only if they use it."""
+"""Spare threads load a copy of a tile that is smaller than their block. That is a race only if it has an effect."""
 
 import pytest
 import torch
@@ -92,6 +92,155 @@ def test_a_copy_that_is_dropped_is_no_race(case):
     x, out = X.int(), torch.zeros(128, dtype=torch.int32)
     launch(update_kernel, x, out, case, num_warps=1 if case == "reduced in its own warp" else 4)
     assert [x.tolist(), out[:16].tolist()] == [each.tolist() for each in UPDATES[case]]
+
+
+@triton.jit
+def function_kernel(x_ptr, table_ptr, FUNCTION: tl.constexpr, N: tl.constexpr):
+    at = x_ptr + tl.arange(0, N)
+    x = tl.load(at)
+    if FUNCTION == "normalize":
+        x /= tl.sum(x)
+    elif FUNCTION == "softmax":
+        x = tl.softmax(x)
+    elif FUNCTION == "cumsum":
+        x = tl.cumsum(x)
+    elif FUNCTION == "reverse cumsum":
+        x = tl.cumsum(x, reverse=True)
+    elif FUNCTION == "integer maximum":
+        x -= tl.max(x.to(tl.int32))
+    elif FUNCTION == "sort":
+        x = tl.sort(x)
+    elif FUNCTION == "log":
+        x = tl.log(x)
+    elif FUNCTION == "erf":
+        x = tl.erf(x / 8)
+    elif FUNCTION == "sin":
+        x = tl.sin(x)
+    elif FUNCTION == "division":
+        x = (2**40 + 5) // x.to(tl.int64) % 1000 + 1000 // x.to(tl.int64)
+    elif FUNCTION == "lookup":
+        x = tl.load(table_ptr + x.to(tl.int32))
+    elif FUNCTION == "masked lookup":
+        x = tl.load(table_ptr + x.to(tl.int32), mask=x < 5, other=-1)
+    elif FUNCTION == "loop":
+        for _ in range(tl.max(x).to(tl.int32)):
+            x += 1
+    tl.store(at, x)
+
+
+TABLE = torch.arange(10.0).flip(0)
+FUNCTIONS = {
+    "normalize": lambda x: x / x.sum(),
+    "softmax": lambda x: x.softmax(0),
+    "cumsum": lambda x: x.cumsum(0),
+    "reverse cumsum": lambda x: x.flip(0).cumsum(0).flip(0),
+    "integer maximum": lambda x: x - x.max(),
+    "sort": lambda x: x.sort().values,
+    "log": torch.log,
+    "erf": lambda x: torch.erf(x / 8),
+    "sin": torch.sin,
+    "division": lambda x: (2**40 + 5) // x.long() % 1000 + 1000 // x.long(),
+    "lookup": lambda x: TABLE[x.long()],
+    "masked lookup": lambda x: TABLE[x.long()].where(x < 5, -1),
+    "loop": lambda x: x + x.max(),
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "n", "arch"),
+    [
+        pytest.param(function, n, arch, marks=[] if (function, n) == ("normalize", 32) else pytest.mark.integration)
+        for function in FUNCTIONS
+        for n, arch in [(4, 80), (16, 100), (32, 90), (64, 90)]
+    ],
+)
+def test_a_copy_may_pass_through_shuffles_branches_and_addresses(function, n, arch):
+    x = torch.randint(1, 10, (n,)).float()
+    expected = FUNCTIONS[function](x).float()
+    launch(function_kernel, x, TABLE, function, n, arch=arch)
+    torch.testing.assert_close(x, expected)
+
+
+@pytest.mark.integration
+def test_a_lookup_by_a_copy_must_stay_in_bounds():
+    with pytest.raises(tr.RaceError, match="table_ptr has 40 bytes") as caught:
+        launch(function_kernel, torch.full((16,), 10.0), TABLE, "lookup", 16)
+    assert caught.value.kind == "out_of_bounds"
+
+
+@triton.jit
+def assembly_kernel(x_ptr, out_ptr, TEXT: tl.constexpr):
+    threads = tl.arange(0, 128)
+    first = tl.load(x_ptr)
+    tl.store(x_ptr, first + 1)
+    operands = [first, threads, (out_ptr + threads).to(tl.int64)]
+    tl.inline_asm_elementwise(TEXT, "=&r,r,r,l", operands, tl.int32, is_pure=False, pack=1)
+
+
+def run_assembly(text, storing):
+    """The copy is $1, and is zero, so `p` is false. $0 starts as 7, and is stored by the threads below `storing`."""
+    x, out = torch.zeros(2, 256, dtype=torch.int32)
+    start = ".reg .pred p, q; .reg .b32 a; .reg .b64 at; mov.b32 $0, 7; setp.ne.s32 p, $1, 0;"
+    end = f"done: setp.lt.u32 q, $2, {storing}; @q st.global.b32 [$3], $0;"
+    launch(assembly_kernel, x, out, f"{{ {start} {text} {end} }}")
+    return out[0].item()
+
+
+# Each puts $0 in doubt in the threads that hold a copy, and leaves this in thread 0.
+INFLUENCES = {
+    "@!p bra done; mov.b32 $0, 1;": 7,
+    "@p bra done; mov.b32 $0, 1;": 1,
+    "@p mov.b32 $0, 1;": 7,
+    "@!p mov.b32 $0, 1;": 1,
+    "mov.b32 a, 0; again: add.s32 $0, $0, 1; add.s32 a, a, 1; setp.lt.s32 q, a, $1; @q bra again;": 8,
+    "table: .branchtargets done, one; brx.idx $1, table; one: mov.b32 $0, 1;": 7,
+    "@!p bra last; bra far; last: add.s32 $0, $0, 1; bra done; far: mov.b32 $0, 1; bra last;": 8,
+    "mad.wide.s32 at, $1, 4, $3; ld.global.b32 $0, [at+512];": 0,
+    "@!p ld.global.b32 $0, [$3+512];": 0,
+    "shfl.sync.idx.b32 $0, $2, $1, 31, -1;": 0,
+}
+# These hand another lane's copy to thread 0.
+EXCHANGES = [
+    "vote.sync.ballot.b32 $0, p, -1;",
+    "redux.sync.add.s32 $0, $1, -1;",
+    "shfl.sync.down.b32 $0, $1, 1, 31, -1;",
+    "@p bra done; shfl.sync.down.b32 $0, $2, 1, 31, -1;",
+]
+EFFECTS = [
+    "@p exit;",
+    "@p trap;",
+    "@p bar.sync 1;",
+    "bar.sync $1;",
+    "@!p bra done; trap;",
+    "@!p bra done; exit;",
+    "@!p bra done; bar.sync 1;",
+    "@!p bra done; atom.global.add.u32 a, [$3], 1;",
+    "@!p bra done; setp.eq.u32 q, $2, 99; @q bra far; bra done; far: st.global.b32 [$3], 1;",
+    "table: .branchtargets done, one; brx.idx $1, table; one: trap;",
+]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("text", INFLUENCES)
+def test_what_a_copy_decides_is_a_race_only_if_it_is_stored(text):
+    assert run_assembly(text, storing=1) == INFLUENCES[text]
+    with pytest.raises(tr.RaceError, match=r"(?s)Missing barrier inside a program.*thread 1 of"):
+        run_assembly(text, storing=2)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("text", EXCHANGES)
+def test_a_copy_is_followed_to_other_lanes(text):
+    assert run_assembly(text, storing=0) == 0
+    with pytest.raises(tr.RaceError, match="Missing barrier inside a program"):
+        run_assembly(text, storing=1)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("text", EFFECTS)
+def test_a_copy_must_not_decide_whether_an_effect_happens(text):
+    with pytest.raises(tr.RaceError, match="Missing barrier inside a program"):
+        run_assembly(text, storing=0)
 
 
 @triton.jit
