@@ -57,7 +57,11 @@ class Detector:
             return
         timeline, pattern = actor.timeline, hash((addresses << 1).tobytes())
         replicated = site.in_place or site.elements < (actor.threads or 0)
-        event = Event(site, actor.rank, actor.who, timeline.column, timeline.time, pattern, replicated, actor.call)
+        # Elements that share an address are stored by several threads, each of which uses its own load.
+        drops_copies = replicated and site.is_update and np.unique(active).size == active.size
+        event = Event(
+            site, actor.rank, actor.who, timeline.column, timeline.time, pattern, replicated, drops_copies, actor.call
+        )
         actor.patterns.add(pattern)
         self._events.append(event)
         for region, runs in self._by_region(actor, event, to_runs(active, site.element_bytes)):
@@ -156,10 +160,10 @@ def _fault(earlier: Event, later: Event, visible: Clock) -> str | None:
         too_narrow = {"gpu", "cta"} if earlier.rank != later.rank else {"cta"}
         return "scope" if earlier.column != later.column and scopes & too_narrow else None
     if earlier.column == later.column:
-        # Element for element, one thread makes both, unless other threads load a copy. Only one thread stores.
-        copies_are_loaded = any(
+        # Element for element, one thread makes both, unless other threads use a copy. Only one thread stores.
+        copies_are_used = not (earlier.drops_copies and later.drops_copies) and any(
             event.replicated and event.site.reads and not event.site.order for event in (earlier, later)
         )
-        return None if earlier.pattern == later.pattern and not copies_are_loaded else "barrier_in_program"
+        return None if earlier.pattern == later.pattern and not copies_are_used else "barrier_in_program"
     seen = widened(visible, earlier.column + 1)[:, earlier.column]
     return next((kind for row, kind in FAULTS.items() if seen[row] >= earlier.time), "race")

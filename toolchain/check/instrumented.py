@@ -4,7 +4,8 @@ import copy
 import ctypes
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ _OWN_SOURCES = [
     Path(file).read_bytes() for file in (__file__, inspect.getfile(Site), inspect.getfile(plain_waits.__wrapped__))
 ]
 _QUICK_LOOPS = 2**16  # Of a loop that touches no memory, between two calls.
+# Prefixes of the names of ops that keep each element in its thread.
+_ELEMENTWISE = ("arith.", "math.", "tt.precise_", "tt.extern_", "tt.fp_to_fp", "tt.bitcast", "tt.clampf", "tt.mulhiui")
 
 _PREAMBLE = """
 typedef int (*hook)(int site, const void *addresses, const void *values);
@@ -46,8 +49,26 @@ i32 run(const i32 *place, hook hook, const u64 *arguments) {
 """
 
 
+def _updates_in_place(function: Op) -> Iterator[Op]:
+    """The loads that only feed stores through the same pointers, element for element, and those stores."""
+    users: dict[Value, list[Op]] = defaultdict(list)
+    for op in function.walk():
+        for operand in op.operands:
+            users[operand].append(op)
+    for load in (op for op in function.walk() if op.name == "tt.load"):
+        seen, frontier = set[Op](), list(users[load.result])
+        while frontier:
+            if (op := frontier.pop()) not in seen and op.name.startswith(_ELEMENTWISE):
+                frontier += [user for result in op.results for user in users[result]]
+            seen.add(op)
+        ends = [op for op in seen if not op.name.startswith(_ELEMENTWISE)]
+        if all(op.name == "tt.store" and op.operands[0] is load.operands[0] for op in ends):
+            yield from (load, *ends)
+
+
 class _WatchingEmitter(Emitter):
     def __init__(self, module: Module) -> None:
+        self._updates = {op for function in module.functions.values() for op in _updates_in_place(function)}
         super().__init__(module)
         self.sites: list[Site] = []
 
@@ -55,7 +76,7 @@ class _WatchingEmitter(Emitter):
         out, address = self.out, self.tiles[access.address]
         site = Site(op.stack, address.type.size, byte_width(access.element), access.reads, access.writes)
         site = replace(site, acquires=access.acquires, releases=access.releases, order=access.order, scope=access.scope)
-        site = replace(site, in_place=access.in_place)
+        site = replace(site, in_place=access.in_place, is_update=op in self._updates)
         with out.block():
             addresses = out.declare(Type("i64", address.type.shape))
             with out.loops(address.type.shape) as index:

@@ -56,6 +56,7 @@ class Event:
     time: int
     pattern: int  # Equal for accesses that give each element the same address.
     replicated: bool  # Whether several threads hold each element, as when there are fewer elements than threads.
+    drops_copies: bool  # Whether only the thread that stores an element uses what it loaded.
     call: Call | None
 
     def __str__(self) -> str:
@@ -98,6 +99,7 @@ class Shadow:
         if atomic or not writes:
             superseded &= (old[_COLUMN] == event.column) & (old[_WRITES] == writes)
             superseded &= (old[_ATOMIC] == atomic) & (old[_SYSTEM] == system)
+            superseded &= not event.drops_copies  # Its store must still be compared with the other loads.
         new = np.empty((8, len(starts)), np.int64)
         new[_START], new[_END] = starts, ends
         new[_COLUMN:] = np.array([[event.column, event.time, writes, atomic, system, number]]).T

@@ -17,4 +17,5 @@ class Site:
     order: str | None = None  # None for a plain access.
     scope: str | None = None
     in_place: bool = False
+    is_update: bool = False  # A load that is only stored back, element for element, or the store that does so.
     kind: str = "access"  # Or "barrier", "spin" for a loop that polls, or "loop" for any other that may never end.

@@ -289,6 +289,61 @@ def test_an_update_in_place_is_clean_unless_elements_change_threads():
         tr.check(lambda comm: tr.launch(in_place_kernel, 1, torch.zeros(512), True), 1)
 
 
+@triton.jit
+def small_tile_kernel(x_ptr, out_ptr, CASE: tl.constexpr):
+    offsets, threads = tl.arange(0, 64), tl.arange(0, 128)
+    at = x_ptr + offsets
+    if CASE == "tile":
+        tl.store(at, tl.load(at) * 2)
+    elif CASE == "masked, in a loop":
+        for _ in range(2):
+            tl.store(at, tl.sqrt(tl.load(at, offsets < 50)) + tl.load(out_ptr + offsets), offsets < 50)
+    elif CASE == "scalar":
+        tl.store(x_ptr, tl.load(x_ptr) + 1)
+    elif CASE == "broadcast":
+        first = tl.load(x_ptr)
+        tl.store(x_ptr, first + 1)
+        tl.store(out_ptr + threads, first)
+    elif CASE == "broadcast by an earlier load":
+        tl.store(out_ptr + threads, tl.load(x_ptr))
+        tl.store(x_ptr, tl.load(x_ptr) + 1)
+    elif CASE == "branch":
+        first = tl.load(x_ptr)
+        tl.store(x_ptr, first + 1)
+        if first > 0:
+            tl.store(out_ptr + threads, 1)
+    elif CASE == "repeated addresses":
+        tl.store(x_ptr + offsets % 16, tl.load(x_ptr + offsets % 16) + 1)
+    elif CASE == "two updates that overlap":
+        tl.store(at, tl.load(at) * 2)
+        tl.store(at + 1, tl.load(at + 1) * 2)
+
+
+def update_a_small_tile(case):
+    x = torch.full((65,), 16.0)
+    tr.check(lambda comm: tr.launch(small_tile_kernel, 1, x, torch.zeros(128), case), 1)
+    return x[0].item()
+
+
+def first_is_quick(first, *others):
+    return [first, *(pytest.param(each, marks=pytest.mark.integration) for each in others)]
+
+
+SMALL_UPDATES = {"tile": 32, "masked, in a loop": 2, "scalar": 17}
+SMALL_RACES = ["broadcast by an earlier load", "broadcast", "branch", "repeated addresses", "two updates that overlap"]
+
+
+@pytest.mark.parametrize("case", first_is_quick(*SMALL_UPDATES))
+def test_a_tile_smaller_than_the_block_may_be_updated_in_place(case):
+    assert update_a_small_tile(case) == SMALL_UPDATES[case]
+
+
+@pytest.mark.parametrize("case", first_is_quick(*SMALL_RACES))
+def test_a_small_tile_races_if_other_threads_use_it(case):
+    with pytest.raises(tr.RaceError, match="Missing barrier inside a program"):
+        update_a_small_tile(case)
+
+
 def test_ranks_that_share_a_tensor_race():
     shared = torch.zeros(512)
     with pytest.raises(tr.RaceError, match=r"(?s)x_ptr, bytes 0 to 2048.*rank \d.*rank \d"):
