@@ -19,7 +19,8 @@ VERSION_TESTS = $(patsubst %,tests/toolchain/host/test_%.py,control_flow descrip
 	$(patsubst %,tests/toolchain/emulate/test_collectives.py::test_%,a_configuration packed_codes_that_come_from_a_wgmma)
 endif
 
-.PHONY: install-versions sweep test test-integration lint audit soak emulate test-models test-gpu test-versions $(VERSION_TARGETS)
+.PHONY: install-versions sweep test test-integration lint audit soak emulate test-models test-gpu test-versions \
+	stand-in test-cuda-host $(VERSION_TARGETS)
 
 # Flags for every measured sweep go in ARGS, as in: make sweep ARGS="--ranks 4"
 # Without a GPU, it adds modelled sweeps of an NVLink and a PCIe system.
@@ -54,6 +55,27 @@ emulate: .venv/installed
 
 test-models: .venv/installed
 	$(BIN)/pytest -m integration --exhaustive -s tests/parallel/engine/test_every_model.py $(ARGS)
+
+# Stand-in GPUs run the CUDA build of PyTorch, which gets an environment of its own.
+stand-in: .venv/cuda/installed
+	$(MAKE) --silent --jobs 2 -C tests/stand_in
+
+on_stand_ins = STAND_IN_GPUS=$(1) STAND_IN_LINKS=$(2) tests/stand_in/run pytest -m "gpus and $(3)" $(ARGS)
+
+test-cuda-host: stand-in
+ifdef SHORT
+	$(call on_stand_ins,2,nvlink,processes and not not_in_ci)
+else
+	$(call on_stand_ins,1,nvlink,not stand_in)
+	$(call on_stand_ins,2,nvlink,processes)
+	$(call on_stand_ins,2,none,processes and not stand_in)
+	$(call on_stand_ins,4,pcie,processes)
+endif
+
+.venv/cuda/installed: pyproject.toml
+	$(PYTHON) -m venv .venv/cuda
+	.venv/cuda/bin/pip install --quiet torch==2.14.1 -e ".[dev]"
+	@touch $@
 
 test-gpu: .venv/installed
 	$(BIN)/python experiments/gpu_report.py $(ARGS)

@@ -35,7 +35,7 @@ torch.set_num_threads(1)
 # A shell ignores Ctrl-C in its background jobs, and the tests that send one would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_HAS_GPU_TESTS = re.compile(r"mark\.gpus\(|def test\w*\([^)]*\bdevice\b")
+_HAS_GPU_TESTS = re.compile(r"mark\.gpus\(|@on_gpus\(|def test\w*\([^)]*\bdevice\b")
 
 
 def pytest_addoption(parser, pluginmanager):
@@ -52,6 +52,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "every_case: --one-in leaves it whole")
     config.addinivalue_line("markers", "smoke: the GPU report runs it first")
     config.addinivalue_line("markers", "processes: the GPU report's tests with one process per rank")
+    config.addinivalue_line("markers", "peer_access: needs GPUs that can write to each other's memory")
+    config.addinivalue_line("markers", "stand_in: needs a machine that only the stand-in can be")
+    config.addinivalue_line("markers", "not_in_ci: left out of CI's short run on the stand-in")
     if not _selects_gpu_tests(config) or config.option.rehearse:
         # With a GPU visible, a backward pass starts autograd's threads, and the tests cannot fork after that.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -99,6 +102,11 @@ def pytest_runtest_setup(item):
             pytest.skip("GPU tests run only under `-m gpus`")
         if torch.cuda.device_count() < mark.args[0]:
             pytest.skip(f"needs {mark.args[0]} CUDA device(s), and there are {torch.cuda.device_count()}")
+    if item.get_closest_marker("stand_in") and "STAND_IN" not in os.environ:
+        pytest.skip("it runs only under tests/stand_in/run")
+    if item.get_closest_marker("peer_access"):
+        if not all(torch.cuda.can_device_access_peer(0, peer) for peer in range(1, torch.cuda.device_count())):
+            pytest.skip("these GPUs have no peer access")
 
 
 def pytest_runtest_teardown(item):
