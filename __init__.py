@@ -65,7 +65,7 @@ from .parallel.layers.linear import ColumnParallelLinear, RowParallelLinear
 from .parallel.layers.transformer import ParallelTransformerLayer
 from .parallel.mapping import Mapping
 from .parallel.run_ranks import run_ranks
-from .parallel.transport.streams import Work
+from .parallel.transport.work import Work
 from .plots.figures import plot
 from .toolchain.audit.report import AuditReport
 from .toolchain.check.errors import CheckError, DeadlockError, RaceError

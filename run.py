@@ -28,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--min-bytes", metavar="SIZE", help="the smallest message that is quantized (default: 1M)")
     add("--all-gather", action="store_true", help="quantize all-gathers too, even those that collect a checkpoint")
     add("--all-to-all", action="store_true", help="quantize all-to-alls too")
+    add("--num-sm", type=int, metavar="N", help="the SMs that a call takes (default: at most 32)")
     add("--transport", choices=TRANSPORT_NAMES, default="auto")
     add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     add("program", nargs=argparse.REMAINDER, help="the script and its own arguments")
@@ -67,7 +68,8 @@ def _main() -> None:
     if not flags.is_module and not os.path.isfile(program[0]):
         parser.error(f"{program[0]} is not a file")
     try:
-        config = CommConfig(flags.codec or BackendOptions().config.codec, transport=flags.transport)
+        codec = flags.codec or BackendOptions().config.codec
+        config = CommConfig(codec, transport=flags.transport, num_sm=flags.num_sm)
         choices = given({name: getattr(flags, name) for name in ("min_bytes", "all_gather", "all_to_all")})
         wrap_new_groups(BackendOptions(config, **choices))
     except ValueError as error:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from .checks import as_bool
-from .comm import CommConfig
+from .comm import CommConfig, OverlappedConfig
 from .units import parse_bytes
 
 
@@ -18,7 +18,7 @@ class BackendOptions:
         all_to_all: Whether all-to-alls are quantized too.
     """
 
-    config: CommConfig = field(default_factory=lambda: CommConfig("int8_hadamard"))
+    config: CommConfig = field(default_factory=lambda: OverlappedConfig("int8_hadamard"))
     min_bytes: int | str = 1 << 20
     all_gather: bool = False
     all_to_all: bool = False

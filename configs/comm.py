@@ -1,7 +1,7 @@
 """The settings of a collective."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from .algorithm import Algorithm
 from .checks import require_choice, require_group_size, require_positive_int
@@ -24,6 +24,8 @@ AUTO_QUANTIZER = "int8_hadamard"  # What codec="auto" takes where quantizing pay
 ALGORITHM_NAMES = ("auto", "two_shot", "one_shot", "hierarchical", "low_latency", "two_shot_pcie")
 TRANSPORT_NAMES = ("auto", "symmetric_memory", "process_group")
 MOST_LOCAL_RANKS = 16  # That can share memory, and that `run_ranks` starts.
+# A program takes a whole SM, and spins on it until the slowest rank arrives. In the model, so many fill NVLink.
+OVERLAPPED_SMS = 32
 _LONGEST_TIMEOUT_S = 1e9  # Still fits a 64-bit count of nanoseconds.
 
 
@@ -86,6 +88,23 @@ class ClusteredConfig(CommConfig):
     """What an overlap config asks of a collective: its programs also form thread-block clusters where they can."""
 
     cga_size: int = 1
+
+
+class OverlappedConfig(CommConfig):
+    """For calls that overlap with computation. Unless `num_sm` is given, they take at most `OVERLAPPED_SMS`.
+
+    Saved models name this class, so it must stay.
+    """
+
+
+@functools.lru_cache(maxsize=64)
+def overlapped(config: CommConfig) -> CommConfig:
+    return OverlappedConfig(**{field.name: getattr(config, field.name) for field in fields(CommConfig)})
+
+
+def within_sm_budget(config: CommConfig, programs: int) -> int:
+    """For a number of programs that the caller has not chosen."""
+    return min(programs, OVERLAPPED_SMS) if isinstance(config, OverlappedConfig) else programs
 
 
 def config_or_default(config: CommConfig | None) -> CommConfig:

@@ -161,7 +161,7 @@ def main() -> int:
     scratch = Path(tempfile.mkdtemp(prefix="report-"))  # Short, because it holds Unix sockets.
     inputs = [path.resolve() for path in options.input]
     steps = make_steps(options.device, scratch, inputs, options.jobs, options.deadline)
-    place = "on GPUs" if options.device == "cuda" else "rehearsed on the CPU"
+    place = "through CUDA" if options.device == "cuda" else "rehearsed on the CPU"
     run = Run(
         title=f"thinreduce {place}, {now:%Y-%m-%d %H:%M}",
         steps=[steps[name] for name in options.steps],

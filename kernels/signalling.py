@@ -43,6 +43,8 @@ from .workspace_layout import (
     PARITY_SHIFT,
     SIGNATURE_WORDS,
     STATUS_ABORT,
+    STATUS_HOLD_NS,
+    STATUS_KERNEL_NOTICE,
     STATUS_NOTICE,
     TAG_BITS,
     TAGGED,
@@ -314,9 +316,13 @@ def _notify(comm: Comm, cause: tl.tensor, missing: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _report(call: Call, notice: tl.tensor) -> None:
-    lane = thread_ids()
+    """Tells the host, which may want to end the process before any later kernel can use the spoiled output."""
+    lane, hold_ns = thread_ids(), tl.load(call.status_ptr + STATUS_HOLD_NS)
     tl.debug_barrier()
-    store_release(call.status_ptr + STATUS_NOTICE + lane, notice, lane == 0)
+    store_release(call.status_ptr + STATUS_NOTICE + lane, notice, lane <= STATUS_KERNEL_NOTICE)
+    until = clock_ns() + hold_ns
+    while clock_ns() < until:
+        pass
 
 
 @triton.jit

@@ -22,6 +22,7 @@ MAILBOX_WORDS = tl.constexpr(16)
 SIGNATURE_WORDS = tl.constexpr(4)  # First in a mailbox, once for even calls and once for odd ones.
 NOTICE = 2 * SIGNATURE_WORDS  # Zero until the writer fails, and then why.
 HEARTBEAT = NOTICE + 1  # Keeps changing while the writer compiles.
+PROBE = HEARTBEAT + 1  # Set once after the rendezvous, to show that the writer's stores arrive.
 
 # [program][channel][writer]: the call's number, above the count that the writer last signalled in it.
 FLAGS = MAILBOXES + MAX_RANKS * MAILBOX_WORDS
@@ -47,7 +48,10 @@ TAG_BITS = tl.constexpr(16)
 
 # The status words live in host memory, where Python can reach them without synchronizing.
 STATUS_NOTICE = tl.constexpr(0)  # A copy of the notice that stopped this rank.
-STATUS_ABORT = tl.constexpr(1)  # Set by the host.
+STATUS_KERNEL_NOTICE = tl.constexpr(1)  # The same, but only once a kernel has failed, and so spoils its output.
+STATUS_ABORT = tl.constexpr(2)  # Set by the host.
+STATUS_HOLD_NS = tl.constexpr(3)  # Set by the host: how long a kernel that has failed keeps its stream waiting.
+STATUS_WORDS = 4
 
 # A notice, from the low bits up: the ranks waited for, its author, the call's parity, the cause.
 AUTHOR_SHIFT = tl.constexpr(16)

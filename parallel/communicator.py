@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from types import TracebackType
@@ -30,9 +31,12 @@ from ..kernels.launch.plan import Plan
 from ..kernels.launch.splits import SplitSizes
 from .dispatch import BoundCall, Dispatcher
 from .error_feedback import ErrorFeedback
-from .errors import CommError, aborted_by
+from .errors import CommAbortedError, CommError, aborted_by
 from .tracing import OBSERVERS, IssuedCall, observed
+from .transport.async_errors import cancel_check, check_at_exit, may_end_process
 from .transport.connect import connect
+from .transport.cpu_queue import CpuQueue
+from .transport.cuda_queue import CudaQueue
 from .transport.rendezvous import (
     ProcessRendezvous,
     Rendezvous,
@@ -42,8 +46,9 @@ from .transport.rendezvous import (
     group_with_ranks,
 )
 from .transport.signature import make_signature
-from .transport.streams import Action, CpuQueue, CudaQueue, Work
+from .transport.threads import EXIT_GRACE_S
 from .transport.topology import resolve_device
+from .transport.work import Action, Work
 from .tuning import load_tuning, require_table_choice
 
 _by_name: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
@@ -95,6 +100,11 @@ class Communicator:
         self._rendezvous, self._ranks = rendezvous, global_ranks(rendezvous)
         self._settings = self._config, workspace_bytes, tuning
         self._register()
+        # Otherwise a call raises its own failure, or `run_ranks` does.
+        self._fails_unseen = not on_cpu and isinstance(rendezvous, ProcessRendezvous)
+        self._ends_process = False
+        if self._fails_unseen:
+            check_at_exit(self._raise_unseen_failure)
 
     @property
     def rank(self) -> int:
@@ -301,6 +311,7 @@ class Communicator:
                 raise
             finally:
                 self._is_closed = True
+                cancel_check(self._raise_unseen_failure)
                 self._queue.drain()
                 self._dispatcher.clear_cache()
                 transport.release()
@@ -308,16 +319,21 @@ class Communicator:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if error is None:
             self.close()
             return
-        self.abort()
-        # The exception in flight is the cause, and the abort's own error would hide it.
-        with contextlib.suppress(CommError):
-            self.close()
+        try:
+            if self._ends_process and not self._is_closed:
+                self._is_idle_soon()  # Aborting a running call would end the process, and the program's handlers.
+        finally:
+            if not self._is_closed:
+                self._is_reported = True
+                (cause := aborted_by(self.rank)).add_note("".join(traceback.format_exception(error)))
+                self._transport.abort(cause)
+            # The exception in flight is the cause, and the abort's own error would hide it.
+            with contextlib.suppress(CommError):
+                self.close()
 
     def __copy__(self) -> Self:
         return self
@@ -402,6 +418,24 @@ class Communicator:
         self._transport.wait_for_transfers()
         self._queue.synchronize()
 
+    def _is_idle_soon(self) -> bool:
+        assert isinstance(self._queue, CudaQueue)
+        return self._queue.is_idle_within(EXIT_GRACE_S)
+
+    def _raise_unseen_failure(self) -> None:
+        """At exit, for a communicator that was left open."""
+        if not self._is_idle_soon():
+            self._transport.abort(CommAbortedError(f"rank {self.rank} exited while a call was still running"))
+            self._is_idle_soon()
+        if not self._is_reported:
+            self._transport.raise_if_failed()
+
+    def _end_process_on_failure(self) -> None:
+        if self._fails_unseen and not (self._ends_process or self._is_closed or self._transport.failed):
+            if may_end_process():
+                self._ends_process = True
+                self._transport.end_process_on_failure()
+
     def _raise_failure(self) -> None:
         if self._transport.failed:
             self._is_reported = True
@@ -435,6 +469,7 @@ class _LoadedCommunicator(Communicator):
             raise CommError("the communicator is closed")
         Communicator.__init__(self, self._rendezvous.group, self._device.type, *self._settings)
         self.__class__ = Communicator  # type: ignore[assignment]
+        self._end_process_on_failure()
         return getattr(self, name)
 
     def close(self) -> None:
@@ -442,6 +477,9 @@ class _LoadedCommunicator(Communicator):
 
     def abort(self) -> None:
         self.close()
+
+    def _end_process_on_failure(self) -> None:
+        """It is part of a model, and so does that anyway once it has connected."""
 
 
 # What follows is for the rest of this package, and is not public.
@@ -474,6 +512,11 @@ def matmul(
 def leave(comm: Communicator) -> None:
     """Like `close`, but the peers may close much later or never, as with a process group."""
     comm._close(needs_peers=False)
+
+
+def end_process_on_failure(comm: Communicator) -> None:
+    """For whatever makes calls on a program's behalf, in place of NCCL. Such a program never asks for their errors."""
+    comm._end_process_on_failure()
 
 
 def count_refusal(comm: Communicator) -> None:
@@ -509,6 +552,7 @@ def registered_name(comm: Communicator) -> str:
 def registered_as(name: str) -> Communicator:
     if (comm := _by_name.get(name)) is None:
         raise CommError("the communicator of this op is gone: keep it until the backward pass has run")
+    end_process_on_failure(comm)
     return comm
 
 

@@ -32,8 +32,9 @@ from ..kernels.launch.plan import LaunchDescriptor, plan_call
 from ..kernels.launch.resources import Resources
 from ..kernels.launch.specializations import gemm_call, rmsnorm_arguments, specialize_call
 from ..kernels.launch.splits import Splits, SplitSizes, bounds_of, input_sizes, row_length_of, split_sizes
-from ..kernels.live_wire import GATHER_PHASE, LiveWire, bring_to_life, located
+from ..kernels.live_wire import GATHER_PHASE, bring_to_life, located
 from ..kernels.packed import dequantize, quantize
+from ..kernels.wire import AnyWire
 from ..toolchain.launcher import device_of, full_grid, launch
 from ..toolchain.specialization import bind, leaves, source_digest, stand_in
 from .error_feedback import ErrorFeedback, all_reduce_with_feedback, attach, shard_length
@@ -41,6 +42,7 @@ from .exactness import is_exact
 from .transport.protocol import BoundAllToAll, BoundCollective, Transport
 from .transport.rendezvous import Rendezvous
 from .transport.signature import Signature, make_signature
+from .transport.streams import allocate_lasting
 from .transport.topology import fit_clusters
 from .tuning import Tuning
 
@@ -100,7 +102,7 @@ class Dispatcher:
         self._cache: dict[tuple[Any, ...], Any] = {}
         self._refusals = 0
         # The calls so far whose codec has a context. It is on the device, so that a graph's replays count too.
-        self._calls = torch.zeros(1, dtype=torch.int64, device=device)
+        self._calls = allocate_lasting(device, lambda: torch.zeros(1, dtype=torch.int64, device=device))
         # Scales and a codec's tables outlive the cache, because a graph or a call on another stream may read them.
         self._live_values: dict[tuple[Any, ...], dict[str, Any]] = {}
 
@@ -441,14 +443,19 @@ class Dispatcher:
 
     def _live(self, plan: LaunchDescriptor, scales: ChannelTables | None = None) -> LaunchDescriptor:
         """With the run-time values of its wire."""
-        arguments = scales.arguments(self.device, plan.wire.dtype) if scales and plan.wire.SCALES_CHANNELS else None
-        wire = bring_to_life(plan.wire, self.device, self._calls, arguments)
-        if isinstance(wire, LiveWire):
-            key = wire.numerics, wire.dtype, scales if arguments else None
-            wire.named_values = self._live_values.setdefault(key, wire.named_values)
+        wire = plan.wire
+        if wire.IS_LIVE:
+            applied = scales if wire.SCALES_CHANNELS else None
+            wire = allocate_lasting(self.device, functools.partial(self._bring_to_life, wire, applied))
         if plan.collective.gathers:
             return replace(plan, wire=located(wire, phase=GATHER_PHASE.value))
         return replace(plan, wire=located(wire, sender=self.rendezvous.rank))
+
+    def _bring_to_life(self, wire: AnyWire, scales: ChannelTables | None) -> AnyWire:
+        arguments = scales.arguments(self.device, wire.dtype) if scales else None
+        live = bring_to_life(wire, self.device, self._calls, arguments)
+        live.named_values = self._live_values.setdefault((live.numerics, live.dtype, scales), live.named_values)
+        return live
 
     def _counted(self, plan: LaunchDescriptor, run: Callable[..., None]) -> Callable[..., None]:
         if not plan.wire.HAS_CONTEXT:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..configs.formats.results import Span
-from .transport.streams import Action
+from .transport.work import Action
 
 
 class IssuedCall(NamedTuple):

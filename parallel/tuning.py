@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..configs.comm import AUTO_QUANTIZER, CommConfig, is_portable
+from ..configs.comm import AUTO_QUANTIZER, CommConfig, is_portable, within_sm_budget
 from ..configs.formats.config_files import FilePath
 from ..configs.formats.tuning_table import Machine, Tuned, default_table_path, nearest, read_table
 from ..kernels.launch.plan import LaunchDescriptor, plan_call
@@ -48,10 +48,13 @@ class Tuning:
         tuned = nearest(self._measured(config, dtype), numel * dtype.itemsize) if is_open else None
         if tuned is None or config.algorithm not in ("auto", tuned.algorithm):
             return plan
-        config = replace(config, algorithm=tuned.algorithm, chunk_bytes=tuned.chunk_bytes, num_sm=tuned.num_sm)
+        num_sm = tuned.num_sm and within_sm_budget(config, tuned.num_sm)
+        config = replace(config, algorithm=tuned.algorithm, chunk_bytes=tuned.chunk_bytes, num_sm=num_sm)
         try:
             plan = plan_call(config, numel, dtype, self.resources, channels=channels)
             reason = f"as tuned for {tuned.size_bytes} bytes"
+            if num_sm != tuned.num_sm:
+                reason += f", but on {num_sm} SMs, because the call overlaps with computation"
         except ValueError as error:
             reason = f"not as tuned, because {error}"
         return replace(plan, reasons=(*plan.reasons, f"algorithm, chunk_bytes, num_sm: {reason}"))

@@ -1,5 +1,6 @@
 """The one timer behind every experiment."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import torch
 
 from ...configs.formats.results import Row, rounded
 from ...parallel.communicator import Communicator, gather_values
+from ...parallel.transport.streams import on_stream
 
 _BURST_BYTES, _LONGEST_BURST = {"cpu": 1 << 18, "cuda": 1 << 28}, 16
 _capture_lock = threading.Lock()  # Entering a capture synchronizes the device, which would break another rank's.
@@ -34,6 +36,19 @@ class Timing:
         return {name: rounded(value) for name, value in times.items()}
 
 
+def on_one_stream(comm: Communicator) -> AbstractContextManager[None]:
+    """A stream for the checks and the captures alike, since PyTorch's symmetric-memory kernels must keep to one."""
+    if comm.device.type == "cpu" or torch.cuda.current_stream(comm.device) != torch.cuda.default_stream(comm.device):
+        return nullcontext()
+    comm.synchronize()
+    return on_stream(_stream_that_can_capture(comm.device))
+
+
+@functools.cache  # Each stream has its own cache of memory.
+def _stream_that_can_capture(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def time_round_robin(
     comm: Communicator,
     candidates: Sequence[Timed],
@@ -42,7 +57,7 @@ def time_round_robin(
     warmup: int,
     graph: bool = False,
 ) -> list[Timing]:
-    """Times the slowest rank. Every rank must call this with the same candidates."""
+    """Times the slowest rank. Every rank must call this with the same candidates. `graph` needs `on_one_stream`."""
     slowest = sample_round_robin(comm, candidates, size_bytes, iterations, warmup, graph).max(axis=0)
     return [Timing(*np.percentile(taken, (50, 10, 90)).tolist()) for taken in slowest]
 
@@ -86,7 +101,7 @@ def _repeat(run: Callable[[], object], times: int) -> Callable[[], None]:
 def _as_graph(comm: Communicator, run: Callable[[], object], times: int) -> Callable[[], None]:
     comm.synchronize()
     gather_values(comm, None)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(comm.device)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(comm.device)
     with _capture_lock, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         _repeat(run, times)()
     gather_values(comm, None)

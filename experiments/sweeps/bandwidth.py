@@ -29,7 +29,7 @@ from ..harness.arguments import (
 from ..harness.config_cells import codec_cells, config_cells, requested_cells
 from ..harness.provenance import measured_row
 from ..harness.runner import Experiment, choose_device, count_ranks, record_rows, run_experiment
-from ..harness.timer import Timed, time_round_robin
+from ..harness.timer import Timed, on_one_stream, time_round_robin
 from ..harness.workload import Workload, needs_whole_tensors
 from ..model.systems import System, load_system
 from .baselines import Baseline, library_baselines
@@ -208,7 +208,9 @@ def measure(comm: Communicator, job: Job) -> Iterator[list[Row]]:
             reason = "the input is smaller than that" if count else "that is less than one element"
             yield [_our_point(blank, config).skip(reason).row for config in batch.configs]
         else:
-            yield _measure_batch(comm, job, batch, blank)
+            with on_one_stream(comm):
+                rows = _measure_batch(comm, job, batch, blank)
+            yield rows
 
 
 def _measure_batch(comm: Communicator, job: Job, batch: Batch, blank: Row) -> list[Row]:

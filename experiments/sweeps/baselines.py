@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from ...parallel.communicator import Communicator, dispatcher_of, gather_values
+from ...parallel.communicator import Communicator, dispatcher_of
 from ...parallel.errors import CommSetupError
 from ...parallel.transport.rendezvous import ProcessRendezvous
-from ...parallel.transport.topology import RankLocation, locate, obstacle_to_sharing
 from ...parallel.transport.workspace import allocate_on_gpus
 from ..harness.timer import Timed
 
@@ -65,8 +64,8 @@ def _mpi_baseline(x: torch.Tensor, op: str) -> dict[str, Baseline | str]:
 def _symmetric_memory_baselines(comm: Communicator, x: torch.Tensor, op: str) -> dict[str, Baseline | str]:
     if op != "sum" or x.dtype == torch.float16 or x.nbytes % 16:
         return dict.fromkeys(_SYMMETRIC_OPS, "it takes only sums of bf16 or fp32, in multiples of 16 bytes")
-    if obstacle := obstacle_to_sharing([RankLocation(*place) for place in gather_values(comm, locate(x.device))]):
-        return dict.fromkeys(_SYMMETRIC_OPS, obstacle)
+    if not (resources := dispatcher_of(comm).resources).can_signal:
+        return dict.fromkeys(_SYMMETRIC_OPS, f"the transport is {resources.transport_reason}")
     rendezvous, timeout_s = dispatcher_of(comm).rendezvous, dispatcher_of(comm).timeout_s
     assert isinstance(rendezvous, ProcessRendezvous)
     try:

@@ -49,6 +49,11 @@ def tables_of(scales: Any) -> ChannelTables | None:
     version = 0 if scales.is_inference() else scales._version
     seen_version, tables = _of_tensor.get(scales, (None, None))
     if version != seen_version or (scales.is_cpu and not torch.equal(scales.float(), tables.scales)):
+        if scales.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ValueError(
+                "a CUDA graph's capture cannot read new channel_scales from the GPU: use this tensor in a call before "
+                "the capture, or keep it on the CPU, since torch.compile may pass a copy"
+            )
         copy = checked_scales(scales)
         digest = hashlib.sha256(copy.numpy().tobytes()).hexdigest()
         with _lock:

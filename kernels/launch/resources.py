@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...configs.algorithm import Algorithm
-from ...configs.comm import CommConfig
+from ...configs.comm import CommConfig, within_sm_budget
 from ...configs.units import cdiv
 from .. import workspace_layout as layout
 from ..catalog import largest_group_of
@@ -70,7 +70,8 @@ def defaults_of(resources: Resources) -> Defaults:
 
 
 def wanted_programs(config: CommConfig, resources: Resources) -> int:
-    return min(config.num_sm or min(resources.default_sm, defaults_of(resources).most_programs), resources.max_sm)
+    default = within_sm_budget(config, min(resources.default_sm, defaults_of(resources).most_programs))
+    return min(config.num_sm or default, resources.max_sm)
 
 
 def default_tile(device_type: str, group_size: int) -> int:

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ...configs.comm import CommConfig
+from ...configs.comm import CommConfig, overlapped
 from ...configs.engine.config import ParallelEngineConfig
 from ...configs.engine.plans import CommPlanConfig
 from ...configs.formats.config_files import errors_in
-from ..communicator import Communicator
+from ..communicator import Communicator, end_process_on_failure
 
 # For each field of `comm_plan`, the axes on which it travels, and its main collective.
 _TRAFFIC = {
@@ -93,5 +93,6 @@ class Layout:
         if config is None or self.group(name).size() == 1:
             return None
         if (name, config) not in self.communicators:
-            self.communicators[name, config] = Communicator(self.group(name), self.device, config)
+            self.communicators[name, config] = comm = Communicator(self.group(name), self.device, overlapped(config))
+            end_process_on_failure(comm)
         return self.communicators[name, config]

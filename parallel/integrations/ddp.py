@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from ...configs.codec import has_context
-from ...configs.comm import exact_config
+from ...configs.comm import exact_config, overlapped
 from ...kernels.catalog import codecs_of
 from ...kernels.wire import DTYPES
-from ..communicator import Communicator, count_refusal, dispatcher_of, require_communicator
+from ..communicator import Communicator, count_refusal, dispatcher_of, end_process_on_failure, require_communicator
 from ..error_feedback import ErrorFeedback, require_scaler, reset_unless
-from ..transport.streams import future_of
+from ..transport.work import future_of
 from .exemptions import Exempt, Exemptions, Message, split_buffer
 
 
@@ -40,6 +40,7 @@ class DDPState:
         require_scaler(scaler)
         if error_feedback and comm.config.codec != "auto" and any(map(has_context, codecs_of(comm.config))):
             raise ValueError("error_feedback cannot go with a codec that has a context")
+        end_process_on_failure(comm)
         self.comm, self.error_feedback = comm, error_feedback
         self._exemptions, self._residuals = Exemptions(exempt), _Residuals(scaler)
         self._positions: dict[nn.Parameter, int] = {}  # Where DDP has no buckets, they stand for the buckets' indices.
@@ -94,8 +95,9 @@ def _average(
         group = dispatcher_of(comm).rendezvous.group
         exact = dist.all_reduce(buffer.div_(comm.world_size), group=group, async_op=True)
         return exact.get_future().then(lambda done: finish(done.value()[0]))
+    quantized = overlapped(comm.config)
     for message, values in calls:
-        config, own = (exact_config(comm.config), None) if message.is_exact else (None, feedback)
+        config, own = (exact_config(quantized), None) if message.is_exact else (quantized, feedback)
         work = comm.all_reduce(values, "avg", values, config, async_op=True, feedback=own)
     return future_of(work, lambda: finish(buffer))  # Calls end in order, so the last stands for both.
 

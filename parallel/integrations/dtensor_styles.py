@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import RowwiseParallel
 
 from ...configs.comm import CommConfig
 from ...kernels.launch.channel_tables import applies_scales, checked_scales
-from ..communicator import Communicator, require_communicator, require_same_ranks
+from ..communicator import Communicator, end_process_on_failure, require_communicator, require_same_ranks
 from . import custom_ops
 
 
@@ -33,6 +33,7 @@ class QuantizedRowwiseParallel(RowwiseParallel):
         channel_scales: torch.Tensor | None = None,
     ) -> None:
         require_communicator(comm)
+        end_process_on_failure(comm)
         super().__init__(input_layouts=input_layouts, output_layouts=output_layouts, use_local_output=use_local_output)
         self._comm, self._channel_scales = comm, channel_scales
 

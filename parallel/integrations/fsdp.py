@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from ...configs.comm import CommConfig, exact_config
+from ...configs.comm import CommConfig, exact_config, overlapped
 from ...kernels.catalog import codec_of, gather_config_of, group_size_of
 from ...kernels.launch.collectives import ALL_GATHER, REDUCE_SCATTER, Collective
 from ...kernels.wire import DTYPES
-from ..communicator import Communicator, count_refusal, require_communicator, require_same_ranks
+from ..communicator import Communicator, count_refusal, end_process_on_failure, require_communicator, require_same_ranks
 from .exemptions import Exempt, Exemptions, Message, split_buffer
 
 # The length of each tensor in a rank's shard of a buffer, and whether it is exempt.
@@ -65,6 +65,7 @@ def quantize_fsdp(
         for kind, choice in ((_ReduceScatter, gradients), (_AllGather, parameters))
         if choice and _is_split(module)
     ]
+    end_process_on_failure(comm)
     for collective in collectives:
         collective.install()
 
@@ -99,7 +100,7 @@ class _Collective:
     described: ClassVar[Collective]
 
     def __init__(self, module: Any, comm: Communicator, config: CommConfig | None, exemptions: Exemptions) -> None:
-        self._module, self._comm, self._config = module, comm, config
+        self._module, self._comm, self._config = module, comm, overlapped(config or comm.config)
         self._group, *others = _groups(module)
         name = type(module).__name__
         if others:
@@ -135,7 +136,7 @@ class _Collective:
             raise
         collective = getattr(self._comm, self.described.name)
         for message, sent, received in calls:
-            config = exact_config(self._config or self._comm.config) if message.is_exact else self._config
+            config = exact_config(self._config) if message.is_exact else self._config
             collective(sent.view(-1), out=received.view(-1), config=config, **keywords)
             message.unpack(received, target)
 

@@ -11,7 +11,7 @@ from ...configs.units import cdiv
 from ...kernels.catalog import codecs_of
 from ...kernels.launch.collectives import ALL_GATHER, COLLECTIVES, REDUCE_SCATTER
 from ...kernels.launch.plan import LaunchDescriptor
-from ..communicator import Communicator, dispatcher_of, matmul
+from ..communicator import Communicator, dispatcher_of, end_process_on_failure, matmul
 from ..transport.topology import fit_clusters
 from .gemm import GemmRunner
 from .ring_exchange import parts_per_chunk, ring_gather_matmul, ring_matmul_scatter
@@ -25,6 +25,7 @@ class OverlappedGemm:
     """
 
     def __init__(self, comm: Communicator, cfg: TPOverlapCfg | None, overlaps: bool = True) -> None:
+        end_process_on_failure(comm)
         self.comm, self._asked = comm, cfg
         self._cfg = cfg if overlaps and comm.world_size > 1 else None
         settings = dict(vars(comm.config))

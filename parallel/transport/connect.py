@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...configs.comm import CommConfig, name_of
+from ...configs.comm import OVERLAPPED_SMS, CommConfig, name_of
 from ...kernels.launch.plan import plan_call, workspace_for
 from ...kernels.launch.resources import Resources
 from ...kernels.wire import DTYPES
@@ -123,7 +123,9 @@ class _Connector:
         locations = self._locations
         if any(obstacle_to_sharing(locations[start : start + size]) for start in range(0, len(locations), size)):
             return None
-        resources = replace(resources_of(locations), world_size=size)
+        resources = resources_of(locations)
+        # An exchange overlaps with the other chunks' kernels, and the network sets its pace.
+        resources = replace(resources, world_size=size, default_sm=min(resources.default_sm, OVERLAPPED_SMS))
         return replace(resources, workspace_bytes=workspace_for(CommConfig(), resources))
 
     def _checked(self, resources: Resources) -> Resources:

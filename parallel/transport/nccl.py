@@ -14,12 +14,25 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions
 
 from ...kernels.wire import AnyWire
+from .streams import allocate_lasting
 from .subgroups import CANCEL_TIMEOUT_S, BackendSubgroup, Pending, Send, SendParts, backend_timeout
 from .threads import in_background
 from .watchdog import Watchdog
 
 # Behind a transfer that is stuck, further launches would fill CUDA's queue, and then block with no deadline.
 _MOST_QUEUED = 64
+
+
+class _Transfer:
+    """NCCL's work holds the tensors, so an event takes its place once the stream has waited."""
+
+    def __init__(self, work: Any, device: torch.device) -> None:
+        self._work, self._device, self.is_completed = work, device, work.is_completed
+
+    def wait(self) -> None:
+        self._work.wait()
+        if self._device.type == "cuda":
+            self._work, self.is_completed = None, torch.cuda.current_stream(self._device).record_event().query
 
 
 class NcclSubgroup(BackendSubgroup):
@@ -34,8 +47,8 @@ class NcclSubgroup(BackendSubgroup):
     ) -> None:
         super().__init__(members, rank, watchdog)
         self._backend: Any = None
-        self._queued: deque[Any] = deque()  # In order, from the first that was not seen to be complete.
-        self._probe = torch.empty(self.size, 1, dtype=torch.uint8, device=device)
+        self._queued: deque[_Transfer] = deque()  # In order, from the first that was not seen to be complete.
+        self._probe = allocate_lasting(device, lambda: torch.empty(self.size, 1, dtype=torch.uint8, device=device))
         self._timeout_s = timeout_s  # That of the latest exchange.
         self._aborting = threading.Lock()
         try:
@@ -74,7 +87,7 @@ class NcclSubgroup(BackendSubgroup):
     def cancel(self) -> None:
         """A kernel that spins for a missing peer would block its stream, and the loading of any other kernel."""
         # An idle backend stays, because a peer may still be reading what this rank has sent.
-        if (works := self._queued) and not works[-1].is_completed():
+        if self._is_running():
             self._abort()
 
     def release(self) -> None:
@@ -120,12 +133,13 @@ class NcclSubgroup(BackendSubgroup):
         self._timeout_s, options.timeout = timeout_s, backend_timeout(timeout_s)
         if len(self._queued) >= _MOST_QUEUED:
             self._watchdog.wait(functools.partial(_poll, self._queued[0]), timeout_s)
-        self._queued.append(self._blaming_the_missing(lambda: collective(*arguments, options)))
+        work = self._blaming_the_missing(lambda: collective(*arguments, options))
+        self._queued.append(_Transfer(work, self._probe.device))
         self._forget_completed()
         return self._queued[-1]
 
     def _forget_completed(self) -> None:
-        """A work keeps its tensors alive. The latest always stays, because another thread may be looking at it."""
+        """The latest always stays, because another thread may be looking at it."""
         while len(self._queued) > 1 and self._queued[0].is_completed():
             self._queued.popleft()
 
@@ -145,14 +159,19 @@ class NcclSubgroup(BackendSubgroup):
             store = store.clone()
         return dist.PrefixStore(self._name, store)
 
+    def _is_running(self) -> bool:
+        return bool(works := self._queued) and not works[-1].is_completed()
+
     def _abort(self) -> None:
+        if self._is_running():
+            self._watchdog.before_cancelling()
         with self._aborting:
             backend, self._backend = self._backend, None
             if backend is not None:
                 backend.abort()
 
 
-def _poll(work: Any, seconds: float) -> bool:
+def _poll(work: _Transfer, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not work.is_completed() and time.monotonic() < deadline:
         time.sleep(0)

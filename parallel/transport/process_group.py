@@ -120,6 +120,10 @@ class ProcessGroupTransport(Transport):
             for subgroup in self._subgroups:
                 subgroup.interrupt()
 
+    def end_process_on_failure(self) -> None:
+        for part in self._parts:
+            part.end_process_on_failure()
+
     def flag_abort(self) -> None:
         self.abort(aborted_by(self._rendezvous.rank))
 

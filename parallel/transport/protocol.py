@@ -63,6 +63,10 @@ class Transport(Protocol):
         """Fails running and later calls on every rank, unless they have failed already. Any thread may call it."""
         ...
 
+    def end_process_on_failure(self) -> None:
+        """From now on, a failure that spoils a running call's output on a GPU ends the process before that is used."""
+        ...
+
     def flag_abort(self) -> None:
         """Makes this rank's waits give up, without touching the device."""
         ...

@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass, field
@@ -146,7 +147,7 @@ class ThreadGroup:
 
     size: int
     changed: threading.Condition = field(default_factory=threading.Condition)
-    offers: dict[int, dict[int, Any]] = field(default_factory=dict)
+    offers: dict[tuple[str, int], dict[int, Any]] = field(default_factory=dict)
     left: set[int] = field(default_factory=set)
     stopped: bool = False
 
@@ -167,19 +168,23 @@ class ThreadRendezvous:
 
     def __init__(self, threads: ThreadGroup, rank: int) -> None:
         self.threads, self.rank, self.size = threads, rank, threads.size
-        self._gathers = 0
+        self._gathers: Counter[str] = Counter()
 
     def new_store(self, timeout_s: float) -> dist.Store:
         return self.gather(dist.HashStore(), timeout_s)[0]
 
-    def gather(self, value: Any, timeout_s: float, while_waiting: Callable[[], None] = lambda: None) -> list[Any]:
+    def gather(
+        self, value: Any, timeout_s: float, while_waiting: Callable[[], None] = lambda: None, series: str = ""
+    ) -> list[Any]:
+        """Only gathers of one series pair with each other."""
         threads, deadline = self.threads, time.monotonic() + timeout_s
-        self._gathers += 1
+        self._gathers[series] += 1
+        key = series, self._gathers[series]
         with threads.changed:
-            offers = threads.offers.setdefault(self._gathers, {})
+            offers = threads.offers.setdefault(key, {})
             offers[self.rank] = value
             if len(offers) == self.size:
-                del threads.offers[self._gathers]
+                del threads.offers[key]
                 threads.changed.notify_all()
             while missing := [rank for rank in range(self.size) if rank not in offers]:
                 while_waiting()

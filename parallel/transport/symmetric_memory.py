@@ -1,6 +1,7 @@
 """The symmetric_memory transport: it launches kernels that signal their peers, and turns their failures into errors."""
 
 import copy
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -26,16 +27,20 @@ from ...toolchain.host.executable import HostExecutable
 from ...toolchain.launcher import Executable, load
 from ...toolchain.specialization import Int32, Int64, Specialization
 from ..errors import CallMismatchError, CommError, CommTimeoutError, aborted_by, name_ranks
+from .async_errors import end_process
 from .protocol import BoundAllToAll, BoundCollective, BoundKernel, Transport
 from .rendezvous import Rendezvous, ThreadRendezvous
 from .signature import Signature, describe_mismatch, describe_splits
-from .streams import on_stream
+from .streams import allocate_lasting, on_stream
 from .threads import heartbeat
 from .topology import fit_clusters
-from .workspace import SymmetricMemory
+from .workspace import SymmetricMemory, mailbox
 
 _GRACE_S = 0.3
+_WATCH_EVERY_S = 0.05
+_HOLD_NS = 10 * 10**9  # Ample for the watching thread, and not for ever, since a blocked CUDA call may hold the GIL.
 _STATUS_NOTICE, _STATUS_ABORT = layout.STATUS_NOTICE.value, layout.STATUS_ABORT.value
+_STATUS_KERNEL_NOTICE, _STATUS_HOLD_NS = layout.STATUS_KERNEL_NOTICE.value, layout.STATUS_HOLD_NS.value
 
 
 class SymmetricMemoryTransport(Transport):
@@ -47,17 +52,19 @@ class SymmetricMemoryTransport(Transport):
         self._rendezvous, self._device, self._resources, self._threads = rendezvous, device, resources, threads
         self.memory = memory
         self._rank = rendezvous.rank % resources.world_size  # It may span just one island.
-        self.addresses = torch.tensor([workspace.data_ptr() for workspace in memory.workspaces], device=device)
-        self.status = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        addresses = [workspace.data_ptr() for workspace in memory.workspaces]
+        self.addresses = allocate_lasting(device, lambda: torch.tensor(addresses, device=device))
+        on_gpu = device.type == "cuda"
+        self.status = torch.zeros(layout.STATUS_WORDS, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         self._status = self.status.numpy().data  # Its items are plain integers, which are quick to read.
         self._error: CommError | None = None
         self._beats = 0
         self._failed_at = 0.0
-        self._shares_gpu = device.type == "cuda" and isinstance(rendezvous, ThreadRendezvous)
+        self._shares_gpu = on_gpu and isinstance(rendezvous, ThreadRendezvous)
         self._neighbours = rendezvous.gather(self, rendezvous.default_timeout_s) if self._shares_gpu else []
         self.loader = None
         # Host messages to the peers must not queue behind this rank's own spinning kernel.
-        self._mail_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._mail_stream = torch.cuda.Stream(device) if on_gpu else None
         if self._mail_stream:
             # Loads the kernel that writes them, while nothing spins.
             self._post(layout.HEARTBEAT.value, 0)
@@ -125,6 +132,7 @@ class SymmetricMemoryTransport(Transport):
 
     def say_goodbye(self, signature: Signature, timeout_s: float) -> None:
         """Ranks that share a GPU learn it at their next host barrier."""
+        self._status[_STATUS_HOLD_NS] = 0  # No output is at stake any more.
         if self._device.type == "cpu":
             self._load(specialize_leave())((1, 1, 1), (self._call(signature, 0),))
         elif not self._shares_gpu:
@@ -143,11 +151,18 @@ class SymmetricMemoryTransport(Transport):
 
     def raise_if_failed(self) -> None:
         if notice := self._status[_STATUS_NOTICE]:
-            self._error = self._error or self._explain(int(notice))
+            with on_stream(self._mail_stream):  # The kernel that failed may be holding its own.
+                self._error = self._error or self._explain(int(notice))
             raise copy.copy(self._error)
+
+    def end_process_on_failure(self) -> None:
+        self._status[_STATUS_HOLD_NS] = _HOLD_NS
+        threading.Thread(target=self._watch_kernels, name="thinreduce-watchdog", daemon=True).start()
 
     def release(self) -> None:
         """Drops the memory, even if a traceback still holds this object."""
+        if not self.failed:  # Otherwise a kernel may still be running.
+            self._status[_STATUS_HOLD_NS] = 0
         if self._mail_stream:
             self._mail_stream.synchronize()
         self.memory = SymmetricMemory([])
@@ -191,10 +206,17 @@ class SymmetricMemoryTransport(Transport):
             if time.monotonic() - self._failed_at > _GRACE_S:
                 self.raise_if_failed()
 
+    def _watch_kernels(self) -> None:
+        """It makes no CUDA call, which could break another thread's capture."""
+        while self._status[_STATUS_HOLD_NS]:
+            if self._status[_STATUS_KERNEL_NOTICE]:
+                end_process(self.raise_if_failed)
+            time.sleep(_WATCH_EVERY_S)
+
     def _post(self, word: int, value: int) -> None:
         with torch.inference_mode(), on_stream(self._mail_stream):
             for workspace in self.memory.workspaces:
-                _mailbox(workspace, self._rank)[word].fill_(value)
+                mailbox(workspace, self._rank)[word].fill_(value)
 
     def _beat(self) -> None:
         self._beats += 1
@@ -203,7 +225,7 @@ class SymmetricMemoryTransport(Transport):
     def _host_barrier(self, timeout_s: float) -> None:
         """On a shared GPU, a rank that still loads or allocates could block behind a peer that already spins."""
         assert isinstance(self._rendezvous, ThreadRendezvous)
-        self._rendezvous.gather(None, timeout_s, self._raise_if_any_rank_failed)
+        self._rendezvous.gather(None, timeout_s, self._raise_if_any_rank_failed, series="launches")
 
     def _raise_if_any_rank_failed(self) -> None:
         for transport in self._neighbours:
@@ -218,8 +240,8 @@ class SymmetricMemoryTransport(Transport):
             return CommTimeoutError(f"rank {author} timed out waiting for {name_ranks(missing)}", missing)
         words, parity = layout.SIGNATURE_WORDS.value, notice >> layout.PARITY_SHIFT.value & 1
         start = parity * words
-        mailboxes = [_mailbox(self.memory.workspaces[author], writer) for writer in range(self._resources.world_size)]
-        tagged = [mailbox[start : start + words].tolist() for mailbox in mailboxes]
+        mailboxes = [mailbox(self.memory.workspaces[author], writer) for writer in range(self._resources.world_size)]
+        tagged = [each[start : start + words].tolist() for each in mailboxes]
         tag = 2**layout.TAG_BITS.value
         # A rank whose tag differs had not reached this call.
         arrived = [
@@ -235,8 +257,3 @@ class SymmetricMemoryTransport(Transport):
         end, ranks = layout.DATA.value + (parity + 1) * self._resources.half_bytes // 8, self._resources.world_size
         table = self.memory.workspaces[host][end - layout.LENGTHS_BYTES.value // 8 : end].cpu()
         return table.view(layout.MAX_RANKS.value, 2, -1)[:ranks, :, :ranks]
-
-
-def _mailbox(workspace: torch.Tensor, writer: int) -> torch.Tensor:
-    start = layout.MAILBOXES.value + writer * layout.MAILBOX_WORDS.value
-    return workspace[start : start + layout.MAILBOX_WORDS.value]

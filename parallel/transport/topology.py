@@ -1,5 +1,6 @@
 """Where each rank runs, and what that leaves the ranks able to do together."""
 
+import ctypes
 import itertools
 import os
 import socket
@@ -34,6 +35,8 @@ class RankLocation(NamedTuple):
     reachable_gpus: Sequence[str] = ()
     numa_node: int = 0
     gpus_without_nvlink: Sequence[str] = ()
+    forbidden_gpus: Sequence[str] = ()  # Those that the user has told NCCL not to write to.
+    forbidden_by: str = ""
 
 
 def resolve_device(device: Any, default: str) -> torch.device:
@@ -67,14 +70,28 @@ def locate(device: torch.device) -> RankLocation:
     own = gpus[device.index]
     node = next(node for node, members in gpu_islands().items() if device.index in members)
     distant = [str(gpus[index].uuid) for index in _without_nvlink(device.index)]
-    return RankLocation(host, os.getpid(), "cuda", own.multi_processor_count, str(own.uuid), reachable, node, distant)
+    limit = _limit_on_peer_access([str(gpu.uuid) for gpu in gpus if str(gpu.uuid) != str(own.uuid)], distant)
+    sms = own.multi_processor_count
+    return RankLocation(host, os.getpid(), "cuda", sms, str(own.uuid), reachable, node, distant, *limit)
+
+
+def _limit_on_peer_access(peers: list[str], without_nvlink: list[str]) -> tuple[list[str], str]:
+    """The GPUs that NCCL's variables rule out, and the setting. People set them where peer access is broken."""
+    if os.environ.get("NCCL_P2P_DISABLE", "").strip() == "1":
+        return peers, "NCCL_P2P_DISABLE=1"
+    level = os.environ.get("NCCL_P2P_LEVEL", "").strip()
+    forbidden = {"LOC": peers, "0": peers, "NVL": without_nvlink, "NVB": without_nvlink}
+    return forbidden.get(level, []), f"NCCL_P2P_LEVEL={level}"
 
 
 def _without_nvlink(own: int) -> list[int]:
     """The GPUs that are known to have no NVLink to this one, directly or through a switch."""
     try:
+        # If NVML does not start, PyTorch reports no links, which would pass for PCIe.
+        if ctypes.CDLL("libnvidia-ml.so.1").nvmlInit_v2():
+            return []
         links = _detect_dma_connectivity(DeviceType.CUDA, "nvlink").matrix[own]
-    except RuntimeError:  # It needs NVML.
+    except (OSError, RuntimeError):
         return []
     return [index for index, count in enumerate(links) if index != own and not count]
 
@@ -106,6 +123,8 @@ def obstacle_to_sharing(locations: Sequence[RankLocation]) -> str | None:
                 return f"ranks {rank} and {peer} are on different nodes"
             if location.gpu and other.gpu not in location.reachable_gpus:
                 return f"rank {rank}'s GPU has no peer access to rank {peer}'s, or CUDA_VISIBLE_DEVICES hides it"
+            if other.gpu in location.forbidden_gpus:
+                return f"{location.forbidden_by} keeps rank {rank} from writing to rank {peer}'s GPU"
     return None
 
 

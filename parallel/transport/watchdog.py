@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..errors import CommAbortedError, CommError, CommTimeoutError, aborted_by, name_ranks
+from .async_errors import end_process
 from .rendezvous import Rendezvous, ask_store
 from .threads import in_background
 
@@ -23,6 +24,7 @@ class Watchdog:
     def __init__(self, rendezvous: Rendezvous, store: dist.Store) -> None:
         self._rank, self._size, self._store = rendezvous.rank, rendezvous.size, store
         self._error: CommError | None = None
+        self._ends_process = False
 
     @property
     def failed(self) -> bool:
@@ -39,6 +41,14 @@ class Watchdog:
             if isinstance(cause, CommAbortedError):
                 with contextlib.suppress(CommError):
                     ask_store(lambda: self._agree_on(None))
+
+    def end_process_on_failure(self) -> None:
+        self._ends_process = True
+
+    def before_cancelling(self) -> None:
+        """For a transfer that is running on a GPU, where later work would then use what it has half written."""
+        if self._ends_process:
+            end_process(self.raise_if_failed)
 
     def beat(self) -> None:
         with contextlib.suppress(CommError):

@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup, _register_process_group, _unregister_process_group
 
 from ...configs.units import cdiv
-from ...kernels.workspace_layout import DATA, TAGGED_BYTES
-from ..errors import CommSetupError, aborted_by
+from ...kernels.workspace_layout import DATA, MAILBOX_WORDS, MAILBOXES, PROBE, TAGGED_BYTES
+from ..errors import CommSetupError, aborted_by, name_ranks
 from .rendezvous import ProcessRendezvous, Rendezvous, all_or_none
+from .streams import allocate_lasting
 from .watchdog import Watchdog, WatchedStore
 
 
@@ -48,6 +49,11 @@ def allocate(
     return _between_processes(together, island_size, words)
 
 
+def mailbox(workspace: torch.Tensor, writer: int) -> torch.Tensor:
+    start = MAILBOXES.value + writer * MAILBOX_WORDS.value
+    return workspace[start : start + MAILBOX_WORDS.value]
+
+
 def _island_of(rendezvous: Rendezvous, island_size: int) -> range:
     first = rendezvous.rank // island_size * island_size
     return range(first, first + island_size)
@@ -66,9 +72,13 @@ def _together(
 
 def _cleared(workspace: torch.Tensor) -> torch.Tensor:
     workspace[: DATA.value].zero_()
+    _finish_writes(workspace)
+    return workspace
+
+
+def _finish_writes(workspace: torch.Tensor) -> None:
     if workspace.is_cuda:
         torch.cuda.current_stream(workspace.device).synchronize()
-    return workspace
 
 
 def _between_threads(together: _Together, rendezvous: Rendezvous, device: torch.device, words: int) -> SymmetricMemory:
@@ -116,16 +126,28 @@ def _between_gpus(
     rendezvous: ProcessRendezvous, device: torch.device, words: int, timeout_s: float, island_size: int
 ) -> SymmetricMemory:
     allocation = allocate_on_gpus(rendezvous, device, words, timeout_s, island_size)
-    handle = allocation.handle
+    island, handle = _island_of(rendezvous, island_size), allocation.handle
+    own = island.index(rendezvous.rank)
     # A pooled tensor need not start its allocation, and `get_buffer` does not add that offset.
-    offset = (allocation.tensor.data_ptr() - handle.buffer_ptrs[rendezvous.rank % island_size]) // 8
+    offset = (allocation.tensor.data_ptr() - handle.buffer_ptrs[own]) // 8
     workspaces: list[torch.Tensor] = []
 
-    def view_all() -> None:
+    def write_to_all() -> None:
         workspaces.extend(handle.get_buffer(rank, (words,), torch.int64, offset) for rank in range(island_size))
+        for workspace in workspaces:
+            mailbox(workspace, own)[PROBE.value].fill_(1)
+        _finish_writes(workspaces[own])
+
+    def read_from_all() -> None:
+        if lost := [rank for at, rank in enumerate(island) if not mailbox(workspaces[own], at)[PROBE.value]]:
+            raise RuntimeError(
+                f"a test write from {name_ranks(lost)} did not arrive, although the driver reports peer access. PCIe "
+                "ACS or an IOMMU can cause that, and NCCL then needs NCCL_P2P_DISABLE=1"
+            )
 
     with torch.cuda.device(device):
-        _together(rendezvous, _island_of(rendezvous, island_size), timeout_s, "view its peers' memory", view_all)
+        _together(rendezvous, island, timeout_s, "write to its peers' memory", write_to_all)
+        _together(rendezvous, island, timeout_s, "be reached", read_from_all)
     return SymmetricMemory(workspaces, allocation)
 
 
@@ -144,14 +166,22 @@ def allocate_on_gpus(
     allocation = GpuAllocation(torch.empty(0), None, rendezvous.group)
 
     def create() -> None:
-        allocation.tensor = _cleared(symmetric_memory.empty(words, dtype=torch.int64, device=device))
+        empty = functools.partial(symmetric_memory.empty, words, dtype=torch.int64, device=device)
+        try:
+            allocation.tensor = _cleared(empty())
+        except RuntimeError:
+            # This memory comes from the driver, and in a backward pass PyTorch's cache may hold all that there is.
+            torch.cuda.empty_cache()
+            allocation.tensor = _cleared(empty())
         # The NCCL and NVSHMEM backends need more of a group than its store.
         if island_size < rendezvous.size or symmetric_memory.get_backend(device) == "CUDA":
             allocation.group = _group_around(island_store, island.index(rendezvous.rank), island_size, device)
 
     def map_all() -> None:
         try:
-            allocation.handle = symmetric_memory.rendezvous(allocation.tensor, allocation.group)
+            # It allocates tables of addresses.
+            rendezvous_now = functools.partial(symmetric_memory.rendezvous, allocation.tensor, allocation.group)
+            allocation.handle = allocate_lasting(allocation.tensor.device, rendezvous_now)
             if allocation.handle is None:
                 raise RuntimeError("the rendezvous returned no handle")
         except BaseException:

@@ -58,9 +58,11 @@ def test_calls_from_two_streams_are_serialized():
 
 
 @pytest.mark.parametrize(
-    "device_type", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpus(2), pytest.mark.processes])]
+    "device_type",
+    ["cpu", pytest.param("cuda", marks=[pytest.mark.gpus(2), pytest.mark.processes, pytest.mark.peer_access])],
 )
 @pytest.mark.integration
+@pytest.mark.not_in_ci
 def test_under_torchrun(device_type):
     ranks = torch.cuda.device_count() if device_type == "cuda" else 2
     done = torchrun(ranks, str(Path(__file__).with_name("under_torchrun.py")), device_type)

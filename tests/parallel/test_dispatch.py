@@ -26,7 +26,7 @@ def test_a_warm_call_crosses_five_files():
     assert tr.run_ranks(rank, 2, config=INT8)[0] == {
         "communicator",
         "dispatch",
-        "streams",
+        "cpu_queue",
         "symmetric_memory",
         "executable",
     }

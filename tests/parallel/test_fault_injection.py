@@ -13,7 +13,7 @@ from helpers import outcome_of
 
 import thinreduce as tr
 from thinreduce.parallel.communicator import Communicator, dispatcher_of, gather_values
-from thinreduce.parallel.transport import streams
+from thinreduce.parallel.transport import cpu_queue
 
 # Planning and specializing hold no state, so a line that calls them stands for all of theirs.
 TRACED = tuple(str(Path(tr.__file__).parent / part) for part in ("parallel", "toolchain/launcher", "toolchain/host"))
@@ -207,7 +207,7 @@ def test_an_interrupted_wait_returns_only_when_the_output_is_nan(monkeypatch):
         comm.all_reduce(out)
         if comm.rank == 0:
             work = comm.all_reduce(out, out=out, async_op=True)
-            monkeypatch.setattr(streams, "wait", interrupted_wait)
+            monkeypatch.setattr(cpu_queue, "wait", interrupted_wait)
             with pytest.raises(KeyboardInterrupt):
                 work.wait()
             assert work.is_completed() and out.isnan().all()

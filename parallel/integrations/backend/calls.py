@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ....configs.comm import CommConfig
 from ....kernels.wire import DTYPES
 from ...communicator import Communicator, count_refusal
-from ...transport.streams import Work
+from ...transport.work import Work
 
 _OPS = {dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "avg"}
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter

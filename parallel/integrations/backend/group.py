@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 
 from ....configs.backend import BackendOptions
-from ....configs.comm import CommConfig, with_default_timeout
-from ...communicator import Communicator, dispatcher_of, leave
+from ....configs.comm import CommConfig, overlapped, with_default_timeout
+from ...communicator import Communicator, dispatcher_of, end_process_on_failure, leave
 from ...errors import CommSetupError
 from ...exactness import is_exact, never_traced
-from ...transport.streams import Work
+from ...transport.work import Work
 from .calls import METHODS, Call, Method, as_call, count_values
 from .report import Ledger
-from .work import BackendWork
+from .work import BackendWork, NcclWork
 
 # Point-to-point calls are not here. Ranks need not issue them in one order with the collectives, so they never wait.
 _ALWAYS_EXACT = ("allgather_coalesced", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
@@ -88,9 +88,7 @@ class QuantizingGroup(dist.ProcessGroup):
 
     def _end_coalescing(self, device: torch.device) -> Any:
         self._is_coalescing = False
-        work = self.plain._end_coalescing(device)
-        self._running_exact = None if _is_capturing() else work
-        return work
+        return self._keep_exact(self.plain._end_coalescing(device), not _is_capturing())
 
     def _route(self, name: str, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Every rank must decide alike, so nothing but the op, dtype, size and group may count."""
@@ -108,7 +106,7 @@ class QuantizingGroup(dist.ProcessGroup):
                 work.wait()
         work = self._run_quantized([call for call in calls if call], opts.asyncOp)
         outputs = [each[0] if isinstance(each[0], list | tuple) else [each[0]] for each in each_call]
-        return BackendWork(work, [tensor for side in outputs for tensor in side])
+        return BackendWork(work, [tensor for side in outputs for tensor in side], self._forget)
 
     def _chosen(self, call: Call | None) -> Call | None:
         if call is None:
@@ -139,8 +137,18 @@ class QuantizingGroup(dist.ProcessGroup):
         self.ledger.exact_calls += 1
         is_async = getattr(args[-1] if args else kwargs.get("opts"), "asyncOp", True)
         can_follow = not (self._is_coalescing or (self._has_nccl and _is_capturing()))
-        self._running_exact = work if is_async and can_follow else None
-        return work
+        return self._keep_exact(work, is_async and can_follow)
+
+    def _keep_exact(self, work: Any, must_follow: bool) -> Any:
+        self._running_exact = work if must_follow else None
+        return NcclWork(work, self._forget) if self._has_nccl and self._running_exact is not None else work
+
+    def _forget(self, work: Any) -> None:
+        """A work holds its outputs, which the caller may want to free, or may have to, in a graph's memory pool."""
+        if self._running_exact is work:
+            self._running_exact = None
+        if self._running_quantized is work:
+            self._running_quantized = None
 
     def _run_quantized(self, calls: list[Call], async_op: bool) -> Work | None:
         self._follow_exact()
@@ -174,6 +182,7 @@ class QuantizingGroup(dist.ProcessGroup):
         try:
             with torch.inference_mode(False):
                 self._communicators[device] = Communicator(self, device, self._config(device))
+            end_process_on_failure(self._communicators[device])
         except CommSetupError as error:  # Every rank gets it, as when Gloo's ranks share a GPU.
             if self.options.config.transport != "auto":
                 raise
@@ -185,7 +194,7 @@ class QuantizingGroup(dist.ProcessGroup):
         """A program may change the group's timeout at any time."""
         backend = self.plain._get_backend(device)
         timeout = getattr(backend, "wrapped_pg", backend).options._timeout
-        return with_default_timeout(self.options.config, timeout.total_seconds())
+        return with_default_timeout(overlapped(self.options.config), timeout.total_seconds())
 
 
 def _is_capturing() -> bool:

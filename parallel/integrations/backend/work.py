@@ -1,7 +1,8 @@
-"""A quantized call's handle, as PyTorch's C++ and Python code expect it."""
+"""The handles of a quantizing group's calls, as PyTorch's C++ and Python code expect them."""
 
 import datetime
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,16 +10,16 @@ import torch.distributed as dist
 
 from ...errors import CommTimeoutError
 from ...exactness import never_traced
-from ...transport.streams import Work, future_of
 from ...transport.threads import in_background
+from ...transport.work import Work, future_of
 
 
 class BackendWork(dist.Work):
-    """`work` is the last of the calls that it stands for, or None if none is left to wait for."""
+    """For quantized calls. `work` is the last of them, or None if none is left to wait for."""
 
-    def __init__(self, work: Work | None, outputs: list[torch.Tensor]) -> None:
+    def __init__(self, work: Work | None, outputs: list[torch.Tensor], after_wait: Callable[[Any], None]) -> None:
         super().__init__()
-        self._work, self._outputs = work, outputs
+        self._work, self._outputs, self._after_wait = work, outputs, after_wait
 
     @never_traced
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
@@ -30,6 +31,7 @@ class BackendWork(dist.Work):
                 time.sleep(1e-4)
         if self._work:
             self._work.wait()
+            self._after_wait(self._work)
         return True
 
     def synchronize(self) -> None:
@@ -59,3 +61,26 @@ class BackendWork(dist.Work):
         future: torch.futures.Future[Any] = torch.futures.Future(devices=[*{x.device for x in outputs if x.is_cuda}])
         future.set_result(outputs)
         return future
+
+
+class NcclWork(dist.Work):
+    """For an exact call. It is NCCL's own `work`, except that the group learns when it has been waited for."""
+
+    def __init__(self, work: Any, after_wait: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._work, self._after_wait = work, after_wait
+
+    @never_traced
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        has_completed = self._work.wait(*args, **kwargs)
+        self._after_wait(self._work)
+        return has_completed
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return never_traced(lambda self, *args: getattr(self._work, name)(*args))
+
+
+for _name in vars(dist.Work).keys() - vars(NcclWork).keys() - {"boxed", "unbox"}:
+    if not _name.startswith(("__", "_pybind")):
+        setattr(NcclWork, _name, _forward(_name))

@@ -15,14 +15,13 @@ from torch._C._distributed_c10d import _resolve_process_group
 import thinreduce as tr
 from thinreduce.experiments.sweeps import baselines
 from thinreduce.parallel.transport.rendezvous import ProcessRendezvous
-from thinreduce.parallel.transport.topology import RankLocation
 from thinreduce.parallel.transport.workspace import allocate
 
 GPU = torch.device("cuda", 0)
 
 
 def pretend_to_have_gpus(before_barrier=lambda: None):
-    """For a forked rank. Each mapped buffer is filled with the global rank of its owner."""
+    """For a forked rank. Each mapped buffer is filled with the complement of its owner's global rank, never zero."""
     exchanges = itertools.count()  # PyTorch has one counter for all groups of the process.
 
     def rendezvous(tensor, group):
@@ -36,7 +35,7 @@ def pretend_to_have_gpus(before_barrier=lambda: None):
         store.wait([f"{number}/done"])
         return SimpleNamespace(
             buffer_ptrs=[tensor.data_ptr()] * group.size(),
-            get_buffer=lambda rank, sizes, dtype, offset: torch.full(sizes, owners[rank], dtype=dtype),
+            get_buffer=lambda rank, sizes, dtype, offset: torch.full(sizes, ~owners[rank], dtype=dtype),
             multicast_ptr=0,
         )
 
@@ -49,7 +48,7 @@ def pretend_to_have_gpus(before_barrier=lambda: None):
 def mapped_ranks(group=None, island_size=None, timeout_s=20):
     rendezvous = ProcessRendezvous(group)
     memory = allocate(rendezvous, GPU, 1024, timeout_s, island_size or rendezvous.size)
-    return [int(workspace[0]) for workspace in memory.workspaces]
+    return [~int(workspace[0]) for workspace in memory.workspaces]
 
 
 def test_the_world_maps_its_memory_after_a_subgroup_has():
@@ -111,20 +110,15 @@ def test_symmetric_memory_baselines_are_skipped_where_ranks_cannot_share_memory(
         def refuse():
             raise RuntimeError("no handle type is supported")
 
-        def one_shot(node, reachable, before_barrier):
+        def one_shot(transport, before_barrier):
             pretend_to_have_gpus(before_barrier)
-            baselines.locate = lambda device: RankLocation(node, rank, "cuda", 132, "ab"[rank], reachable)
-            found = baselines.library_baselines(comm, torch.ones(64).as_subclass(OnGpu), "sum", "all_reduce")[
-                "torch_one_shot"
-            ]
+            with tr.Communicator(device="cpu", config=tr.CommConfig(transport=transport)) as comm:
+                x = torch.ones(64).as_subclass(OnGpu)
+                found = baselines.library_baselines(comm, x, "sum", "all_reduce")["torch_one_shot"]
             return found if isinstance(found, str) else "runs"
 
-        with tr.Communicator(device="cpu") as comm:
-            cases = [(f"node {rank}", "ab", refuse), ("node", "ab"[rank], refuse), ("node", "ab", refuse)]
-            return [one_shot(*case) for case in [*cases, ("node", "ab", lambda: None)]]
+        return [one_shot("process_group", refuse), one_shot("auto", refuse), one_shot("auto", lambda: None)]
 
     for outcomes in in_processes(rank, 2, 60):
-        for outcome, expected in zip(
-            outcomes, ["are on different", "no peer access", "no handle type", "runs"], strict=True
-        ):
+        for outcome, expected in zip(outcomes, ["is process_group", "no handle type", "runs"], strict=True):
             assert expected in outcome

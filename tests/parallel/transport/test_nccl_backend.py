@@ -121,8 +121,8 @@ def test_gloo_connects_under_the_deadline():
 @pytest.mark.parametrize("stuck_in", ["eager_connect_single_device", "_allgather_base", "alltoall_base"])
 def test_nccl_connects_under_the_deadline(nccl, stuck_in):
     """The first use of each collective blocks the host too, until the peers have connected."""
-    nccl.eager_connect_single_device = nccl._allgather_base = nccl.alltoall_base = lambda *_: None
-    setattr(nccl, stuck_in, lambda *_: nccl.test_ended.wait(30))
+    nccl.eager_connect_single_device = nccl._allgather_base = nccl.alltoall_base = lambda *_: Mock()
+    setattr(nccl, stuck_in, lambda *_: Mock(is_over=nccl.test_ended.wait(30)))
     assert alone(NcclSubgroup, CPU) == (tr.CommTimeoutError, (1,))
     assert nccl.made[0].aborted.is_set()
 

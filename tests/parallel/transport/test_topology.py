@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import thinreduce as tr
+from thinreduce.configs.comm import exact_config, overlapped
+from thinreduce.configs.formats.tuning_table import Tuned
 from thinreduce.kernels.fused.rmsnorm import rows_per_program
 from thinreduce.kernels.launch.collectives import ALL_GATHER, ALL_REDUCE
 from thinreduce.kernels.launch.plan import plan_call, workspace_for
@@ -18,6 +20,7 @@ from thinreduce.parallel.transport.topology import (
     ranks_on_one_gpu,
     resources_of,
 )
+from thinreduce.parallel.tuning import Tuning
 
 
 def gpu(process, uuid, reachable="abcd"):
@@ -117,6 +120,7 @@ def test_gpus_without_nvlink_get_the_plan_for_pcie(monkeypatch):
         )
 
     assert topology._without_nvlink(0) == []  # Without NVML, nothing is known.
+    monkeypatch.setattr(topology.ctypes, "CDLL", lambda name: SimpleNamespace(nvmlInit_v2=lambda: 0))
     bridged_pairs = [[0, 4, 0, 0], [4, 0, 0, 0], [0, 0, 0, 4], [0, 0, 4, 0]]
     assert [resources(bridged_pairs, gpus).over_pcie for gpus in ([0, 1], [1, 2], range(4))] == [False, True, True]
 
@@ -137,6 +141,22 @@ def test_an_explained_config_leads_to_the_same_launch(over_pcie):
         plan = plan_call(tr.CommConfig(), numel, torch.bfloat16, resources, collective)
         again = plan_call(plan.config, numel, torch.bfloat16, resources, collective)
         assert (again.config, again.wire, again.piece_tiles) == (plan.config, plan.wire, plan.piece_tiles), numel
+
+
+@pytest.mark.parametrize(("over_pcie", "programs"), [(False, 32), (True, 8)])
+def test_overlapped_calls_leave_most_sms_free_unless_told_otherwise(over_pcie, programs):
+    resources, length = h100s(over_pcie=over_pcie), 25 << 18
+    for config in (tr.BackendOptions().config, exact_config(overlapped(tr.CommConfig(num_sm=100)))):
+        assert plan_call(config, length, torch.float32, resources).config.num_sm == programs
+    assert plan_call(overlapped(tr.CommConfig(num_sm=50)), length, torch.float32, resources).config.num_sm == 50
+
+
+def test_a_tuning_table_keeps_to_the_budget_of_overlapped_calls():
+    tuned = dict.fromkeys(Tuned._fields) | {"codec": "int8", "group_size": 128, "dtype": "float32", "time_us": 1.0}
+    tuned |= {"size_bytes": 1 << 26, "algorithm": "two_shot", "chunk_bytes": 1 << 18, "num_sm": 96}
+    tuning, config = Tuning(h100s(), (Tuned(**tuned),)), tr.CommConfig("int8")
+    plans = [tuning.all_reduce_plan(each, 1 << 24, torch.float32) for each in (config, overlapped(config))]
+    assert [plan.config.num_sm for plan in plans] == [96, 32]
 
 
 def test_many_programs_need_no_more_workspace_over_pcie():

@@ -1,0 +1,71 @@
+"""What becomes of a failure on a GPU, which happens after the call has returned and so cannot be raised by it."""
+
+import ctypes
+import multiprocessing
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import wait
+from typing import NoReturn
+
+from .threads import before_exit, in_background
+
+_VARIABLE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_EXPLAIN_WITHIN_S = 2.0
+# Each raises a failure that the program has not been given. Its value is the process that it is for.
+_exit_checks: dict[Callable[[], None], int] = {}
+
+
+def may_end_process() -> bool:
+    """With these two values, NCCL's watchdog leaves the process alive too."""
+    return os.environ.get(_VARIABLE, "").strip() not in ("0", "2")
+
+
+def end_process(raise_failure: Callable[[], None]) -> NoReturn:
+    """Ends it at once, as NCCL's watchdog does, because work that is already queued would use the spoiled result."""
+    try:
+        # Explaining may read the GPU's memory, and so block.
+        error = in_background(raise_failure)
+        wait([error], _EXPLAIN_WITHIN_S)
+        _print(
+            "a collective failed on the GPU, so the process ends before anything uses its result "
+            f"({_VARIABLE}=0 keeps it alive)",
+            error.exception() if error.done() else None,
+        )
+    finally:
+        os._exit(1)
+
+
+def check_at_exit(check: Callable[[], None]) -> None:
+    _exit_checks[check] = os.getpid()
+
+
+def cancel_check(check: Callable[[], None]) -> None:
+    _exit_checks.pop(check, None)
+
+
+def _run_exit_checks() -> None:
+    for check in [check for check, process in _exit_checks.items() if process == os.getpid()]:
+        try:
+            check()
+        except Exception as error:
+            _print("a collective failed on the GPU, and the program ended without seeing that", error)
+            _exit_with_failure()
+
+
+def _exit_with_failure() -> None:
+    if multiprocessing.parent_process():
+        os._exit(1)  # Such a process may end without the C library's exit hooks.
+    # Python's exit hooks cannot change the status. This one runs after them, and after files have been closed.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def _print(what: str, error: BaseException | None) -> None:
+    details = "".join(traceback.format_exception_only(error)) if error else ""
+    print(f"thinreduce: {what}\n{details}", end="", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+
+
+before_exit(_run_exit_checks)

@@ -1,0 +1,163 @@
+"""What the ways into a program must do on GPUs, next to NCCL."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+import training_ways
+from helpers import assert_same_bits, random_inputs, torchrun
+from rank_processes import init_process_group, on_gpus
+from torch.distributed.device_mesh import init_device_mesh
+
+import thinreduce as tr
+from thinreduce.parallel.integrations.backend.registration import wrap_new_groups
+from thinreduce.toolchain.gpu import GpuExecutable
+
+INT8 = tr.CommConfig("int8", timeout_s=60)
+OPTIONS = tr.BackendOptions(INT8, min_bytes=1024)
+EXAMPLES = Path(tr.__file__).parent / "examples" / "launcher"
+
+
+def inputs():
+    return random_inputs(dist.get_world_size(), 1 << 19)
+
+
+def own():
+    return inputs()[dist.get_rank()].cuda()
+
+
+def assert_quantized_sum(result):
+    assert_same_bits(result, tr.reference_all_reduce(inputs(), INT8))
+
+
+@on_gpus(2, environment={"STAND_IN_LINKS": "nvlink"})
+@pytest.mark.stand_in
+@pytest.mark.parametrize("way", ["ddp_hook", "backend", "fsdp", "engine"])
+def test_overlapped_calls_leave_most_sms_to_the_computation(way):
+    programs, runner = [], GpuExecutable._runner
+    GpuExecutable._runner = lambda self, grid: programs.append(grid[0]) or runner(self, grid)
+    for num_sm, expected in ((None, 32), (64, 64)):
+        model = getattr(training_ways, way)(tr.CommConfig("int8", num_sm=num_sm))
+        training_ways.step(model, torch.optim.SGD(model.parameters()))
+        assert max(programs) == expected
+
+
+@on_gpus(makes_group=False)
+@pytest.mark.parametrize("is_bound", [False, True], ids=["unbound", "bound"])
+@pytest.mark.parametrize("way", ["launcher", "named"])
+def test_the_backend_serves_every_kind_of_call(way, is_bound):
+    device = torch.device("cuda", torch.cuda.current_device())
+    if way == "launcher":
+        wrap_new_groups(OPTIONS)
+    settings = {"backend": "nccl"} if way == "launcher" else {"backend": "thinreduce", "pg_options": OPTIONS}
+    init_process_group(**settings, device_id=device if is_bound else None)
+    ranks = dist.get_world_size()
+
+    dist.all_reduce(x := own())
+    assert_quantized_sum(x)
+    dist.all_reduce(x := own(), async_op=True).get_future().wait()
+    assert_quantized_sum(x)
+    assert_quantized_sum(funcol.all_reduce(own(), "sum", dist.group.WORLD).wait())
+    for group in (dist.new_group(), init_device_mesh("cuda", (1, ranks), mesh_dim_names=("a", "b"))["b"].get_group()):
+        dist.all_reduce(x := own(), group=group)
+        assert_quantized_sum(x)
+
+    work = dist.all_reduce(x := own(), dist.ReduceOp.MAX, async_op=True)
+    assert_same_bits(work.get_future().wait()[0], torch.stack(inputs()).amax(0))
+    assert work.wait() and work.is_completed()
+    dist.all_gather_object(objects := [None] * ranks, dist.get_rank())
+    assert objects == list(range(ranks))
+    with dist._coalescing_manager(device=device):
+        dist.all_reduce(x := own()), dist.all_reduce(y := own())
+    assert torch.allclose(x.cpu().float(), torch.stack(inputs()).float().sum(0), atol=0.1) and torch.equal(x, y)
+
+
+@on_gpus()
+@pytest.mark.peer_access
+def test_a_graph_captures_quantized_and_exact_calls_of_one_group():
+    group, x = dist.new_group(backend="thinreduce", pg_options=OPTIONS), own()
+    dist.all_reduce(own(), group=group), dist.all_reduce(count := torch.ones(4, device="cuda"), group=group)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(x, group=group)
+        dist.all_reduce(count, group=group, async_op=True).wait()
+    graph.replay()
+    assert_quantized_sum(x)
+    assert count.tolist() == [dist.get_world_size() ** 2] * 4
+
+
+@on_gpus()
+def test_a_quantized_call_follows_an_exact_one_that_nobody_waited_for():
+    group, x = dist.new_group(backend="thinreduce", pg_options=OPTIONS), own()
+    dist.all_reduce(own(), group=group), dist.broadcast(own(), 0, group)
+    if dist.get_rank() == 0:
+        torch.cuda._sleep(10**9)
+    dist.broadcast(x, 0, group, async_op=True)
+    dist.all_reduce(x, group=group)
+    assert_same_bits(x, tr.reference_all_reduce(inputs()[:1] * dist.get_world_size(), INT8))
+
+
+def replayed_outputs(function):
+    """Its inputs and its first result, in calls that warm up, record and replay a graph."""
+    compiled = torch.compile(function, mode="reduce-overhead", fullgraph=True)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    torch.cuda.CUDAGraph.replay = lambda graph: replays.append(replay(graph))
+    for seed in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        step_inputs = random_inputs(2, 1 << 19, seed=seed)
+        yield step_inputs, compiled(step_inputs[dist.get_rank()].cuda())[0].cpu()
+    assert len(replays) >= 2
+
+
+@on_gpus(2)
+@pytest.mark.parametrize(
+    "transport", [pytest.param("symmetric_memory", marks=pytest.mark.peer_access), "process_group"]
+)
+def test_reduce_overhead_can_make_a_groups_first_call(transport):
+    config = tr.CommConfig("int8", transport=transport)
+    group = dist.new_group(backend="thinreduce", pg_options=tr.BackendOptions(config))
+
+    def quantized_then_exact(x):
+        total = funcol.all_reduce(x, "sum", group) * 2
+        return total, funcol.all_reduce(total[:4], "max", group) * 2
+
+    for step, (step_inputs, total) in enumerate(replayed_outputs(quantized_then_exact)):
+        is_exact = step and transport == "process_group"  # A graph cannot capture that transport.
+        assert_same_bits(total, tr.reference_all_reduce(step_inputs, tr.CommConfig("none") if is_exact else INT8) * 2)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, comm, scales):
+        super().__init__()
+        self.comm, self.scales = comm, torch.nn.Buffer(scales)
+        self.factor = torch.nn.Parameter(torch.full([1], 2, dtype=torch.bfloat16, device="cuda"))
+
+    def forward(self, x):
+        return (tr.all_reduce(x, self.comm, channel_scales=self.scales) * self.factor,)
+
+
+@on_gpus(2)
+@pytest.mark.peer_access
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_reduce_overhead_can_make_the_first_call_with_channel_scales(place):
+    scales, comm = 2.0 ** (torch.arange(1 << 19) % 3), tr.Communicator(config=INT8)
+    for step_inputs, total in replayed_outputs(Scaled(comm, scales.to(place))):
+        assert_same_bits(total, tr.reference_all_reduce(step_inputs, INT8, channel_scales=scales) * 2)
+    x, unread = own(), scales.cuda()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="cannot read new channel_scales"):
+        comm.all_reduce(x, channel_scales=unread)
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.processes
+@pytest.mark.parametrize("script", ["train_ddp.py", "train_fsdp.py"])
+def test_the_launchers_examples_train_over_nccl(script, tmp_path):
+    arguments = ["3"] if script == "train_ddp.py" else [str(tmp_path), "3"]
+    launcher = ["-m", "thinreduce.run", "--codec", "int8", "--num-sm", "16"]
+    output = torchrun(2, *launcher, str(EXAMPLES / script), *arguments).stdout
+    losses = [float(loss) for loss in re.findall(r"\d\.\d{6}", output)]
+    assert losses[-1] < losses[0] and re.search(r"(?m)^0,1 +(all_reduce|reduce_scatter) +float32 +int8 ", output), (
+        output
+    )
