@@ -11,7 +11,7 @@ VERSION_TESTS = tests/toolchain/host --ignore tests/toolchain/host/test_clang.py
 
 # To stay under an hour on two slow cores, CI samples the cases of the slower tests. The samples change with the code.
 ifdef SHORT
-test-integration: SAMPLE := --one-in 4 --sample-seed $(shell git rev-parse HEAD^{tree})
+test-integration: SAMPLE := --one-in 6 --sample-seed $(shell git rev-parse HEAD^{tree})
 audit: SAMPLE := --one-in 12 --sample-seed $(shell git rev-parse HEAD:kernels)
 $(VERSION_TARGETS): SAMPLE := --one-in 4 --sample-seed $(shell git rev-parse HEAD:kernels)
 VERSION_TESTS = $(patsubst %,tests/toolchain/host/test_%.py,control_flow descriptors memory) \

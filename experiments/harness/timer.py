@@ -78,7 +78,7 @@ def sample_round_robin(
     fitting = 1 if size_bytes is None else _BURST_BYTES[comm.device.type] // max(size_bytes, 1)
     burst = max(1, min(_LONGEST_BURST, fitting))
     bursts = [
-        _as_graph(comm, candidate.run, burst) if graph else _repeat(candidate.run, burst) for candidate in candidates
+        as_graph(comm, candidate.run, burst) if graph else _repeat(candidate.run, burst) for candidate in candidates
     ]
     samples: list[list[float]] = [[] for _ in candidates]
     for _ in range(warmup + iterations):
@@ -98,7 +98,7 @@ def _repeat(run: Callable[[], object], times: int) -> Callable[[], None]:
     return repeated
 
 
-def _as_graph(comm: Communicator, run: Callable[[], object], times: int) -> Callable[[], None]:
+def as_graph(comm: Communicator, run: Callable[[], object], times: int) -> Callable[[], None]:
     comm.synchronize()
     gather_values(comm, None)
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(comm.device)

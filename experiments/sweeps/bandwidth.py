@@ -30,11 +30,11 @@ from ..harness.config_cells import codec_cells, config_cells, requested_cells
 from ..harness.provenance import measured_row
 from ..harness.runner import Experiment, choose_device, count_ranks, record_rows, run_experiment
 from ..harness.timer import Timed, on_one_stream, time_round_robin
-from ..harness.workload import Workload, needs_whole_tensors
+from ..harness.workload import Workload, needs_whole_tensors, uses_context
 from ..model.systems import System, load_system
 from .baselines import Baseline, library_baselines
 from .batches import Batch, make_batches
-from .collectives import make_case
+from .collectives import make_case, verify_replay
 from .modelled import model_batches
 
 KINDS = ("size", "chunk", "sm")
@@ -247,6 +247,8 @@ def _prepare_ours(
         return point.skip("a CUDA graph cannot capture the process_group transport")
     point.row.update(config_cells(case.plan.config), wire_bytes=case.plan.wire_bytes)
     point.row["relative_error"] = rounded(case.verify())
+    if job.graph and case.is_exact and not uses_context(case.plan.config) and "feedback" not in blank["collective"]:
+        verify_replay(own, workload, case)
     point.row["check"] = "exact" if case.is_exact else "tolerance"
     point.timed = Timed(case.run)
     return point

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ...configs.comm import CommConfig
 from ...kernels.catalog import codecs_of, largest_group_of
@@ -19,12 +20,14 @@ from ...kernels.reference import (
 )
 from ...parallel.communicator import Communicator
 from ...parallel.error_feedback import ErrorFeedback
+from ..harness import timer
 from ..harness.tolerance import all_reduce_is_exact, codec_is_exact, describe_excess, exact_sum, rmsnorm_is_exact
 from ..harness.workload import (
     Comparison,
     Workload,
     against_reference,
     against_tolerance,
+    describe_difference,
     label_of,
     rmsnorm,
     rmsnorm_tolerance,
@@ -124,6 +127,23 @@ def make_case(comm: Communicator, workload: Workload, collective: str, op: str) 
         raise ValueError("feedback cannot go with a codec that has a context")
     feedback = ErrorFeedback()
     return case(plan, lambda: comm.all_reduce(x, op, out, feedback=feedback), with_feedback, is_exact)
+
+
+def verify_replay(comm: Communicator, workload: Workload, case: Case) -> None:
+    """Collective. A graph's replay must have the bits of the call that was verified, where calls are all alike."""
+    expected, found = [each.clone() for each in tree_leaves(case.run())], list[torch.Tensor]()
+
+    def run() -> None:
+        found[:] = tree_leaves(case.run())
+
+    replay = timer.as_graph(comm, run, 1)
+    for each in found:
+        each.fill_(torch.nan)
+    comm.barrier()
+    replay()
+    comm.synchronize()
+    parts = (Comparison(x[:0], x[:0], describe_difference(x, y)) for x, y in zip(found, expected, strict=True))
+    workload.compare(f"a graph's replay of {label_of(case.plan.config)}", parts)
 
 
 def _plan_of_hops(comm: Communicator, x: torch.Tensor, collective: str) -> Plan:
