@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 import threading
 import traceback
 import weakref
@@ -320,12 +321,13 @@ class Communicator:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        if error is None:
+        # After `sys.exit(0)`, an abort would hide a failure on a GPU that only closing raises.
+        if error is None or (isinstance(error, SystemExit) and not error.code and self._fails_unseen):
             self.close()
             return
         try:
             if self._ends_process and not self._is_closed:
-                self._is_idle_soon()  # Aborting a running call would end the process, and the program's handlers.
+                self._is_idle_within(EXIT_GRACE_S)  # Aborting a running call would end the process, and its handlers.
         finally:
             if not self._is_closed:
                 self._is_reported = True
@@ -418,15 +420,16 @@ class Communicator:
         self._transport.wait_for_transfers()
         self._queue.synchronize()
 
-    def _is_idle_soon(self) -> bool:
+    def _is_idle_within(self, seconds: float) -> bool:
         assert isinstance(self._queue, CudaQueue)
-        return self._queue.is_idle_within(EXIT_GRACE_S)
+        return self._queue.is_idle_within(seconds)
 
     def _raise_unseen_failure(self) -> None:
-        """At exit, for a communicator that was left open."""
-        if not self._is_idle_soon():
+        """At exit, for a communicator that was left open. Its last calls may wait for a peer that is only slow."""
+        has_crashed = hasattr(sys, "last_value")
+        if not self._is_idle_within(EXIT_GRACE_S + (0 if has_crashed else self._dispatcher.timeout_s)):
             self._transport.abort(CommAbortedError(f"rank {self.rank} exited while a call was still running"))
-            self._is_idle_soon()
+            self._is_idle_within(EXIT_GRACE_S)
         if not self._is_reported:
             self._transport.raise_if_failed()
 
@@ -476,6 +479,9 @@ class _LoadedCommunicator(Communicator):
         self._is_closed = True
 
     def abort(self) -> None:
+        self.close()
+
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _end_process_on_failure(self) -> None:

@@ -1,12 +1,12 @@
 """What becomes of a failure on a GPU, which happens after the call has returned and so cannot be raised by it."""
 
+import atexit
 import ctypes
 import multiprocessing
 import os
 import sys
 import traceback
 from collections.abc import Callable
-from concurrent.futures import wait
 from typing import NoReturn
 
 from .threads import before_exit, in_background
@@ -25,16 +25,14 @@ def may_end_process() -> bool:
 def end_process(raise_failure: Callable[[], None]) -> NoReturn:
     """Ends it at once, as NCCL's watchdog does, because work that is already queued would use the spoiled result."""
     try:
-        # Explaining may read the GPU's memory, and so block.
-        error = in_background(raise_failure)
-        wait([error], _EXPLAIN_WITHIN_S)
         _print(
-            "a collective failed on the GPU, so the process ends before anything uses its result "
-            f"({_VARIABLE}=0 keeps it alive)",
-            error.exception() if error.done() else None,
+            "thinreduce: a collective failed on the GPU, so the process ends before anything uses its result "
+            f"({_VARIABLE}=0 keeps it alive)\n"
         )
+        explained = in_background(raise_failure)  # That may read the GPU's memory, and so block.
+        _print(*traceback.format_exception_only(explained.exception(_EXPLAIN_WITHIN_S)))
     finally:
-        os._exit(1)
+        _exit_now()
 
 
 def check_at_exit(check: Callable[[], None]) -> None:
@@ -49,23 +47,35 @@ def _run_exit_checks() -> None:
     for check in [check for check, process in _exit_checks.items() if process == os.getpid()]:
         try:
             check()
-        except Exception as error:
-            _print("a collective failed on the GPU, and the program ended without seeing that", error)
+        except BaseException as error:
+            _print("thinreduce: the program has ended, and its last collectives on the GPU were not seen to succeed\n")
+            _print(*traceback.format_exception_only(error))
             _exit_with_failure()
 
 
 def _exit_with_failure() -> None:
     if multiprocessing.parent_process():
-        os._exit(1)  # Such a process may end without the C library's exit hooks.
+        _exit_now()  # Such a process may end without the C library's exit hooks.
     # Python's exit hooks cannot change the status. This one runs after them, and after files have been closed.
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
-def _print(what: str, error: BaseException | None) -> None:
-    details = "".join(traceback.format_exception_only(error)) if error else ""
-    print(f"thinreduce: {what}\n{details}", end="", file=sys.stderr, flush=True)
-    sys.stdout.flush()
+def _exit_now() -> NoReturn:
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
 
 
-before_exit(_run_exit_checks)
+def _print(*lines: str) -> None:
+    print(*lines, sep="", end="", file=sys.stderr, flush=True)
+
+
+def _run_exit_checks_in_child() -> None:
+    if multiprocessing.parent_process():  # It may skip `atexit`.
+        _run_exit_checks()
+
+
+atexit.register(_run_exit_checks)  # That is after the program's other threads have ended.
+before_exit(_run_exit_checks_in_child)

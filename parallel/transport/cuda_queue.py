@@ -66,7 +66,7 @@ class CudaQueue:
             # As in NCCL, only a graph's first call waits for the event. Plain edges order the others.
             if self._captures[capture] != stream:
                 stream.wait_stream(self._captures[capture])
-        elif is_new or capture or self._captures:
+        elif is_new or capture or self._captures:  # Once there is a graph, a replay may have come between two calls.
             stream.wait_event(self._turn)
         if capture:
             self._captures[capture] = stream

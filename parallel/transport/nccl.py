@@ -30,6 +30,7 @@ class _Transfer:
         self._work, self._device, self.is_completed = work, device, work.is_completed
 
     def wait(self) -> None:
+        """Only once."""
         self._work.wait()
         if self._device.type == "cuda":
             self._work, self.is_completed = None, torch.cuda.current_stream(self._device).record_event().query

@@ -41,3 +41,9 @@ def test_threads_cannot_connect_again():
     loaded = pickle.loads(tr.run_ranks(pickle.dumps, 2)[0])
     with pytest.raises(tr.CommSetupError, match="only if its ranks were processes"):
         loaded.all_reduce(torch.ones(4))
+
+
+def test_an_exception_in_a_loaded_communicators_block_connects_nothing():
+    saved = tr.run_ranks(pickle.dumps, 1)[0]
+    with pytest.raises(KeyError), pickle.loads(saved):
+        raise KeyError

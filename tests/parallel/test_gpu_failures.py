@@ -1,5 +1,7 @@
 """A call on a GPU fails after it has returned. No program may then use its result, or seem to have succeeded."""
 
+import contextlib
+import datetime
 import os
 import pickle
 import sys
@@ -12,8 +14,11 @@ import training_ways
 from rank_processes import assert_success, init_process_group, run_processes
 
 import thinreduce as tr
+from thinreduce.parallel import communicator
+from thinreduce.parallel.transport.symmetric_memory import SymmetricMemoryTransport
+from thinreduce.parallel.transport.threads import EXIT_GRACE_S
 
-IMPATIENT = tr.CommConfig("int8", timeout_s=3)
+INT8 = tr.CommConfig("int8", timeout_s=60)
 pytestmark = [pytest.mark.gpus(2), pytest.mark.processes]
 
 
@@ -22,6 +27,14 @@ def lose_the_peer():
     dist.barrier()
     if dist.get_rank() == 1:
         os._exit(0)
+
+
+def become_impatient():
+    """A short timeout in the config would apply to connecting and warming up too."""
+    call = SymmetricMemoryTransport._call
+    SymmetricMemoryTransport._call = lambda self, signature, timeout_s: call(self, signature, 0.5)
+    for comm in communicator._by_name.values():
+        communicator.dispatcher_of(comm).clear_cache()
 
 
 def trained(model):
@@ -36,8 +49,9 @@ def save(model, path):
 
 
 def train_alone(way, checkpoint):
-    optimizer = trained(model := getattr(training_ways, way)(IMPATIENT))
+    optimizer = trained(model := getattr(training_ways, way)(INT8))
     lose_the_peer()
+    become_impatient()
     try:
         training_ways.step(model, optimizer)
     finally:
@@ -62,7 +76,7 @@ def test_nccls_variable_keeps_the_process_alive_but_not_successful(tmp_path):
 
 
 def disagree(in_graph):
-    comm = pickle.loads(pickle.dumps(tr.Communicator(config=IMPATIENT)))  # As in a model that was saved.
+    comm = pickle.loads(pickle.dumps(tr.Communicator(config=INT8)))  # As in a model that was saved.
     x = torch.ones(4096, device="cuda")
     comm.all_reduce(x), comm.prepare(x[: 2048 << comm.rank])
     if in_graph:
@@ -84,8 +98,10 @@ def test_a_mismatch_is_explained_while_its_kernel_holds_the_stream(in_graph):
 
 def lose_the_peer_inside_nccl(checkpoint):
     """The peer's host has agreed to the call, and its GPU never gets there."""
-    optimizer = trained(model := training_ways.backend(tr.CommConfig("int8", transport="process_group", timeout_s=5)))
+    optimizer = trained(model := training_ways.backend(tr.CommConfig("int8", transport="process_group")))
     torch.cuda.synchronize()
+    dist.barrier()
+    model.process_group._get_backend(torch.device("cuda"))._set_default_timeout(datetime.timedelta(seconds=3))
     if dist.get_rank() == 1:
         torch.cuda._sleep(10**11)
         dist.all_reduce(torch.empty(1 << 20, device="cuda"), group=model.process_group)
@@ -129,18 +145,37 @@ def test_an_exception_that_aborts_a_running_call_is_shown(tmp_path):
     assert outcome.status == 1 and "the program's own" in outcome.output and not list(tmp_path.iterdir()), outcome
 
 
+def finish_late(checkpoint):
+    """Rank 1 reaches its exit long before rank 0 makes the last call."""
+    optimizer = trained(model := training_ways.ddp_hook(INT8))
+    time.sleep(0 if dist.get_rank() else EXIT_GRACE_S + 2)
+    training_ways.step(model, optimizer)
+    if dist.get_rank() == 0:
+        save(model, checkpoint)
+    sys.exit(0)
+
+
+@pytest.mark.peer_access
+def test_the_exit_waits_for_a_peer_that_is_only_slow(tmp_path):
+    assert_success(run_processes(finish_late, {"checkpoint": tmp_path / "model.pt"}, 2))
+    assert all(each.isfinite().all() for each in torch.load(tmp_path / "model.pt"))
+
+
 def call_directly(ending):
     init_process_group("gloo")
-    comm, x = tr.Communicator(config=IMPATIENT), torch.ones(4096, device="cuda")
+    comm, x = tr.Communicator(config=INT8), torch.ones(4096, device="cuda")
     comm.all_reduce(x)
     if ending != "nothing failed":
         lose_the_peer()
-        y = comm.all_reduce(x, config=tr.CommConfig("int8", timeout_s=100 if ending == "still running" else 0.1))
+        y = comm.all_reduce(x, config=tr.CommConfig("int8", timeout_s=100 if ending == "crash" else 0.1))
+    if ending == "crash":
+        sys.last_value = KeyError()  # As the interpreter sets it, and multiprocessing does not.
     if ending == "seen":
         with pytest.raises(tr.CommTimeoutError):
             comm.synchronize()
         assert y.isnan().all()
-    sys.exit(0)
+    with comm if ending == "exit inside with" else contextlib.nullcontext():
+        sys.exit(0)
 
 
 @pytest.mark.peer_access
@@ -150,7 +185,8 @@ def call_directly(ending):
         ("nothing failed", 0, ""),
         ("seen", 0, ""),
         ("unseen", 1, "timed out waiting for rank 1"),
-        ("still running", 1, "exited while a call was still running"),
+        ("exit inside with", 1, "timed out waiting for rank 1"),
+        ("crash", 1, "exited while a call was still running"),
     ],
 )
 def test_a_program_that_calls_the_communicator_itself_fails_only_if_it_missed_an_error(ending, status, message):

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 PROGRAM = """
-import atexit, sys
+import atexit, sys, threading
 from thinreduce.parallel.transport.async_errors import check_at_exit
 
 def check():
@@ -12,7 +12,7 @@ def check():
 
 log = open(sys.argv[1], "w")
 atexit.register(log.write, "an exit hook ran")
-check_at_exit(check)
+threading.Timer(0.5, check_at_exit, [check]).start()  # A thread that outlives the main one.
 """
 
 

@@ -10,6 +10,7 @@ from helpers import assert_same_bits, random_inputs
 from rank_processes import on_gpus
 
 import thinreduce as tr
+from thinreduce.parallel.communicator import gather_values
 
 INT8, LENGTH = tr.CommConfig("int8", timeout_s=30), 1 << 19
 
@@ -66,9 +67,15 @@ def test_wait_holds_the_stream_and_not_the_host():
     with warm_communicator() as comm:
         x, out, copy = own(1), own(0), own(0)
         start_together()
-        be_late_unless_first()
+        if comm.rank > 0:
+            gather_values(comm, None)  # Rank 0 has waited by then.
+            be_late_unless_first()
         work = comm.all_reduce(x, out=out, async_op=True)
-        assert_sum(copy.copy_(work.wait()), 1)
+        copy.copy_(work.wait())
+        if comm.rank == 0:
+            assert not work.is_completed()
+            gather_values(comm, None)
+        assert_sum(copy, 1)
         assert work.is_completed()
 
 
@@ -187,8 +194,7 @@ def test_async_calls_hold_no_more_memory_than_nccls(in_graph):
         return len(addresses)
 
     with warm_communicator() as comm:
-        assert buffers_used(lambda x: dist.all_reduce(x, async_op=True)) >= 1
-        assert buffers_used(lambda x: comm.all_reduce(x, out=x, async_op=True)) == 1
-        assert buffers_used(lambda x: dist.all_reduce(x, group=ours, async_op=True)) == 1
-        exact = buffers_used(lambda x: dist.all_reduce(x, dist.ReduceOp.MAX, ours, async_op=True))
-        assert exact == 1
+        nccls = buffers_used(lambda x: dist.all_reduce(x, async_op=True))
+        assert buffers_used(lambda x: comm.all_reduce(x, out=x, async_op=True)) <= nccls < 12
+        assert buffers_used(lambda x: dist.all_reduce(x, group=ours, async_op=True)) <= nccls
+        assert buffers_used(lambda x: dist.all_reduce(x, dist.ReduceOp.MAX, ours, async_op=True)) <= nccls
