@@ -77,5 +77,7 @@ def _run_exit_checks_in_child() -> None:
         _run_exit_checks()
 
 
+# Last, let go. Python may not flush the open files of a module that a check keeps alive.
+atexit.register(_exit_checks.clear)
 atexit.register(_run_exit_checks)  # That is after the program's other threads have ended.
 before_exit(_run_exit_checks_in_child)

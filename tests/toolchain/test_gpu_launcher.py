@@ -76,7 +76,7 @@ def launch_through_the_stand_in():
             sizes[: len(declared)] = [int(bits) // 8 for bits in declared]
             yield
             self.seen = parameters[: len(declared)]
-            assert self.seen == list(self.emulated.pack(args).values())
+            assert self.seen == self.emulated.pack(args).tolist()
 
     def load(specialization, device, while_compiling):
         loaded.append(Compared(specialization, device))
