@@ -1,7 +1,6 @@
 """Orders a communicator's calls on a GPU, whatever their streams, and also against the replays of CUDA graphs."""
 
 import math
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from .streams import current_capture, on_stream
+from .threads import poll
 from .work import Action, Work
 
 
@@ -44,14 +44,14 @@ class CudaQueue:
     def synchronize(self) -> None:
         """Waits for the calls and the replays so far, and for the current stream."""
         try:
-            _poll(torch.cuda.current_stream(self._device).query, math.inf)
-            _poll(self._turn.query, math.inf)
+            poll(torch.cuda.current_stream(self._device).query, math.inf)
+            poll(self._turn.query, math.inf)
         except BaseException:
             self._abort()
             raise
 
     def is_idle_within(self, seconds: float) -> bool:
-        return _poll(self._turn.query, seconds)
+        return poll(self._turn.query, seconds)
 
     def drain(self) -> None:
         """Orders the current stream after the calls that are left."""
@@ -70,16 +70,6 @@ class CudaQueue:
             stream.wait_event(self._turn)
         if capture:
             self._captures[capture] = stream
-
-
-def _poll(is_done: Callable[[], bool], seconds: float) -> bool:
-    """A blocking wait would not see Ctrl-C until the kernel's deadline."""
-    deadline = time.monotonic() + seconds
-    while not is_done():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0)
-    return True
 
 
 class _CudaWork:

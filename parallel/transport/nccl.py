@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
@@ -16,7 +15,7 @@ from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions
 from ...kernels.wire import AnyWire
 from .streams import allocate_lasting
 from .subgroups import CANCEL_TIMEOUT_S, BackendSubgroup, Pending, Send, SendParts, backend_timeout
-from .threads import in_background
+from .threads import in_background, poll
 from .watchdog import Watchdog
 
 # Behind a transfer that is stuck, further launches would fill CUDA's queue, and then block with no deadline.
@@ -79,7 +78,7 @@ class NcclSubgroup(BackendSubgroup):
 
     def wait_for_transfers(self) -> None:
         if self._queued:
-            self._watchdog.wait(functools.partial(_poll, self._queued[-1]), self._timeout_s)
+            self._watchdog.wait(functools.partial(poll, self._queued[-1].is_completed), self._timeout_s)
             self._forget_completed()
 
     def interrupt(self) -> None:
@@ -133,7 +132,7 @@ class NcclSubgroup(BackendSubgroup):
     def _start(self, collective: Callable[..., Any], arguments: tuple[Any, ...], options: Any, timeout_s: float) -> Any:
         self._timeout_s, options.timeout = timeout_s, backend_timeout(timeout_s)
         if len(self._queued) >= _MOST_QUEUED:
-            self._watchdog.wait(functools.partial(_poll, self._queued[0]), timeout_s)
+            self._watchdog.wait(functools.partial(poll, self._queued[0].is_completed), timeout_s)
         work = self._blaming_the_missing(lambda: collective(*arguments, options))
         self._queued.append(_Transfer(work, self._probe.device))
         self._forget_completed()
@@ -170,10 +169,3 @@ class NcclSubgroup(BackendSubgroup):
             backend, self._backend = self._backend, None
             if backend is not None:
                 backend.abort()
-
-
-def _poll(work: _Transfer, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not work.is_completed() and time.monotonic() < deadline:
-        time.sleep(0)
-    return work.is_completed()

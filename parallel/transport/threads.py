@@ -35,6 +35,16 @@ def in_background(action: Callable[[], Result]) -> Future[Result]:
     return future
 
 
+def poll(is_done: Callable[[], bool], seconds: float) -> bool:
+    """For work on a GPU, where a blocking wait would see neither Ctrl-C nor a deadline."""
+    deadline = time.monotonic() + seconds
+    while not is_done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0)
+    return True
+
+
 def _join_background() -> None:
     """A thread that returns from C++ while the interpreter is being torn down aborts the process."""
     deadline = time.monotonic() + EXIT_GRACE_S

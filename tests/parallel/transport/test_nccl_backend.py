@@ -156,7 +156,7 @@ def test_the_host_waits_for_the_device_only_in_a_barrier_or_behind_a_backlog(ncc
     x, waits = torch.ones(1024, dtype=torch.bfloat16), threading.local()
     spinning = SimpleNamespace(is_completed=lambda: False, wait=lambda: None)
 
-    def count_wait(work, seconds):
+    def count_wait(is_done, seconds):
         waits.count = getattr(waits, "count", 0) + 1
         return True
 
@@ -172,7 +172,7 @@ def test_the_host_waits_for_the_device_only_in_a_barrier_or_behind_a_backlog(ncc
         return before, waits.count
 
     monkeypatch.setattr("thinreduce.parallel.transport.nccl._MOST_QUEUED", 4 if call == "barrier" else 3)
-    monkeypatch.setattr("thinreduce.parallel.transport.nccl._poll", count_wait)
+    monkeypatch.setattr("thinreduce.parallel.transport.nccl.poll", count_wait)
     assert tr.run_ranks(rank, 2, config=CONFIG) == [(0, 1)] * 2
 
 
