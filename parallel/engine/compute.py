@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from ...configs.engine.plans import LINEAR_CONVERTER, QuantizeConfig
 from ..layers.mxfp8_linear import is_native, mxfp8_linear
+from .borders import Trusted
 from .hooks import wrap_forward
 from .parallel_dims import Layout
+from .parts import Part, Splits, marked, splits_of
 from .steps import Planning, Step, is_within, outermost
 
 
@@ -24,18 +26,27 @@ def plan_recomputation(planning: Planning) -> None:
     if not patterns:
         raise ValueError("recompute needs a recompute_plan that names the modules")
     for name in outermost(planning.callable_matches("recompute_plan", patterns)):
-        planning.steps.append(Step(name, "recomputed", functools.partial(_recompute, planning.modules[name])))
+        caller = planning.caller_of(name)
+        apply = functools.partial(_recompute, planning.modules[caller], name.removeprefix(caller).lstrip("."))
+        planning.steps.append(Step(name, "recomputed", apply))
     planning.turn_cache_off()
 
 
-def _recompute(module: nn.Module, layout: Layout) -> None:
-    wrap_forward(module, _checkpointed)
+def _recompute(caller: nn.Module, name: str, layout: Layout) -> None:
+    wrap_forward(caller, name, _checkpointed)
 
 
 def _checkpointed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    if any(isinstance(each, Part) for each in args):
+        forward = functools.partial(_with_marks, forward, list(map(splits_of, args)))
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def _with_marks(forward: Any, splits: list[Splits], /, *args: Any, **kwargs: Any) -> Any:
+    """Inside another checkpoint, or with offloading, the inputs come back as plain tensors."""
+    return forward(*(marked(x, each) if each else x for x, each in zip(args, splits, strict=True)), **kwargs)
 
 
 def plan_mxfp8(planning: Planning) -> None:
@@ -68,7 +79,9 @@ def plan_mxfp8(planning: Planning) -> None:
             "It is native only for E4M3, from sm_100 on"
         )
     for name in names:
-        apply = functools.partial(_use_mxfp8, planning.modules[name], gradients)
+        apply: Any = functools.partial(_use_mxfp8, planning.modules[name], gradients)
+        if planning.is_guarded and planning.sizes.cp > 1:  # The guard cannot follow the kernels that quantize.
+            apply = Trusted(name, None).around(planning.modules[name], apply)
         planning.steps.append(Step(name, f"MXFP8 matmuls, {'native in bf16' if native else 'emulated'}", apply))
 
 

@@ -13,8 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from .hooks import change_input
-from .part_trace import is_close
-from .split_check import SplitError, describe, trial_devices
+from .split_check import SplitError, describe, is_close, trial_devices
 from .stand_in import Call, StandIn
 from .steps import Planning
 

@@ -11,21 +11,21 @@ import sys
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from ...configs.comm import CommConfig, name_codecs
 from .all_to_all import Route, start_all_to_all, wait_for
+from .borders import Held, Trusted, across, attend_by_heads, restore_marks
 from .context_check import verify_context
+from .context_loss import ContextLoss, own_part
 from .hooks import change_input
 from .parallel_dims import Layout
+from .parts import Guard, split_along
 from .split_activations import NEEDS_INPUTS
 from .split_check import SplitError
 from .steps import Planning, Step, is_within, parent_of
 
 _PREFIX = "thinreduce_ulysses_"
-_IGNORED_LABEL = -100
 
 
 def plan_context_parallel(planning: Planning) -> None:
@@ -52,7 +52,8 @@ def plan_context_parallel(planning: Planning) -> None:
         raise ValueError(
             f"context_parallel_size={ranks} needs a language-model head or none, not {type(model).__name__}'s"
         )
-    split_by_tp = planning.with_split_activations
+    decoder = planning.caller_of(blocks[0])
+    split_by_tp, guard = planning.with_split_activations, planning.new_guard("cp", [decoder])
     for name in attentions:
         heads = modules[name].config.num_attention_heads // (planning.sizes.tp if name in split_by_tp else 1)
         if heads % ranks:
@@ -60,7 +61,8 @@ def plan_context_parallel(planning: Planning) -> None:
                 f"context_parallel_size={ranks} does not divide the {heads} heads that a rank has in {name}"
             )
         description = "Ulysses attention over cp" + (f", sent as {name_codecs(traffic)}" if traffic else "")
-        planning.steps.append(Step(name, description, functools.partial(_attend_over_cp, modules[name], traffic)))
+        apply = functools.partial(_attend_over_cp, modules[name], traffic, guard)
+        planning.steps.append(Step(name, description, apply))
     try:
         problem = verify_context(planning, blocks[0], attentions)
     except SplitError as error:
@@ -71,14 +73,28 @@ def plan_context_parallel(planning: Planning) -> None:
             f"are wrong if it mixes tokens outside its attention function. {NEEDS_INPUTS}"
         )
     # This split must come before sequence parallelism's.
-    planning.steps.insert(
-        0, Step(blocks[0], "keeps its part of the context", functools.partial(_split_input, modules[blocks[0]]))
-    )
-    is_pack = planning.config.cp_plan.is_pack
-    planning.steps.append(
-        Step("", "keeps its part of the labels", functools.partial(_split_labels, modules[""], is_pack))
-    )
+    apply = functools.partial(_split_input, modules[blocks[0]], guard)
+    planning.steps.insert(0, Step(blocks[0], "keeps its part of the context", apply))
+    if guard:
+        _guard_blocks(planning, blocks, attentions, guard)
+    last, is_pack = modules[decoder or blocks[-1]], planning.config.cp_plan.is_pack
+    apply = functools.partial(_split_labels, model, last, is_pack, guard)
+    planning.steps.append(Step("", "keeps its part of the labels", apply))
     planning.turn_cache_off()
+
+
+def _guard_blocks(planning: Planning, blocks: list[str], attentions: list[str], guard: Guard) -> None:
+    for block in blocks:
+        planning.steps.append(Step(block, "", functools.partial(restore_marks, planning.modules[block], guard)))
+        for name in planning.children(block):
+            if name not in attentions and _has_experts(module := planning.modules[name]):
+                # They sort the tokens by their values, which the guard cannot follow.
+                planning.steps.append(Step(name, "", Trusted(name, None, draws=True).around(module)))
+
+
+def _has_experts(module: nn.Module) -> bool:
+    is_listed = any(name.endswith("experts") for name, _ in module.named_modules())
+    return is_listed or any(each.dim() == 3 and len(each) > 1 for each in module.parameters())
 
 
 def _is_attention(module: Any) -> bool:
@@ -87,25 +103,22 @@ def _is_attention(module: Any) -> bool:
     return hasattr(module, "num_key_value_groups") and "position_embeddings" in takes
 
 
-def _own_part(x: torch.Tensor, mesh: DeviceMesh, dim: int = 1) -> torch.Tensor:
-    if x.shape[dim] % mesh.size():
-        raise ValueError(f"context_parallel_size={mesh.size()} does not divide a sequence of {x.shape[dim]} tokens")
-    return x.chunk(mesh.size(), dim)[mesh.get_local_rank()].contiguous()
+def _split_input(block: nn.Module, guard: Guard | None, layout: Layout) -> None:
+    split: Any = functools.partial(own_part, mesh=layout.axis("cp"))
+    if guard:
+        split = functools.partial(across, guard, Held.WHOLE, Held.SEQUENCE, "the input of the first block", split)
+    change_input(block, split)
 
 
-def _split_input(block: nn.Module, layout: Layout) -> None:
-    change_input(block, functools.partial(_own_part, mesh=layout.axis("cp")))
-
-
-def _split_labels(model: nn.Module, is_pack: bool, layout: Layout) -> None:
+def _split_labels(model: nn.Module, decoder: nn.Module, is_pack: bool, guard: Guard | None, layout: Layout) -> None:
     names = list(inspect.signature(model.forward).parameters)
-    hook = functools.partial(_with_own_labels, names, is_pack, layout.axis("cp"))
-    model.register_forward_pre_hook(hook, with_kwargs=True)
+    model.register_forward_pre_hook(functools.partial(_require_whole_sequences, names, is_pack), with_kwargs=True)
+    ContextLoss(model, decoder, layout.axis("cp"), guard)
 
 
-def _with_own_labels(
-    names: list[str], is_pack: bool, mesh: DeviceMesh, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, Any]:
+def _require_whole_sequences(
+    names: list[str], is_pack: bool, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     kwargs = dict(zip(names, args, strict=False)) | kwargs
     keeps_all = isinstance(kept := kwargs.get("logits_to_keep", 0), int) and kept == 0
     has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
@@ -116,21 +129,11 @@ def _with_own_labels(
         raise ValueError("context_parallel_size: the routers' balancing loss cannot take an attention_mask")
     if is_pack and (kwargs.get("position_ids") is None or kwargs.get("attention_mask") is not None):
         raise ValueError("cp_plan.is_pack needs position_ids that restart with each sequence, and no attention_mask")
-    if kwargs.get("labels") is None:
-        return (), kwargs
-    # A part's last token predicts the next part's first, so the labels are shifted before they are cut.
-    if (targets := kwargs.get("shift_labels")) is None:
-        targets = F.pad(kwargs["labels"][:, 1:], (0, 1), value=_IGNORED_LABEL)
-    if (count := kwargs.get("num_items_in_batch")) is None:
-        count = (targets != _IGNORED_LABEL).sum()
-    # With this count, the mean of the ranks' losses is the sequence's, however the padding falls.
-    own = _own_part(targets, mesh)
-    return (), kwargs | {"labels": own, "shift_labels": own, "num_items_in_batch": count / mesh.size()}
 
 
-def _attend_over_cp(attention: Any, traffic: CommConfig | None, layout: Layout) -> None:
+def _attend_over_cp(attention: Any, traffic: CommConfig | None, guard: Guard | None, layout: Layout) -> None:
     inner = (attention.config._attn_implementation or "eager").removeprefix(_PREFIX)
-    attention._ulysses = _Ulysses(inner, Route(layout.axis("cp"), layout.communicator("cp", traffic)))
+    attention._ulysses = _Ulysses(inner, Route(layout.axis("cp"), layout.communicator("cp", traffic)), guard)
     attention.register_forward_pre_hook(attention._ulysses.with_own_rotations, with_kwargs=True)
     attention.config._attn_implementation = _PREFIX + inner
 
@@ -138,18 +141,22 @@ def _attend_over_cp(attention: Any, traffic: CommConfig | None, layout: Layout) 
 class _Ulysses:
     """Making one registers the implementation with Hugging Face, and so does unpickling one in another process."""
 
-    def __init__(self, inner: str, route: Route) -> None:
+    def __init__(self, inner: str, route: Route, guard: Guard | None) -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
 
-        self._inner, self.route = inner, route
-        AttentionInterface.register(_PREFIX + inner, functools.partial(_attention, inner))
+        self._inner, self.route, self._guard = inner, route, guard
+        AttentionInterface.register(
+            _PREFIX + inner, functools.partial(attend_by_heads, functools.partial(_attention, inner))
+        )
         AttentionMaskInterface.register(_PREFIX + inner, AttentionMaskInterface()[inner])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._inner, self.route)
+        return type(self), (self._inner, self.route, self._guard)
 
     def with_own_rotations(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        rotations = tuple(_own_part(each, self.route.mesh, -2) for each in kwargs["position_embeddings"])
+        rotations = tuple(own_part(each, self.route.mesh, -2) for each in kwargs["position_embeddings"])
+        if self._guard:
+            rotations = tuple(split_along(self._guard, -2, each) for each in rotations)
         return args, kwargs | {"position_embeddings": rotations}
 
 
@@ -179,7 +186,7 @@ def _attention(inner: str, module: Any, q: Any, k: Any, v: Any, *args: Any, **kw
     q, k, v = (_trade(x, route) for x in (q, k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)))
     changes = {"num_key_value_groups": q.shape[1] // k.shape[1]}
     if getattr(module, "sinks", None) is not None:
-        changes["sinks"] = kwargs["s_aux"] = _own_part(module.sinks, route.mesh, 0)
+        changes["sinks"] = kwargs["s_aux"] = own_part(module.sinks, route.mesh, 0)
     return _trade(attend(_WithOwnHeads(module, **changes), q, k, v, *args, **kwargs)[0], route), None
 
 

@@ -25,9 +25,23 @@ def change_output(module: nn.Module, change: Change) -> Any:
     return module.register_forward_hook(functools.partial(_changed_output, change))
 
 
-def wrap_forward(module: nn.Module, around: Callable[..., Any], *settings: Any) -> None:
-    """The module's `forward` becomes `around(*settings, forward, ...)`, and keeps its signature."""
-    wrapper: Any = functools.partial(around, *settings, module.forward)
+def wrap_forward(caller: nn.Module, name: str, around: Callable[..., Any]) -> None:
+    """The `forward` of the caller's submodule `name` becomes `around(forward, ...)`, and keeps its signature.
+
+    Hugging Face's `train` and `eval` may replace a layer's `forward`, so each call of the caller wraps it if need be.
+    """
+    _keep_wrapped(name, around, caller)
+    caller.register_forward_pre_hook(functools.partial(_keep_wrapped, name, around))
+
+
+def _keep_wrapped(name: str, around: Callable[..., Any], caller: nn.Module, *_: Any) -> None:
+    module = caller.get_submodule(name)
+    inner: Any = module.forward
+    while inner is not None:
+        if isinstance(inner, functools.partial) and inner.func is around:
+            return
+        inner = getattr(inner, "__wrapped__", None)
+    wrapper: Any = functools.partial(around, module.forward)
     wrapper.__wrapped__ = module.forward
     module.forward = wrapper
 
@@ -73,4 +87,8 @@ def _changed_input(change: Change, _: nn.Module, args: tuple[Any, ...], kwargs: 
 
 
 def _changed_output(change: Change, _: nn.Module, args: tuple[Any, ...], y: Any) -> Any:
+    if isinstance(y, dict):  # A Hugging Face model's output.
+        first = next(iter(y))
+        y[first] = change(y[first])
+        return y
     return (change(y[0]), *y[1:]) if isinstance(y, tuple) else change(y)

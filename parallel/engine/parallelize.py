@@ -23,7 +23,12 @@ from .copying import prepare_for_copies
 from .data_parallel import plan_data_parallel
 from .expert_parallel import plan_experts
 from .parallel_dims import Layout, fit_sizes
-from .replicas import copy_weights_at_first_call, copy_weights_from_first_rank, share_random_state
+from .replicas import (
+    copy_weights_at_first_call,
+    copy_weights_from_first_rank,
+    keep_random_state_shared,
+    share_random_state,
+)
 from .saving import gather_when_saved
 from .state import STATE_ATTRIBUTE, ParallelState
 from .steps import Planning
@@ -39,6 +44,7 @@ def parallelize(
     device: torch.device | str | None = None,
     verbose: bool = False,
     example_inputs: Any = None,
+    guard: bool = True,
 ) -> _Model:
     """Spreads `model` over the default process group, in place, and returns it. Make the optimizer afterwards.
 
@@ -48,9 +54,12 @@ def parallelize(
 
     Tensor parallelism keeps activations split only where a trial run shows that this is right. If the model takes
     more than tokens or features, give small `example_inputs`: its argument, a tuple of them, or a mapping of keywords.
+
+    At every call, a guard raises if code mixes split activations, and gives dropout on them independent masks.
+    `guard=False` does neither, which lets `torch.compile` take that code, and lets your own kernels take them.
     """
     world = ProcessRendezvous(None)
-    planning = _plan_alike(world, lambda: plan_model(model, config, world.size, device, example_inputs))
+    planning = _plan_alike(world, lambda: plan_model(model, config, world.size, device, example_inputs, guard))
     for warning in planning.warnings:
         warnings.warn(warning, stacklevel=2)
 
@@ -61,6 +70,8 @@ def parallelize(
     is_meta = any(each.is_meta for each in model.parameters())
     copy_weights_from_first_rank(model, planning.device)
     share_random_state(layout)
+    if guard:
+        keep_random_state_shared(model, layout)
     for step in planning.steps:
         step.apply(layout)
     # Sharding has placed its own tensors, so the device never holds the whole model.
@@ -84,16 +95,20 @@ def plan_model(
     world_size: int,
     device: torch.device | str | None,
     example_inputs: Any = None,
+    guard: bool = True,
 ) -> Planning:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if not isinstance(config, ParallelEngineConfig):
         raise TypeError(f"config must be a ParallelEngineConfig, not {type(config).__name__}")
+    if not isinstance(guard, bool):
+        raise TypeError(f"guard must be True or False, not {guard!r}")
     if hasattr(model, STATE_ATTRIBUTE) or any(isinstance(each, DTensor) for each in model.parameters()):
         raise ValueError("this model is already parallelized")
     config = replace(config)  # Checks what was assigned since it was made.
     place = resolve_device(device, _own_device())
-    planning = Planning(dict(model.named_modules()), config, fit_sizes(config, world_size), place, example_inputs)
+    modules = dict(model.named_modules())
+    planning = Planning(modules, config, fit_sizes(config, world_size), place, example_inputs, guard)
     plan_tensor_parallel(planning)
     experts = plan_experts(planning)
     plan_context_parallel(planning)
@@ -129,7 +144,7 @@ def _plan_alike(world: ProcessRendezvous, plan: Callable[[], Planning]) -> Plann
         parameters = planning.modules[""].named_parameters()
         tensors = [(name, each.shape, each.dtype, each.is_meta) for name, each in parameters]
         steps = [(step.name, step.description) for step in planning.steps]
-        return hashlib.sha256(repr((planning.sizes, tensors, steps)).encode()).hexdigest()
+        return hashlib.sha256(repr((planning.sizes, planning.is_guarded, tensors, steps)).encode()).hexdigest()
 
     digests = all_or_none(world, digest, world.default_timeout_s, "refused its config")
     for rank, other in enumerate(digests):

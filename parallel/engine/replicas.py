@@ -1,5 +1,6 @@
 """Makes the ranks that hold copies of something agree on it: weights, and random numbers."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -42,10 +43,30 @@ class _CopyOnce:
 
 
 def share_random_state(layout: Layout) -> None:
-    """Tensor-parallel ranks compute the same activations, so they must drop out, and sample, alike."""
-    for generators in [torch, *[torch.cuda] * (layout.device.type == "cuda")]:
-        _broadcast(state := generators.get_rng_state(), layout.group("tp"), layout.device)
-        generators.set_rng_state(state)
+    """Ranks that take the same batch hold copies of some activations, so they must drop out, and sample, alike."""
+    generators = [torch.default_generator]
+    if layout.device.type == "cuda":
+        generators.append(torch.cuda.default_generators[layout.device.index])
+    states = [each.get_state() for each in generators]
+    joined = torch.cat(states)
+    for axis in ("tp", "cp"):
+        if getattr(layout.sizes, axis) > 1:
+            _broadcast(joined, layout.group(axis), layout.device)
+    for generator, state in zip(generators, joined.split(list(map(len, states))), strict=True):
+        generator.set_state(state.clone())
+
+
+def keep_random_state_shared(model: nn.Module, layout: Layout) -> None:
+    """Between calls, a program may seed each rank anew, or draw numbers on one rank only."""
+    if layout.sizes.tp * layout.sizes.cp > 1:
+        model.register_forward_pre_hook(functools.partial(_share_if_training, layout), prepend=True)
+
+
+@torch.compiler.disable(reason="thinreduce shares the random state, unless parallelize has guard=False")
+def _share_if_training(layout: Layout, model: nn.Module, _: Any) -> None:
+    is_captured = layout.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if any(each.training for each in model.modules()) and not is_captured:
+        share_random_state(layout)
 
 
 @torch.no_grad()

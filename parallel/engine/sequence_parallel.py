@@ -16,15 +16,19 @@ from torch.distributed.tensor import Replicate
 from ...configs.comm import CommConfig
 from ..communicator import Communicator
 from ..integrations.dtensor_styles import local_result
+from .borders import Held, Trusted, across, restore_marks
 from .hooks import change_input, change_output
 from .parallel_dims import Layout
+from .parts import Guard
 from .placement import SEQUENCE, distribute, moved
 from .split_activations import NEEDS_INPUTS, Pairs, most_that_pass
-from .split_check import Cut, Held, SplitCheck, SplitError
+from .split_check import Cut, SplitCheck, SplitError
 from .steps import Planning, Step, parent_of
 
 
-def plan_sequence_parallel(planning: Planning, norms: list[str], check: SplitCheck, pairs: Pairs) -> list[str]:
+def plan_sequence_parallel(
+    planning: Planning, norms: list[str], check: SplitCheck, pairs: Pairs, guard: Guard | None
+) -> list[str]:
     """Returns the modules whose row-wise layers must scatter their output."""
     if not norms:
         return []
@@ -49,13 +53,18 @@ def plan_sequence_parallel(planning: Planning, norms: list[str], check: SplitChe
         Step(
             cut.name,
             "splits the sequence" if cut.leaves is Held.SEQUENCE else "gathers the sequence",
-            functools.partial(_move_at, modules[cut.name], cut, traffic),
+            functools.partial(_move_at, modules[cut.name], cut, traffic, guard),
         )
         for cut in cuts
     ]
     planning.steps += [step for step, cut in zip(moves, cuts, strict=True) if cut.side is change_input]
     for name in norms:
-        planning.steps.append(Step(name, "sequence-parallel over tp", functools.partial(_work_on_part, modules[name])))
+        apply: Any = functools.partial(_work_on_part, modules[name])
+        if guard:
+            apply = Trusted(name, guard, Held.SEQUENCE, Held.SEQUENCE, draws=True).around(modules[name], apply)
+        planning.steps.append(Step(name, "sequence-parallel over tp", apply))
+    if guard:
+        planning.steps += [Step(name, "", functools.partial(restore_marks, modules[name], guard)) for name in blocks]
     planning.steps += [step for step, cut in zip(moves, cuts, strict=True) if cut.side is change_output]
     return scattering
 
@@ -114,8 +123,9 @@ def _work_on_part(module: nn.Module, layout: Layout) -> None:
     distribute(module, layout.axis("tp"), {}, SEQUENCE, SEQUENCE, SEQUENCE)
 
 
-def _move_at(module: nn.Module, cut: Cut, traffic: CommConfig | None, layout: Layout) -> None:
-    cut.side(module, functools.partial(_move, cut.leaves, layout.axis("tp"), layout.communicator("tp", traffic)))
+def _move_at(module: nn.Module, cut: Cut, traffic: CommConfig | None, guard: Guard | None, layout: Layout) -> None:
+    move = functools.partial(_move, cut.leaves, layout.axis("tp"), layout.communicator("tp", traffic))
+    cut.side(module, functools.partial(across, guard, cut.arrives, cut.leaves, cut.place, move) if guard else move)
 
 
 def _move(target: Held, mesh: DeviceMesh, comm: Communicator | None, x: torch.Tensor) -> torch.Tensor:

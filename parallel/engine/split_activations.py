@@ -9,8 +9,9 @@ from typing import TypeVar
 
 from torch import nn
 
+from .borders import Held
 from .hooks import change_input, change_output
-from .split_check import Cut, Held, SplitCheck, SplitError
+from .split_check import Cut, SplitCheck, SplitError
 from .steps import Planning, is_within, without_numbers
 
 _Found = TypeVar("_Found")

@@ -4,14 +4,14 @@ A cut is a place where the parallel model changes how activations are split. A s
 with fresh noise put in at each cut. It runs again with one rank's part of that noise. Then:
 
 - What arrives at each cut must be that rank's part of what arrived before, and the results must be the same.
-- So must all that is computed on the way from a part, and no part may outlive the call.
+- The guard must accept every op on the way that takes a part, and no part may outlive the call.
 - In the autograd graph, a part must not meet a whole activation, which would get only a part of its gradient.
   It may meet a parameter that meets nothing whole, if that parameter's gradients are summed over the ranks.
   It must not pass through a custom autograd function, whose backward pass the trial does not run.
 """
 
-import enum
 import functools
+import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -19,24 +19,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from .borders import DIMS, Held, arrived
 from .dtensor_trace import DTensorTrace
 from .hooks import change_input
-from .part_trace import PartTrace, is_close, untraced
+from .parts import Guard, plain, split_along
 from .stand_in import Call, StandIn, Use
 from .steps import Planning, parent_of
 
-
-class Held(enum.Enum):
-    """What a rank has of a tensor."""
-
-    WHOLE = "whole"
-    FEATURES = "split along the features"
-    SEQUENCE = "split along the sequence"
-    DISTRIBUTED = "a DTensor"  # Whole, but fit only to be passed on to a column-wise layer.
-
-
-_DIMS = {Held.FEATURES: -1, Held.SEQUENCE: 1}
+_TOLERANCE = 1e-4  # Both runs do the same arithmetic in fp32, but kernels may order it by the shape.
 
 
 class Cut(NamedTuple):
@@ -44,6 +36,10 @@ class Cut(NamedTuple):
     side: Callable[..., Any]  # `change_input` or `change_output`.
     arrives: Held
     leaves: Held
+
+    @property
+    def place(self) -> str:
+        return f"the {'input' if self.side is change_input else 'output'} of {self.name}"
 
 
 class SplitError(Exception):
@@ -147,6 +143,29 @@ class SplitCheck:
         self._reached.setdefault(call.name, set()).update(reached)
 
 
+class _TrialGuard(Guard):
+    """It is stricter than that of a real call, because the trial has no backward pass, and gathering is an option."""
+
+    def __init__(self) -> None:
+        super().__init__("tp")
+        self._parts: set[StorageWeakRef] = set()  # By storage, so that views count.
+
+    def note(self, x: torch.Tensor) -> None:
+        self._parts.add(StorageWeakRef(x.untyped_storage()))
+
+    def note_gradient_hook(self) -> None:
+        raise SplitError("its code calls register_hook on split activations")
+
+    def error(self, fault: object) -> Exception:
+        return SplitError(str(fault))
+
+    def require_none_kept(self) -> None:
+        if not all(each.expired() for each in self._parts):
+            gc.collect()  # It is slow, so it runs only when it may matter.
+        if not all(each.expired() for each in self._parts):
+            raise SplitError("its code keeps split activations after the call")
+
+
 class _Run:
     """The whole run, or with `whole`, that of one rank, which is compared with it."""
 
@@ -155,16 +174,13 @@ class _Run:
         self._generator = torch.Generator(stand_in.device).manual_seed(0)
         self._arrivals: list[tuple[str, Held, torch.Tensor]] = []
         self._noise: list[tuple[Held, torch.Tensor]] = []
-        self._trace = PartTrace()
+        self._guard = _TrialGuard()
 
     def traced(self, call: Call, cuts: Sequence[Cut]) -> "_Run":
         self._stand_in.renew(call.name)
         for cut in cuts:
             cut.side(self._stand_in.modules[cut.name], functools.partial(self._cut, cut))
-        with self._trace.recording():
-            self.of(call)
-        if self._whole and (fault := self._trace.fault(self._whole._trace, self._rank, self._ranks)):
-            raise SplitError(fault)
+        self.of(call)._guard.require_none_kept()
         return self
 
     def of(self, call: Call) -> "_Run":
@@ -196,26 +212,24 @@ class _Run:
         """The backward pass of PyTorch's own ops mixes only what their forward pass does."""
         seen: set[Any] = set()
         for place, held, x in self._arrivals:
-            for node in _nodes_behind(x, seen) if held in _DIMS else ():
+            for node in _nodes_behind(x, seen) if held in DIMS else ():
                 if isinstance(node, BackwardCFunction) or "CppNode" in node.name():
                     raise SplitError(f"{place} has a custom backward pass ({type(node).__name__})")
 
     def _cut(self, cut: Cut, x: torch.Tensor) -> torch.Tensor:
-        with untraced():
+        with torch._C.DisableTorchFunction():  # No mode applies, not even that of the default device.
             noise = self._noise_for(cut, x)
-        if cut.leaves in _DIMS:
-            self._trace.mark(noise)
-        return noise
+        return split_along(self._guard, DIMS[cut.leaves], noise) if self._whole and cut.leaves in DIMS else noise
 
     def _noise_for(self, cut: Cut, x: torch.Tensor) -> torch.Tensor:
-        self._arrive(f"the {'input' if cut.side is change_input else 'output'} of {cut.name}", cut.arrives, x)
+        self._arrive(cut.place, cut.arrives, x)
         if self._whole:
             noise = self._part(self._whole._noise[len(self._noise)][1], cut.leaves)
         else:
             noise = torch.randn(x.shape, generator=self._generator, dtype=torch.float32, device=self._stand_in.device)
-            if cut.leaves in _DIMS:
+            if cut.leaves in DIMS:
                 # Parts of one distribution would have nearly the whole's mean and norm.
-                dim = _DIMS[cut.leaves]
+                dim = DIMS[cut.leaves]
                 noise.movedim(dim, -1).mul_(
                     torch.linspace(0.5, 1.5, x.shape[dim], dtype=torch.float32, device=noise.device)
                 )
@@ -225,6 +239,8 @@ class _Run:
 
     def _arrive(self, place: str, held: Held, x: torch.Tensor) -> None:
         if self._whole:
+            arrived(self._guard, held, place, x)
+            x = plain(x)
             earlier, _, whole = self._whole._arrivals[len(self._arrivals)]
             if earlier != place or not is_close(x, self._part(whole, held)):
                 raise SplitError(f"{place} comes out wrong")
@@ -237,11 +253,23 @@ class _Run:
         self._arrivals.append((place, held, x.new_empty(0) if self._whole else x.clone()))
 
     def _part(self, x: torch.Tensor, held: Held) -> torch.Tensor:
-        if held not in _DIMS:
+        if held not in DIMS:
             return x
         if held is Held.SEQUENCE and (x.dim() < 3 or x.shape[1] % self._ranks):
             raise SplitError(f"{self._ranks} ranks cannot share dim 1 of a tensor of shape {tuple(x.shape)}")
-        return x.chunk(self._ranks, _DIMS[held])[self._rank]
+        return x.chunk(self._ranks, DIMS[held])[self._rank]
+
+
+def is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    if found.shape != expected.shape:
+        return False
+    if torch.equal(found, expected):
+        return True
+    found, expected = (each.detach() for each in (found, expected))
+    if found.is_complex():
+        found, expected = (torch.view_as_real(each.resolve_conj()) for each in (found, expected))
+    found, expected = (each.double().nan_to_num(0, 0, 0) for each in (found, expected))
+    return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
 
 
 def _is_plain_call(arguments: list[Any], result: Any) -> bool:

@@ -11,7 +11,9 @@ from torch import nn
 
 from ...configs.engine.config import ParallelEngineConfig
 from ...configs.engine.module_patterns import matches
+from .borders import close_after_call
 from .parallel_dims import Layout, Sizes
+from .parts import Guard
 
 
 class Step(NamedTuple):
@@ -29,6 +31,7 @@ class Planning:
     sizes: Sizes
     device: torch.device
     example_inputs: Any = None
+    is_guarded: bool = True
     steps: list[Step] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     with_split_activations: list[str] = field(default_factory=list)  # The modules in which TP keeps them split.
@@ -53,10 +56,31 @@ class Planning:
                 raise ValueError(f"{field}: {name} is a container, which is never called. Name what is inside it")
         return names
 
+    def caller_of(self, name: str) -> str:
+        """The nearest ancestor that is not a mere container."""
+        name = parent_of(name)
+        while name and type(self.modules[name]).forward is nn.Module.forward:
+            name = parent_of(name)
+        return name
+
     def children(self, name: str) -> list[str]:
         """Those that have parameters."""
         own = self.modules[name].named_children()
         return [f"{name}.{key}".lstrip(".") for key, child in own if next(child.parameters(), None) is not None]
+
+    def new_guard(self, axis: str, callers: Iterable[str]) -> Guard | None:
+        """It watches the calls of the model, and those that the user makes to one of the `callers` directly."""
+        if not self.is_guarded:
+            return None
+        guard, modules = Guard(axis), {name: self.modules[name] for name in ("", *callers)}
+
+        def start(layout: Layout) -> None:
+            guard.mesh = layout.axis(axis)
+            for name, module in modules.items():
+                close_after_call(module, name, guard)
+
+        self.steps.append(Step("", "", start))
+        return guard
 
     def no_effect(self, field: str, reason: str) -> None:
         self.warnings.append(f"{field} has no effect, because {reason}")

@@ -4,8 +4,6 @@ import functools
 from collections import Counter
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
@@ -14,14 +12,16 @@ from torch.distributed.tensor.parallel import parallelize_module
 from ...configs.comm import CommConfig, name_codecs
 from ...configs.engine.plans import TPPlanConfig
 from ..integrations.dtensor_styles import QuantizedRowwiseParallel
+from .borders import Held, Trusted, trust_attention_kernels
 from .declared_plan import declared_layers
 from .hooks import change_input, substitute_parameters
 from .parallel_dims import Layout
+from .parts import with_summed_gradient
 from .placement import SEQUENCE, distribute, moved
 from .sequence_parallel import plan_sequence_parallel
 from .split_activations import proposed_by_shapes, verified_pairs
 from .split_check import SplitCheck
-from .steps import Planning, Step, parent_of, without_numbers
+from .steps import Planning, Step, outermost, parent_of, without_numbers
 
 
 def plan_tensor_parallel(planning: Planning) -> None:
@@ -44,9 +44,14 @@ def plan_tensor_parallel(planning: Planning) -> None:
 
     pairs = verified_pairs(check, _proposals(planning, columns, rows, declared), columns, rows)
     _report_gathering(planning, pairs.gathered, warns=declared is None or check.problem is not None)
+    # Under sequence parallelism, parts outlive the call of a pair's module.
+    guard = planning.new_guard("tp", _stack_owners(planning) if norms else [*_stack_owners(planning), *pairs.layers])
     for name in pairs.summed:
-        planning.steps.append(Step(name, "gradients summed over tp", functools.partial(_sum, planning.modules[name])))
-    scattering = plan_sequence_parallel(planning, norms, check, pairs)
+        step = Step(name, "gradients summed over tp")  # The guard does so for whatever meets a part.
+        planning.steps.append(step if guard else step._replace(apply=functools.partial(_sum, planning.modules[name])))
+    for name in pairs.layers if guard else ():
+        planning.steps.append(Step(name, "", functools.partial(trust_attention_kernels, planning.modules[name])))
+    scattering = plan_sequence_parallel(planning, norms, check, pairs, guard)
     for name in columns + rows:
         module, is_column = planning.modules[name], name in columns
         is_paired, scatters = name in pairs.layers.get(parent_of(name), ()), parent_of(name) in scattering
@@ -55,9 +60,20 @@ def plan_tensor_parallel(planning: Planning) -> None:
         description += ", with a whole output" * (is_column and not is_paired)
         description += ", reduce-scattered along the sequence" * (scatters and not is_column)
         description += f", sent as {name_codecs(quantized)}" if quantized else ""
-        apply = functools.partial(_split_columns if is_column else _split_rows, module, is_paired, scatters, quantized)
+        split = _split_columns if is_column else _split_rows
+        apply: Any = functools.partial(split, module, is_paired, scatters, quantized)
+        if guard:
+            inner, outer = Held.FEATURES if is_paired else Held.WHOLE, Held.SEQUENCE if scatters else Held.WHOLE
+            takes, gives = (Held.WHOLE, inner) if is_column else (inner, outer)
+            apply = Trusted(name, guard, takes, gives).around(module, apply)
         planning.steps.append(Step(name, description, apply))
     planning.with_split_activations = list(pairs.layers)
+
+
+def _stack_owners(planning: Planning) -> list[str]:
+    """Such as a language model without its head."""
+    stacks = outermost([name for name, module in planning.modules.items() if isinstance(module, nn.ModuleList)])
+    return list(map(planning.caller_of, stacks))
 
 
 def _named_layers(planning: Planning, plan: TPPlanConfig) -> tuple[list[str], list[str], list[str]]:
@@ -166,13 +182,4 @@ def _sum(module: nn.Module, layout: Layout) -> None:
 
 def _with_summed_gradients(mesh: DeviceMesh, module: nn.Module) -> dict[str, Any]:
     """FSDP swaps the parameters, so they are looked up at each call."""
-
-    def summed(grad: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(total := grad.clone(memory_format=torch.contiguous_format), group=mesh.get_group())
-        return total
-
-    views = {name: each.view_as(each) for name, each in module.named_parameters(recurse=False)}
-    for view in views.values():
-        if view.requires_grad:
-            view.register_hook(summed)
-    return views
+    return {name: with_summed_gradient(each, mesh) for name, each in module.named_parameters(recurse=False)}

@@ -114,7 +114,7 @@ def config_of(**plan):
 
 def planned(model, example_inputs=None, **plan):
     planning = plan_model(model, config_of(**plan), 2, "cpu", example_inputs)
-    return {step.description for step in planning.steps}, " ".join(planning.warnings)
+    return {step.description for step in planning.steps if step.description}, " ".join(planning.warnings)
 
 
 @pytest.mark.parametrize("name", BETWEEN)

@@ -1,0 +1,185 @@
+"""The hooks that mark parts where a split begins, and unmark them for code that the engine itself has made right."""
+
+import enum
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .hooks import change_input
+from .parallel_dims import Layout
+from .parts import Guard, Part, Splits, marked, operands, plain, split_along, splits_of
+from .randomness import own_random_numbers
+from .split_rules import Place
+from .unused_gradients import is_in_backward
+
+Apply = Callable[[Layout], object]
+_eager = torch.compiler.disable(reason="thinreduce checks split activations, unless parallelize has guard=False")
+
+
+class Held(enum.Enum):
+    """What a rank has of a tensor."""
+
+    WHOLE = "whole"
+    FEATURES = "split along the features"
+    SEQUENCE = "split along the sequence"
+    DISTRIBUTED = "a DTensor"  # Whole, but fit only to be passed on to a column-wise layer.
+
+
+DIMS = {Held.FEATURES: -1, Held.SEQUENCE: 1}
+
+
+def arrived(guard: Guard, held: Held, place: str, x: torch.Tensor) -> Splits:
+    """Requires that `x` is held in that way, and returns how other axes have split it."""
+    places = splits_of(x).get(guard, frozenset())
+    if held not in DIMS and places:
+        raise guard.error(f"{place} must be whole, and is a part")
+    if held in DIMS and Place(DIMS[held] % x.dim()) not in places and (places or guard.is_strict):
+        raise guard.error(f"{place} must be {held.value}, and is not")
+    return {other: each for other, each in splits_of(x).items() if other is not guard}
+
+
+def left(guard: Guard | None, held: Held, others: Splits, x: torch.Tensor) -> torch.Tensor:
+    if isinstance(x, DTensor):
+        vars(x)["_splits"] = others  # For the column-wise layers that take it.
+        return x
+    x = marked(x, others) if others else x
+    return split_along(guard, DIMS[held], x) if guard and held in DIMS else x
+
+
+@_eager
+def across(guard: Guard, arrives: Held, leaves: Held, place: str, move: Any, x: torch.Tensor) -> torch.Tensor:
+    """`move(x)`, which changes how `x` is held."""
+    others = arrived(guard, arrives, place, x)
+    return left(guard, leaves, others, move(plain(x)))
+
+
+class Trusted:
+    """A module that computes on plain tensors. `guard` checks what it `takes`, and marks what it `gives`.
+
+    Other axes split its result as they split its input. With `draws`, all that it computes on is split, so its random
+    numbers are the rank's own.
+    """
+
+    def __init__(
+        self, name: str, guard: Guard | None, takes: Held = Held.WHOLE, gives: Held = Held.WHOLE, draws: bool = False
+    ) -> None:
+        self._place, self._guard, self._takes, self._gives = f"the input of {name}", guard, takes, gives
+        self._draws = draws
+        self._calls: list[tuple[Splits, ExitStack]] = []
+
+    def around(self, module: nn.Module, apply: Apply = lambda layout: None) -> Apply:
+        """A step whose hooks enclose those that `apply` adds."""
+
+        def enclosed(layout: Layout) -> None:
+            module.register_forward_pre_hook(self._enter, with_kwargs=True)
+            apply(layout)
+            module.register_forward_hook(self._leave, always_call=True)
+
+        return enclosed
+
+    @_eager
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        x, stack = operands(*args, *kwargs.values())[0], ExitStack()
+        others = arrived(self._guard, self._takes, self._place, x) if self._guard else splits_of(x)
+        if self._draws and module.training and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            stack.enter_context(own_random_numbers(x.device, [each.coordinate for each in splits_of(x)]))
+        self._calls.append((others, stack))
+        return tuple(map(plain, args)), {key: plain(each) for key, each in kwargs.items()}
+
+    @_eager
+    def _leave(self, module: nn.Module, args: Any, result: Any) -> Any:
+        if not self._calls:  # An earlier hook has raised.
+            return None
+        others, stack = self._calls.pop()
+        stack.close()
+        if isinstance(result, tuple):
+            return (left(self._guard, self._gives, others, result[0]), *result[1:])
+        return result if result is None else left(self._guard, self._gives, others, result)
+
+
+def restore_marks(block: nn.Module, guard: Guard, layout: Layout) -> None:
+    """For a block that takes a part of the sequence. A checkpoint around it may give that back as a plain tensor."""
+    change_input(block, functools.partial(_as_sequence_part, guard))
+
+
+@_eager
+def _as_sequence_part(guard: Guard, x: torch.Tensor) -> torch.Tensor:
+    if guard in splits_of(x):
+        arrived(guard, Held.SEQUENCE, "the input of a block", x)
+    return split_along(guard, 1, x)
+
+
+def close_after_call(module: nn.Module, name: str, guard: Guard) -> None:
+    """If no such module is calling it, its results are plain tensors, and what it leaves behind is the user's."""
+    module.register_forward_pre_hook(functools.partial(_begin, name, guard))
+    module.register_forward_hook(functools.partial(_end, name, guard), always_call=True)
+
+
+@_eager
+def _begin(name: str, guard: Guard, module: nn.Module, _: Any) -> None:
+    if (guard.outermost is None or not name) and not is_in_backward():
+        guard.outermost = name
+
+
+@_eager
+def _end(name: str, guard: Guard, module: nn.Module, _: Any, result: Any) -> Any:
+    if guard.outermost != name or is_in_backward():
+        return None
+    guard.outermost, guard.is_open = None, False
+    if not any(guard in splits_of(each) for each in tree_leaves(result)):
+        return None
+    if guard.axis == "tp":
+        # Hugging Face's extra results are documented to be this rank's. A layer's are for its caller to ignore.
+        required = (
+            [each for key, each in result.items() if not _is_extra(key)] if isinstance(result, Mapping) else result
+        )
+        for x in tree_leaves(required)[: 1 if name or hasattr(module, "config") else None]:
+            arrived(guard, Held.WHOLE, f"the result of {name or 'the model'}", x)
+    return tree_map_only(Part, lambda x: released(guard, x.clone()), result)  # A checkpoint may need the original.
+
+
+def _is_extra(key: Any) -> bool:
+    return str(key).endswith(("attentions", "hidden_states"))
+
+
+@_eager
+def released(guard: Guard, x: torch.Tensor) -> torch.Tensor:
+    """Closes the guard, and takes its mark from `x`."""
+    guard.is_open = False
+    return marked(x, {other: each for other, each in splits_of(x).items() if other is not guard and other.is_open})
+
+
+def trust_attention_kernels(module: nn.Module, layout: Layout) -> None:
+    """For Hugging Face's attention. Its kernels from outside PyTorch, such as FlashAttention, keep heads apart."""
+    if hasattr(getattr(module, "config", None), "_attn_implementation"):
+        module.register_forward_pre_hook(_wrap_attention_kernel)
+
+
+def _wrap_attention_kernel(module: Any, _: Any) -> None:
+    """The kernel can be chosen at any time. For a model that is not split, the wrapper changes nothing."""
+    if (name := module.config._attn_implementation) not in (None, "eager", "sdpa"):
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        if getattr(attend := ALL_ATTENTION_FUNCTIONS.get(name), "__module__", "").startswith("transformers."):
+            ALL_ATTENTION_FUNCTIONS[name] = functools.partial(attend_by_heads, attend)
+
+
+def attend_by_heads(attend: Any, module: Any, q: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """The queries are [batch, heads, tokens, size], and the result is [batch, tokens, heads, size]."""
+    if not isinstance(q, Part):
+        return attend(module, q, *args, **kwargs)
+    splits = {}
+    for guard, places in splits_of(q).items():
+        if Place(dim := 1 if guard.axis == "tp" else 2) not in places:
+            raise guard.error("the queries are split along another dimension than attention expects")
+        splits[guard] = frozenset({Place(3 - dim)})
+    coordinates = [guard.coordinate for guard in splits]
+    with own_random_numbers(q.device, coordinates) if kwargs.get("dropout") else nullcontext():
+        y, weights = attend(module, plain(q), *map(plain, args), **{key: plain(each) for key, each in kwargs.items()})
+    return marked(y, splits), weights

@@ -1,0 +1,49 @@
+"""Ranks with copies of an activation must draw the same random numbers, and ranks with parts different ones."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def own_random_numbers(device: torch.device, coordinates: object) -> Iterator[None]:
+    """Inside the block, ranks with different `coordinates` draw independently. Afterwards they agree as before.
+
+    The numbers depend only on PyTorch's own random state. So whatever saves and restores that, as recomputation and a
+    checkpoint of the run do, gets the same numbers again.
+    """
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a CUDA graph cannot capture dropout on split activations, which needs a new seed each time")
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    shared = generator.get_state()
+    digest = hashlib.sha256(shared.numpy().tobytes() + repr(coordinates).encode()).digest()
+    own = generator.manual_seed(int.from_bytes(digest[:7], "little")).get_state()
+    try:
+        yield
+    finally:
+        has_drawn = not torch.equal(generator.get_state(), own)
+        generator.set_state(shared)
+        if has_drawn:
+            torch.rand(1, device=device)  # Or the next block would draw the same numbers.
+
+
+def hooks_depth() -> int:
+    """How many activation checkpoints, and other hooks on saved tensors, are in force."""
+    stack = []
+    while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+        stack.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+    return len(stack)
+
+
+def require_repeatable(depth_when_split: int) -> None:
+    """Under an outer hook, a checkpoint gets its inputs back as plain tensors, and would recompute with other masks."""
+    if 0 < depth_when_split < hooks_depth():
+        raise RuntimeError(
+            "dropout on split activations cannot be recomputed by a checkpoint that lies inside another checkpoint, or "
+            "inside saved_tensors_hooks. Remove the inner checkpoint, or name its module in recompute_plan"
+        )
