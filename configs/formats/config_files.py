@@ -1,5 +1,6 @@
 """Reads and writes every YAML and JSON config file. Reading is stricter than PyYAML, bounded, and runs no code."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -18,9 +19,16 @@ Keys = tuple[Any, ...]  # The path from the top of a document to one of its valu
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000  # With aliases expanded: ten short lines can stand for a billion values.
+MAX_BLOCK_KEYS = 1000
+# The values that a file spells out. Ours start with their version, and may have more: a tuning table keeps growing.
+_MAX_WRITTEN, _MAX_WRITTEN_BY_US = 50_000, 2_000_000
+_OURS = re.compile(r'(?:#.*+\n){0,99}+[\s{"]*+format_version"?: \d')
+_MAX_BEFORE_KEY = 200_000
 _MAX_DIGITS = 1000  # YAML's base-60 integers take quadratic time.
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
-_JSON_TOKEN = re.compile(r'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>\s*:)?|[\[\]{}]')
+_JSON_STRING = r'"(?:[^"\\]++|\\.)*+"?'
+_JSON_TOKEN = re.compile(rf"(?P<string>{_JSON_STRING})(?P<colon>\s*:)?|[\[\]{{}}]")
+_JSON_VALUE = re.compile(rf'[\s,:\]}}]*+(?:{_JSON_STRING}|[\[{{]++|[^"\[{{]{{1,100}}|\Z)')  # Numbers are cheap to read.
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -30,7 +38,12 @@ class Anchored(dict[Any, Any]):
 
 def read_document(path: FilePath) -> dict[Any, Any]:
     """The mapping in a YAML or JSON file. Every failure is a ValueError or an OSError that names the file."""
-    text = read_text(path, MAX_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+
+    def require_a_key(start: str) -> None:
+        if len(start) > _MAX_BEFORE_KEY and ":" not in start[:_MAX_BEFORE_KEY]:
+            raise ValueError(f"{path}: not YAML or JSON: there is no key in its first {_MAX_BEFORE_KEY:,} characters")
+
+    text = read_text(path, MAX_BYTES, require_a_key).replace("\r\n", "\n").replace("\r", "\n")
     with errors_in(path):
         if not isinstance(document := _parse(text, _is_json(path)), dict):
             raise ValueError(f"must hold keys and values, not {document!r:.60}")
@@ -62,6 +75,8 @@ def errors_in(place: FilePath) -> Iterator[None]:
 def find_blocks(value: Any, wanted: Callable[[Any, Mapping[Any, Any]], bool], keys: Keys = ()) -> dict[Keys, Any]:
     """The outermost mappings for which `wanted(key, mapping)` holds. The whole document's key is ""."""
     if isinstance(value, dict) and wanted(keys[-1] if keys else "", value):
+        if len(value) > MAX_BLOCK_KEYS:
+            raise ValueError(f"{dotted(keys) or 'the top level'} is over the limit of {MAX_BLOCK_KEYS:,} keys")
         return {keys: value}
     blocks: dict[Keys, Any] = {}
     for key, child in value.items() if isinstance(value, dict) else enumerate(value):
@@ -81,13 +96,14 @@ def _is_json(path: FilePath) -> bool:
 def _parse(text: str, must_be_json: bool) -> Any:
     if not text.strip():
         raise ValueError("the file is empty")
+    max_written = _MAX_WRITTEN_BY_US if _OURS.match(text) else _MAX_WRITTEN
     if must_be_json or text.lstrip().startswith("{"):
         try:
-            return _parse_json(text)
+            return _parse_json(text, max_written)
         except json.JSONDecodeError as error:
             if must_be_json:
                 raise ValueError(_syntax_error("JSON", error.msg, text, error.pos)) from None
-    document = _parse_yaml(text)
+    document = _parse_yaml(text, max_written)
     if document is None:
         raise ValueError("the file holds no settings")
     return document
@@ -122,7 +138,9 @@ for _class in (_Loader, _Dumper):  # PyYAML takes 1e-5 for text, and no one who 
     _class.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789"))
 
 
-def _parse_json(text: str) -> Any:
+def _parse_json(text: str, max_written: int) -> Any:
+    if extra := next(itertools.islice(_JSON_VALUE.finditer(text), max_written + 1, None), None):
+        raise _too_many(_line_at(text, extra.start()), max_written)
     try:
         value = json.loads(text)
     except RecursionError:
@@ -144,9 +162,9 @@ def _parse_json(text: str) -> Any:
     return value
 
 
-def _parse_yaml(text: str) -> Any:
+def _parse_yaml(text: str, max_written: int) -> Any:
     try:
-        anchored = _survey(text)
+        anchored = _survey(text, max_written)
         loader = _Loader(text)
         loader.anchored = anchored
         root = loader.get_single_node()
@@ -178,11 +196,11 @@ class _Extent:
     depth: int = 0
 
 
-def _survey(text: str) -> frozenset[int]:
+def _survey(text: str, max_written: int) -> frozenset[int]:
     """Applies the limits to the stream of events, before anything is built. Returns where anchored mappings start."""
     open_blocks = [_Extent(None)]
     anchors: dict[str | None, _Extent] = {}
-    anchored, total = set(), 0
+    anchored, total, written = set(), 0, 0
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_blocks.append(_Extent(event.anchor))
@@ -203,6 +221,7 @@ def _survey(text: str) -> frozenset[int]:
             total += extent.values
         else:
             continue
+        written += isinstance(event, yaml.NodeEvent)
         if extent.anchor:
             anchors[extent.anchor] = extent
         open_blocks[-1].values += extent.values
@@ -211,6 +230,8 @@ def _survey(text: str) -> frozenset[int]:
             raise ValueError(f"line {_line(event)}: {_TOO_DEEP}")
         if total > MAX_VALUES:
             raise ValueError(f"line {_line(event)}: over the limit of {MAX_VALUES:,} values, aliases expanded")
+        if written > max_written:
+            raise _too_many(_line(event), max_written)
     return frozenset(anchored)
 
 
@@ -238,6 +259,10 @@ def _line(item: Any) -> int:
 
 def _line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
+
+
+def _too_many(line: int, limit: int) -> ValueError:
+    return ValueError(f"line {line}: over the limit of {limit:,} keys and values")
 
 
 def _duplicate(key: str, first_line: int, line: int) -> ValueError:

@@ -13,11 +13,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..units import format_bytes
 from .results import Row, bandwidths, make_row, rounded
-from .text_files import FilePath, read_text
+from .text_files import BLOCK_BYTES, FilePath, stream_text
 
 MAX_BYTES = 1 << 30  # With NCCL_DEBUG=INFO, every rank prints about 100 KB.
 MAX_ROWS = 100_000
+MAX_PREAMBLE_BYTES = 32 << 20  # Other output before the first header.
+_MAX_LINE = 2000  # Characters. The rest of a line is ignored.
 
 _TYPE = r"u?int\d+|half|float|double|bfloat16|fp?8_?e\dm\d"
 _REDUCTIONS = ("sum", "avg", "prod", "max", "min", "mulsum")
@@ -32,29 +35,39 @@ _FRAME = re.compile(
     r"(?P<version>[nr]ccl-tests version \S+(?: .*library=(?P<library>\d+))?)"
     r"|(?P<start>Collective test starting: (?P<collective>\w+?)(?:_perf\w*)?(?!\w))"
     r"|(?P<settings>nThreads?:? \d+(?: .*graph: ?(?P<graph>[1-9]))?)"
-    r"|(?P<device>Rank (?P<rank>\d{1,7}) (?:Group (?P<group>\d+) )?(?:.{0,40}? )?on (?P<host>\S+) "
-    r"(?P<slot>device \d+ \[[^\]]*\]) ?(?P<gpu>.*))"
+    r"|(?P<device>Rank (?P<rank>\d{1,7}) (?:Group (?P<group>\d+) )?(?:Pid (?P<pid>\d+) )?(?:.{0,40}? )?"
+    r"on (?P<host>\S+) (?P<slot>device (?P<index>\d+) \[[^\]]*\]) ?(?P<gpu>.*))"
     r"|(?P<heading>size count type)"
     r"|(?P<footer>Out of bounds values|Avg bus bandwidth|Collective test concluded)"
 )
+# What tells a log from other text. Each of the header's begins with a literal, which makes the search fast.
+_HEADER_SIGNS = [re.compile(each) for each in (r"nThread\s+\d", r"Rank\s+\d+\s+(?:Group|Pid)", r"algbw[\s|*`]+busbw")]
+_ROW_SIGN = re.compile(rf"\d \d+ (?:{_TYPE}) (?:{_OP}|-?\d)")
+_LINE_END = re.compile(r"\r{0,2}\n|\r(?!\r?\Z)")  # At the end of a block, the \n may be yet to come.
 _ORDER = ("version", "start", "settings", "device", "heading", "row", "footer")
 _LIBRARY = re.compile(r"([NR]CCL) version (?:: )?(\d[\w.+]*)")
 _DEBUG = re.compile(rf"(?<!\S)\S*:\d+:\d+ \[\d+\] .*?(?= \d+ \d+ (?:{_TYPE}) |# |$)")
 _ELLIPSIS = re.compile(r"\.\.\.|…|\b(?:snip|omitted|truncated)\b")
-_DECORATION = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\[[\w,@-]+\]<std\w+>: ?|[|*`\0\ufeff]")  # Colours, Open MPI, Markdown.
+# Colours, Open MPI's tags and Markdown.
+_DECORATION = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\[[\w,@-]+\]<std\w+>: ?|\||[*`\0\ufeff]+")
 _DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _ITEM_BYTES = {"half": 2, "float": 4, "double": 8, "bfloat16": 2}
-_PASSES = {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1}  # How often the data go round a ring.
+_PASSES = {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, "all_to_all": 1}  # The 2 in 2(n-1)/n.
 _MAX_RANKS = 1 << 20
+_MAYBE_ALL_TO_ALL = (
+    "taken for all_gather, though alltoall prints the same columns. To say which it is, start the run with the line "
+    "'# Collective test starting: all_gather_perf', or alltoall_perf"
+)
 
 
 class Run(NamedTuple):
-    """One table of rising sizes. `nodes` is None if the log does not show it."""
+    """One table of rising sizes. `nodes` is None if the log does not show it, and `why_no_nodes` then says why."""
 
     line: int
     gpu: str
     nodes: int | None
     rows: list[Row]
+    why_no_nodes: str
 
 
 class _Point(NamedTuple):
@@ -64,6 +77,7 @@ class _Point(NamedTuple):
     kind: tuple[str, str, bool]  # The type, the op, and whether the collective has a root.
     time_us: float
     ratio: tuple[float, float]  # The least and the greatest busbw / algbw that the printed digits allow.
+    checks: tuple[str, ...]  # The #wrong cells that the row has: out of place, and in place.
 
 
 @dataclass
@@ -81,11 +95,9 @@ class _Launch:
 
 
 def is_nccl_log(path: FilePath) -> bool:
-    text = read_text(path, MAX_BYTES)
-    if "format_version" in text:
-        return False
-    marks = ("nThread", "NCCL INFO", "ccl-tests")
-    return any(mark in text for mark in marks) or any(_ROW.search(line) for _, line in _lines(text))
+    blocks = stream_text(path, MAX_BYTES)
+    first = next(blocks, "")
+    return "format_version" not in first and _skip_preamble(itertools.chain([first], blocks)) is not None
 
 
 def read_nccl_log(path: FilePath) -> list[Row]:
@@ -95,10 +107,9 @@ def read_nccl_log(path: FilePath) -> list[Row]:
     that is left out, and each run whose node count is not in the log. If no row can be read, it raises a ValueError.
     """
     runs = read_runs(path)
-    if lines := [run.line for run in runs if run.nodes is None]:
-        warnings.warn(
-            f"{path}, {_listed(lines)}: the node count is unknown: it needs every '# Rank' line", stacklevel=2
-        )
+    for reason in dict.fromkeys(run.why_no_nodes for run in runs if run.nodes is None):
+        lines = _listed([run.line for run in runs if run.why_no_nodes == reason])
+        warnings.warn(f"{path}, {lines}: the node count is unknown: {reason}", stacklevel=2)
     return [row for run in runs for row in run.rows]
 
 
@@ -120,8 +131,9 @@ def read_runs(path: FilePath) -> list[Run]:
             except ValueError as error:
                 problems[f"left out, since {error}"] += [point.line for point in table]
                 continue
-            if not launch.collective and runs[-1].rows[0]["collective"] == "all_gather":
-                problems["taken for all_gather, though alltoall prints the same columns"].append(table[0].line)
+            is_certain = launch.collective or _checks(table)[1] in ("0", "0e+00")  # alltoall never passes in place.
+            if runs[-1].rows[0]["collective"] == "all_gather" and not is_certain:
+                problems[_MAYBE_ALL_TO_ALL].append(table[0].line)
     messages = [f"{_listed(lines)}: {problem}" for problem, lines in problems.items()]
     if not runs:
         reasons = "; ".join(messages[:5]) or "give the text that a finished run printed"
@@ -131,10 +143,36 @@ def read_runs(path: FilePath) -> list[Run]:
     return runs
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Each line's number, and its words with one space between them."""
-    for number, line in enumerate(re.finditer(r"([^\r\n]*)(?:\r*\n|\r|$)", text), start=1):
-        yield number, " ".join(_DECORATION.sub(_blank, line[1][:2000]).split())
+def _skip_preamble(blocks: Iterator[str]) -> tuple[int, str] | None:
+    """Reads up to the first sign of nccl-tests. Returns the last two blocks, after the number of their first line."""
+    number, previous = 1, ""
+    for block in itertools.islice(blocks, MAX_PREAMBLE_BYTES // BLOCK_BYTES):
+        text = previous[-_MAX_LINE:] + block
+        # Rows are slow to search for, so a table without any header has to be in the first block.
+        if any(sign.search(text) for sign in _HEADER_SIGNS) or (not previous and _ROW_SIGN.search(_words(block))):
+            return number, previous + block
+        number, previous = number + previous.count("\n"), block
+    return None
+
+
+def _lines(path: FilePath) -> Iterator[tuple[int, str]]:
+    """Each line's number, and its words."""
+    blocks = stream_text(path, MAX_BYTES)
+    if (start := _skip_preamble(blocks)) is None:
+        raise ValueError(
+            f"{path} is not an nccl-tests log: it has no header of one in its first "
+            f"{format_bytes(MAX_PREAMBLE_BYTES)}, and no row in its first {format_bytes(BLOCK_BYTES)}"
+        )
+    (number, text), unfinished = start, ""
+    for block in itertools.chain([text], blocks, ["\n"]):
+        *lines, unfinished = _LINE_END.split(unfinished[:_MAX_LINE] + block)
+        yield from ((index, _words(line[:_MAX_LINE])) for index, line in enumerate(lines, number) if line)
+        number += len(lines)
+
+
+def _words(text: str) -> str:
+    """With one space between them."""
+    return " ".join(_DECORATION.sub(_blank, text).split())
 
 
 def _blank(decoration: re.Match[str]) -> str:
@@ -145,7 +183,7 @@ def _launches(path: FilePath, problems: dict[str, list[int]]) -> list[_Launch]:
     launches = [_Launch()]
     by_tag: dict[str, _Launch] = {}
     launch, tag, row_count = launches[0], "", 0
-    for number, line in _lines(read_text(path, MAX_BYTES)):
+    for number, line in _lines(path):
         if " Init COMPLETE" in line and not launch.rows and (ranks := re.search(r" nranks (\d{1,7}) ", line)):
             launch.ranks = int(ranks[1])
         if "CCL version" in line and launch.stage < _ORDER.index("footer") and (library := _LIBRARY.search(line)):
@@ -213,7 +251,8 @@ def _point(line: int, head: re.Match[str], cells: list[str]) -> _Point:
             low, high = narrower if narrower[0] <= narrower[1] else algbw
             has_root = start > 0 and cells[0] != "-1"
             ratio = busbw[0] / high, busbw[1] / max(low, 1e-12)
-            return _Point(line, size, elements, (head[3], head[4] or "none", has_root), time_us, ratio)
+            kind, checks = (head[3], head[4] or "none", has_root), tuple(cells[start + 3 : start + 8 : 4])
+            return _Point(line, size, elements, kind, time_us, ratio, checks)
     raise ValueError(problem)
 
 
@@ -247,10 +286,8 @@ def _run(launch: _Launch, table: list[_Point]) -> Run:
     if len({device["group"] for device in devices}) > 1 and len(devices) == listed:  # NCCL_TESTS_SPLIT.
         devices = [device for device in devices if device["group"] == devices[0]["group"]]
         listed = len(devices)
-    collective, ranks = _identify(launch, table[-1], listed)
-    # A slot that is listed twice means that nodes share a host name, as containers can, or that ranks share a GPU.
-    is_complete = len({device.group("host", "slot") for device in devices}) == ranks
-    nodes = len({device["host"] for device in devices}) if is_complete else None
+    collective, ranks = _identify(launch, table, listed)
+    nodes, why_no_nodes = _count_nodes(devices, ranks)
     gpu = next((device["gpu"] for device in devices if device["gpu"]), "unnamed GPU")
     hardware = f"{ranks} x {gpu}"
     if devices and nodes != 1:
@@ -264,19 +301,49 @@ def _run(launch: _Launch, table: list[_Point]) -> Run:
         algbw, busbw = map(rounded, bandwidths(point.size, point.time_us, ranks, collective))
         speed = {"time_us": point.time_us, "algbw_gbps": algbw, "busbw_gbps": busbw}
         rows.append(make_row(**common, **speed, size_bytes=point.size, count=point.elements, source="imported"))
-    return Run(table[0].line, gpu, nodes, rows)
+    return Run(table[0].line, gpu, nodes, rows, why_no_nodes)
 
 
-def _identify(launch: _Launch, point: _Point, listed: int) -> tuple[str, int]:
+def _count_nodes(devices: list[re.Match[str]], ranks: int) -> tuple[int | None, str]:
+    """The count, or None and the reason."""
+    if len(devices) != ranks:
+        return None, "it needs every '# Rank' line"
+    hosts = defaultdict(list)
+    for device in devices:
+        hosts[device["host"]].append(device)
+    # Where each task sees only its own GPU, all list device 0, and neighbours may print the same bus too.
+    # Containers that share one host name look like that as well, but their process ids repeat.
+    are_tasks = len({device["index"] for device in devices}) == 1
+    are_tasks &= len(hosts) > 1 or len({device["pid"] for device in devices}) == ranks
+    for listed in hosts.values():
+        slots = [device["slot"] for device in listed]
+        if are_tasks:
+            slots = [slot for slot, _ in itertools.groupby(slots)]
+        if len(set(slots)) < len(slots):
+            return None, "a host lists a GPU twice, so nodes share a host name or ranks share a GPU"
+    return len(hosts), ""
+
+
+def _checks(table: list[_Point]) -> tuple[str, ...]:
+    """The #wrong cells of the last row that has both."""
+    return next((point.checks for point in reversed(table) if len(point.checks) == 2), ("N/A", "N/A"))
+
+
+def _identify(launch: _Launch, table: list[_Point], listed: int) -> tuple[str, int]:
     """The collective and the rank count. The device list may be clipped, so `listed` is only a lower bound."""
+    point, (out_of_place, in_place) = table[-1], _checks(table)
     dtype, op, has_root = point.kind
+    # The count of a reduce-scatter, an all-gather or an all-to-all is per rank.
+    shards = point.size // point.elements // _ITEM_BYTES.get(dtype, point.size)
     names = ["all_reduce", "reduce_scatter"] if op in _REDUCTIONS else ["all_gather"]
     if launch.collective:
-        names = [launch.collective]
+        names = ["all_to_all" if launch.collective == "alltoall" else launch.collective]
+    elif out_of_place != "N/A" and in_place == "N/A":  # Only these two cannot run in place.
+        names = ["sendrecv" if shards <= 1 <= point.ratio[1] else "all_to_all"]
     elif has_root and point.ratio[0] <= 1:
         names = ["a collective with a root"]
     if names[0] not in _PASSES:
-        raise ValueError(f"this is no all_reduce, reduce_scatter or all_gather, but {names[0]}")
+        raise ValueError(f"this is none of {', '.join(_PASSES)}, but {names[0]}")
 
     def ranks_at(share: float) -> float:
         return 1 / (1 - share) if share < 1 else _MAX_RANKS
@@ -285,8 +352,6 @@ def _identify(launch: _Launch, point: _Point, listed: int) -> tuple[str, int]:
     for name in names:
         low, high = (ranks_at(ratio / _PASSES[name]) for ratio in point.ratio)
         fitting[name] = range(max(math.ceil(low), listed, 1), min(math.floor(high) + 1, _MAX_RANKS))
-    # The count of a reduce-scatter or an all-gather is per rank.
-    shards = point.size // point.elements // _ITEM_BYTES.get(dtype, point.size)
     if shards > 1:
         fitting.pop("all_reduce", None)
     for ranks in (shards if shards > 1 else 0, launch.ranks, 0 if launch.is_clipped else listed):

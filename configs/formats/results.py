@@ -1,7 +1,9 @@
 """The results format: one CSV row per measured point, for every experiment. docs/sweeps.md explains the columns."""
 
 import csv
+import functools
 import io
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from .atomic_write import append_whole, replace_file
-from .csv_tables import MAX_BYTES, decimal_mark, parse_number, read_table
+from .csv_tables import MAX_BYTES, Table, decimal_mark, parse_number
 from .text_files import read_text
 
 SOURCES = ("measured", "imported", "modelled")
@@ -64,8 +66,9 @@ _VERSION_3: dict[str, type] = {
 _VERSIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 FORMAT_VERSION, COLUMNS = len(_VERSIONS), _VERSIONS[-1]
 _REQUIRED = ("format_version", "size_bytes", "hardware", "source")
-# A spreadsheet would run or convert a label that starts like this. A leading apostrophe keeps it text.
-_NOT_TEXT = re.compile(r"[=+\-@'\t\r]|[\d.,/: eE+-]+$")
+# A spreadsheet would run or convert such a label, or a reader would change its white space.
+_NOT_TEXT = re.compile(r"^[\s=+\-@'\uff1d\uff0b\uff0d\uff20]|^[\d.,/: eE+-]+$|\xa0|\s$")
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # A spreadsheet may split at each, and run what follows.
 
 
 def bandwidths(size_bytes: int, time_us: float, ranks: int, collective: str = "all_reduce") -> tuple[float, float]:
@@ -92,28 +95,35 @@ def read_results(path: PathLike) -> list[Row]:
 
 def read_with_numbers(path: PathLike, added: Iterable[str]) -> list[Row]:
     """Also reads these added columns as numbers, with the decimal mark of the rest of the file."""
-    table, kinds = read_table(Path(path), _REQUIRED), dict.fromkeys(added, float) | COLUMNS
-    numeric = [name for name, kind in kinds.items() if kind is not str]
-    mark = decimal_mark(cells.get(name, "") for _, cells in table for name in numeric)
-    rows = []
+    table, kinds = Table(Path(path), _REQUIRED), dict.fromkeys(added, float) | COLUMNS
+    numeric = [name for name in table.columns if kinds.get(name, str) is not str]
+    # Any other row raises below, so the search need not go through what follows it.
+    results = itertools.takewhile(lambda row: row[1].get("source", "").strip("'") in SOURCES, table)
+    mark = decimal_mark(cells[name] for _, cells in results for name in numeric if name in cells)
+
+    @functools.lru_cache(4096)  # Most cells repeat, and the rows then share them.
+    def parse(name: str, text: str) -> Any:
+        try:
+            return _parse_cell(text, kinds.get(name, str), mark)
+        except ValueError as error:
+            raise ValueError(f"{name} {text!r:.60} {error}") from None
+
+    blank, rows = dict.fromkeys([*COLUMNS, *table.columns]), []
     for line, cells in table:
-        row = dict.fromkeys(COLUMNS)
-        for name, text in cells.items():
-            try:
-                row[name] = _parse_cell(text, kinds.get(name, str), mark)
-            except ValueError as error:
-                raise ValueError(f"{path}, line {line}: {name} {text!r} {error}") from None
+        row = blank.copy()
+        try:
+            row.update(zip(cells, map(parse, cells, cells.values()), strict=True))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {line}: {error}") from None
         _require_whole(row, f"{path}, line {line}")
         rows.append(row)
     return rows
 
 
 def _parse_cell(text: str, kind: type, mark: str | None) -> Any:
-    if not text:
-        return None
     if kind is str:
         return text.removeprefix("'")
-    number = parse_number(text.removeprefix("'"), mark)
+    number = parse_number(text.removeprefix("'").strip(), mark)
     if kind is int and (not number.is_integer() or "e" in text.lower()):
         raise ValueError("is not a whole number written in full")
     return kind(number)
@@ -126,7 +136,7 @@ def _require_whole(row: Mapping[str, Any], place: str) -> None:
         raise ValueError(f"{place}: the row has no {missing[0]}; it is cut short, or is not a result")
     for name, allowed in (("source", SOURCES), ("status", STATUSES)):
         if row[name] not in (*allowed, None):
-            raise ValueError(f"{place}: {name} must be one of {', '.join(allowed)}, not {row[name]!r}")
+            raise ValueError(f"{place}: {name} must be one of {', '.join(allowed)}, not {row[name]!r:.60}")
 
 
 class ResultsFile:
@@ -186,13 +196,14 @@ class ResultsFile:
 
 
 def _csv_line(cells: Iterable[str]) -> bytes:
-    csv.writer(line := io.StringIO(), lineterminator="\n").writerow(cells)
-    return line.getvalue().encode(errors="replace")  # A file's name, as a label, need not be valid Unicode.
+    quoted = ('"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell for cell in cells)
+    return (",".join(quoted) + "\n").encode(errors="replace")  # A file's name, as a label, need not be valid Unicode.
 
 
 def _version_of(path: Path) -> int:
     """Of a file that rows can be appended to."""
-    header = path.read_bytes().splitlines()[0]
+    with path.open("rb") as file:
+        header = file.readline().splitlines()[0]
     for version, columns in enumerate(_VERSIONS, start=1):
         if header == ",".join(columns).encode():
             return version
@@ -212,7 +223,8 @@ def _upgrade(path: Path) -> None:
 
 def _format_cell(value: Any) -> str:
     if isinstance(value, str):
-        return f"'{value}" if _NOT_TEXT.match(value) else value
+        # A leading apostrophe keeps it text. A spreadsheet may skip an invisible character before a formula.
+        return f"'{value}" if _NOT_TEXT.search(value) or not value[:1].isprintable() else value
     return "" if value is None else repr(value)
 
 

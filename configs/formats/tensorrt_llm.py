@@ -29,9 +29,9 @@ def read_block(path: FilePath) -> Mapping[str, Any]:
         return any(name in block for name in ("world_size", *WORLD_FACTORS))
 
     document = read_document(path)
-    blocks = find_blocks(document, lambda key, block: key == "mapping" and has_sizes(block))
-    blocks = blocks or find_blocks(document, lambda key, block: key == "mapping" or (not key and has_sizes(block)))
     with errors_in(path):
+        blocks = find_blocks(document, lambda key, block: key == "mapping" and has_sizes(block))
+        blocks = blocks or find_blocks(document, lambda key, block: key == "mapping" or (not key and has_sizes(block)))
         if not blocks:
             raise ValueError(
                 "there is no 'mapping' block, as in the config.json of a TensorRT-LLM checkpoint or engine"

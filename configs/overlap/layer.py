@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ..checks import nearest_name, require_known_keys, require_mapping
 from ..formats.config_files import (
+    MAX_BLOCK_KEYS,
     Anchored,
     FilePath,
     Keys,
@@ -162,7 +163,11 @@ def _overlap_block(document: dict[Any, Any], key: str | None) -> tuple[str, dict
         require_known_keys([key], map(dotted, blocks), "overlap config")
         blocks = {keys: block for keys, block in blocks.items() if dotted(keys) == key}
     # With no name spelt right, the block that comes close gets the message about its typo.
-    blocks = blocks or find_blocks(document, lambda _, block: any(nearest_name(name, _NAMES, 0.8) for name in block))
+    # Comparing names is slow, so only the first of a long file's keys are tried.
+    tries = iter(range(MAX_BLOCK_KEYS))
+    blocks = blocks or find_blocks(
+        document, lambda _, block: any(nearest_name(name, _NAMES, 0.8) for name, _ in zip(block, tries, strict=False))
+    )
     if not blocks and document:
         raise ValueError(f"no overlap config: no mapping in it has any of the keys {', '.join(GEMMS)}")
     interpolator = Interpolator(document)

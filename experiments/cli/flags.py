@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,11 +16,13 @@ from ...configs.checks import nearest_name
 from ...configs.codec import Codec
 from ...configs.comm import CommConfig, name_codecs, name_of
 from ...configs.formats.results import CONFIG_COLUMNS
+from ...configs.formats.text_files import read_bytes
 from ...configs.units import parse_bytes
 from ..harness.arguments import combinations
 from ..harness.processes import frames_of
 
 _USER_MODULE_PREFIX = "thinreduce_user_"
+_MAX_SOURCE_BYTES = 256 << 10  # Compiling takes hundreds of times a file's size in memory.
 _NAMED_FIELDS = ("codec", "gather_codec", "algorithm")
 
 
@@ -108,7 +111,7 @@ def load_objects(target: str, *others: str) -> list[Any]:
         raise ValueError(f"{target!r} is not of the form FILE.py:NAME")
     path = Path(file).resolve(strict=True)
     try:
-        module = _import_file(path, path.read_bytes())
+        module = _import_file(path, read_bytes(file, _MAX_SOURCE_BYTES))
     except SyntaxError as error:
         raise ValueError(f"{file} is not valid Python: {error}") from None
     if missing := [each for each in (name, *others) if not hasattr(module, each)]:
@@ -122,7 +125,9 @@ def load_objects(target: str, *others: str) -> list[Any]:
 @functools.cache
 def _import_file(path: Path, source: bytes) -> ModuleType:
     """Several flags may name one file, and it runs once unless it has changed."""
-    spec = importlib.util.spec_from_file_location(_USER_MODULE_PREFIX + path.stem, path)
+    name = _USER_MODULE_PREFIX + path.stem
+    # The loader is given because a link may lead to a file of any name.
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from ...configs.comm import CommConfig
-from ...configs.formats.csv_tables import read_table
+from ...configs.formats.csv_tables import Table
 from ...configs.formats.nccl_log import read_runs
 from ...configs.formats.results import read_results
 from .cost import baseline_us, estimate
@@ -48,8 +48,8 @@ def _fit_timings(path: Path) -> Pairs:
     """Prints each curve. Returns every second size, as a fit to the others alone gives it."""
     series = defaultdict(list)
     held_out: Pairs = []
-    for _, row in read_table(path, ("system", "gpus", "bytes", "time_us")):
-        if row["system"] in SYSTEMS:
+    for _, row in Table(path, ("system", "gpus", "bytes", "time_us")):
+        if row.get("system") in SYSTEMS:
             series[row["system"], int(row["gpus"])].append((int(row["bytes"]), float(row["time_us"])))
     for (system, ranks), points in series.items():
         sizes, times = zip(*sorted(points), strict=True)
@@ -61,7 +61,7 @@ def _fit_timings(path: Path) -> Pairs:
 
 def _against_log(path: Path, network_gbps: float) -> Pairs:
     pairs = []
-    for _, gpu, nodes, rows in read_runs(path):
+    for _, gpu, nodes, rows, _ in read_runs(path):
         if (system := system_for_gpu(gpu)) is None or nodes is None:
             raise ValueError(f"{path}: {rows[0]['hardware']} needs a profile and a whole device list")
         system = replace(system, network_gbps=network_gbps, node_size=math.ceil(rows[0]["ranks"] / nodes))

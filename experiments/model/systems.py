@@ -181,14 +181,14 @@ def system_from_log(
     path: PathLike, base: System | None, number: int | None, node_size: int | None
 ) -> tuple[System, int]:
     """The system, and the rank count of run `number`. What the log cannot show is from `base`, or its GPU's profile."""
-    _, name, nodes, rows = _chosen_run(path, number)
+    _, name, nodes, rows, why_no_nodes = _chosen_run(path, number)
     if (ranks := rows[0]["ranks"]) < 2:
         raise ValueError(f"{path}: a run on one GPU measures no link")
     if nodes is None:
         if node_size is None:
             raise ValueError(
-                f"{path} does not say how many nodes its {ranks} ranks were on: give the log with all its '# Rank' "
-                "lines, or pass --ranks-per-machine (in Python, ranks_per_machine)"
+                f"{path} does not say how many nodes its {ranks} ranks were on: {why_no_nodes}. "
+                "To state it yourself, pass --ranks-per-machine (in Python, ranks_per_machine)"
             )
         nodes = math.ceil(ranks / node_size)
     if ranks % nodes or ranks // nodes > MOST_LOCAL_RANKS:

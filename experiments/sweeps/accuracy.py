@@ -63,8 +63,8 @@ def accuracy(
     if ranks < 2:
         raise ValueError("one rank does not quantize: ranks must be 2 or more")
     place, dtype = resolve_device(device, "cuda" if torch.cuda.is_available() else "cpu"), parse_dtype(dtype)
-    texts = default_texts() if text is None else read_texts("text", text)
-    samples = {} if calibrate is None else read_texts("calibrate", calibrate)
+    texts = default_texts() if text is None else read_texts("text", text, tokens)
+    samples = {} if calibrate is None else read_texts("calibrate", calibrate, _CALIBRATION_TOKENS)
     configs = configs or [CommConfig(codec) for codec in CODEC_NAMES]
     scales: _Scales = {}  # Filled once the model is loaded, which a bad config should not have to wait for.
     candidates = list(_candidates(configs, ranks, dtype, place, scales if samples else None))
@@ -187,6 +187,8 @@ def _log_probabilities(network: Any, ids: torch.Tensor) -> torch.Tensor:
 
 
 def _load(model: PathLike, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+    if os.path.exists(model) and not os.path.isdir(model):  # transformers would read all of it, as a config.
+        raise ValueError(f"{model} is a file: give a model's folder, or its name on the Hub")
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
     except ImportError as error:

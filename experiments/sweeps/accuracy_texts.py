@@ -2,6 +2,7 @@
 
 import itertools
 import pydoc_data.topics
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ...configs.formats.results import PathLike
-from ...configs.formats.text_files import MAX_PROSE_BYTES, read_text
+from ...configs.formats.text_files import MAX_PROSE_BYTES, stream_text
 from ..harness.arguments import as_list
 
 # Every Python has these chapters of its manual, so the default needs no download.
@@ -22,23 +23,31 @@ def default_texts() -> dict[str, str]:
     return {f"Python's manual: {topic}": pydoc_data.topics.topics[topic] for topic in _DEFAULT_TOPICS}
 
 
-def read_texts(argument: str, files: PathLike | Sequence[PathLike]) -> dict[str, str]:
+def read_texts(argument: str, files: PathLike | Sequence[PathLike], tokens: int) -> dict[str, str]:
+    """The start of each file, with enough text for this many tokens."""
     paths = [Path(path) for path in as_list(argument, files)]
     names = [path.name for path in paths]
     texts = {}
     for path in paths:
-        content = read_text(path, MAX_PROSE_BYTES).replace("\r\n", "\n")
-        if content.count("\0", 0, 1 << 16) > 16:  # An export may leave a few in a text.
-            raise ValueError(f"{path} is not a text file")
-        texts[path.name if names.count(path.name) == 1 else str(path)] = content
+        content = ""
+        for block in stream_text(path, MAX_PROSE_BYTES):
+            if block.count("\0") > 256:  # An export may leave a few in a text.
+                raise ValueError(f"{path} is not a text file")
+            if len(content := content + block) >= _characters(tokens):
+                break
+        texts[path.name if names.count(path.name) == 1 else str(path)] = re.sub(r"\r\n?", "\n", content)
     return texts
+
+
+def _characters(tokens: int) -> int:
+    return max(tokens, 1024) * _MAX_TOKEN_CHARACTERS
 
 
 def tokenize(tokenizer: Any, texts: Mapping[str, str], tokens: int, device: torch.device) -> dict[str, torch.Tensor]:
     """The first `tokens` of each text, as [1, tokens]."""
     found = {}
     for name, content in texts.items():
-        start = content[: max(tokens, 1024) * _MAX_TOKEN_CHARACTERS]
+        start = content[: _characters(tokens)]
         found[name] = tokenizer(start, return_tensors="pt", truncation=True, max_length=tokens)["input_ids"].to(device)
         if found[name].shape[1] < 2:
             raise ValueError(f"{name} has fewer than two tokens, so nothing in it can be predicted")

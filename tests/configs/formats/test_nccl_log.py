@@ -8,7 +8,7 @@ import pytest
 from nccl_logs import SIZES, device_lines, make_log, table, time_of
 
 import thinreduce as tr
-from thinreduce.configs.formats import nccl_log
+from thinreduce.configs.formats import nccl_log, text_files
 
 pytestmark = pytest.mark.filterwarnings("error")
 LOG = make_log(16, 2)
@@ -88,8 +88,25 @@ def test_a_clipped_device_list_gives_the_ranks_and_no_node_count(read, kept):
 
 
 def test_nodes_that_share_a_host_name_are_not_one_node(read):
-    with pytest.warns(UserWarning, match=NO_NODES):
-        assert "unknown number" in read(LOG.replace("node1", "node0"))[0]["hardware"]
+    for log in (LOG, one_gpu_per_task(16, 2, "{0:x}0"), make_log(2, 2)):
+        with pytest.warns(UserWarning, match=f"{NO_NODES}: a host lists a GPU twice"):
+            assert "unknown number" in read(log.replace("node1", "node0"))[0]["hardware"]
+
+
+def one_gpu_per_task(ranks, nodes, bus):
+    """`bus` is formatted with the GPU's index, and with that of its pair."""
+
+    def as_task(line):
+        rank, host, gpu = int(line[1]), line[2], int(line[3])
+        return f"Rank {rank} Group 0 Pid {100 + rank} on {host} device 0 [0x{bus.format(gpu, gpu // 2)}]"
+
+    return re.sub(r"Rank +(\d+) .* on (\w+) device (\d+) \S+", as_task, make_log(ranks, nodes))
+
+
+@pytest.mark.parametrize("bus", ["00", "{0:x}0", "{1:x}0"])
+@pytest.mark.parametrize(("ranks", "nodes"), [(8, 1), (16, 2), (4, 4)])
+def test_one_gpu_per_task_keeps_the_nodes(read, ranks, nodes, bus):
+    assert read(one_gpu_per_task(ranks, nodes, bus)) == read(make_log(ranks, nodes))
 
 
 def test_debug_output_or_the_count_column_can_give_the_ranks(read):
@@ -139,13 +156,14 @@ def test_a_row_that_is_clipped_anywhere_is_read_right_or_reported(read):
     [
         ("  0  0  float  sum  -1  20.00  0.00  0.00  0\n", "line 1: left out, since a message of 0 bytes"),
         ("  1024  256  float  sum  -1  20.00  9.00  13.50  0\n", "line 1: .* do not give the algbw"),
-        ("# Collective test starting: alltoall_perf\n" + make_log(), "lines 9, .* and 6 more: .* but alltoall"),
+        ("# Collective test starting: alltoallv_perf\n" + make_log(), "lines 9, .* and 6 more: .* but alltoallv"),
+        (make_log(2).replace(" 0\n", " N/A\n"), "but sendrecv"),
         (make_log(2, preamble="float sum 0"), "a collective with a root"),
         (table(512), "does not list its devices"),
         ("".join(device_lines(512)[:500]) + "...\n" + table(512, gbps=10), "does not list all its devices"),
         ("".join(device_lines(8)) + table(4), "no all_reduce or reduce_scatter over 8 or more ranks"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_cannot_be_read_is_an_error_alone_and_a_warning_among_other_runs(read, text, message):
     with pytest.raises(ValueError, match=rf"a\.log has no timed rows.*{message}"):
@@ -154,10 +172,43 @@ def test_what_cannot_be_read_is_an_error_alone_and_a_warning_among_other_runs(re
         assert len(read(text + LOG)) == len(SIZES)
 
 
-def test_an_unnamed_all_gather_could_be_an_alltoall(read):
-    log = make_log(preamble="float none -1", passes=1)
+def with_checks(out_of_place, in_place, preamble="float none -1"):
+    log = make_log(preamble=preamble, passes=1)
+    return log.replace("       0\n", f" {in_place}\n").replace("       0 ", f" {out_of_place} ")
+
+
+@pytest.mark.parametrize(
+    ("log", "collective"),
+    [
+        (with_checks("0", "N/A"), "all_to_all"),
+        (with_checks("0e+00", "N/A", "float"), "all_to_all"),
+        ("# Collective test starting: alltoall_perf\n" + with_checks("N/A", "N/A"), "all_to_all"),
+        (with_checks("0", "0"), "all_gather"),
+        ("# Collective test starting: all_gather_perf\n" + with_checks("N/A", "N/A"), "all_gather"),
+    ],
+    ids=range(5),
+)
+def test_its_name_or_its_checks_tell_alltoall_from_all_gather(read, log, collective):
+    rows = read(log)
+    assert {(row["collective"], row["ranks"]) for row in rows} == {(collective, 4)} and len(rows) == len(SIZES)
+    assert rows[-1]["busbw_gbps"] == pytest.approx(rows[-1]["algbw_gbps"] * 3 / 4, rel=1e-5)
+
+
+@pytest.mark.parametrize("checks", [("N/A", "N/A"), ("0e+00", "1e+00")])
+def test_an_unnamed_all_gather_could_be_an_alltoall(read, checks):
     with pytest.warns(UserWarning, match="alltoall prints the same columns"):
-        assert read(log) == read("# Collective test starting: all_gather_perf\n" + log)
+        assert read(with_checks(*checks)) == read(with_checks("0", "0"))
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_log_is_read_across_blocks_after_other_output(read, monkeypatch, ending):
+    zero_bytes = "  0  0  float  sum  -1  20.00  0.00  0.00  0\n"
+    text, expected = DEBUG * 100 + make_log(4, first=DEBUG) + zero_bytes, read(make_log(4))
+    for size in range(300, 350):
+        monkeypatch.setattr(text_files, "BLOCK_BYTES", size)
+        monkeypatch.setattr(nccl_log, "MAX_PREAMBLE_BYTES", 20 * nccl_log.BLOCK_BYTES)
+        with pytest.warns(UserWarning, match=f"line {len(text.splitlines())}: left out"):
+            assert read(text.replace("\n", ending)) == expected
 
 
 def test_too_many_rows_or_none(read, monkeypatch):

@@ -88,6 +88,19 @@ def test_rows_round_trip_and_labels_stay_text(tmp_path):
     assert ",'=1+1," in (tmp_path / "r.csv").read_text()
 
 
+FORMULAS = [space + "=1+1" for space in (" ", "  ", "\t", "\n", "\r\n", "\xa0", "\u3000", "\u200b", "\ufeff", "\x01")]
+
+
+def test_no_cell_is_a_formula_and_all_text_reads_back(tmp_path):
+    notes = [*FORMULAS, " @a", "\uff1d1", "a\r=1", "a;=1", "a\t=1", " a", "a ", "a\n", " ", "a\xa0b", " 'a", "'", '"']
+    save(path := tmp_path / "r.csv", *(rows := [row(note=note, channel_scales=note) for note in notes]))
+    assert tr.read_results(path) == rows
+    with path.open(newline="") as file:
+        cells = [each["note"] for each in csv.DictReader(file)]
+    assert len(cells) == len(notes) and all(cell[0] in "'a\"" for cell in cells)
+    assert ',"a;=1",' in path.read_text()
+
+
 def test_results_are_never_overwritten_unasked(tmp_path):
     path = tmp_path / "new" / "r.csv"
     save(path, row(count=1))
@@ -113,8 +126,10 @@ def test_results_are_never_overwritten_unasked(tmp_path):
         SHORT.replace(",", ";").replace(".", ",").encode(),
         SHORT.replace(",", ";").replace("1234.5", "1.234,5").replace("1048576", "1.048.576").encode(),
         SHORT.replace(",", "\t").replace("time_us", "Time us").encode(),
+        (SHORT.replace("\n", "," * 16_379 + "\n") + ",,,,\n" * 500_000).encode(),
         ("My sweep,,\n,,\n" + SHORT.replace("\n", "\n,,,,\n\n")).encode(),
     ],
+    ids=range(9),
 )
 def test_files_that_went_through_a_spreadsheet(tmp_path, data):
     (tmp_path / "r.csv").write_bytes(data)
