@@ -38,6 +38,7 @@ from .transport.async_errors import cancel_check, check_at_exit, may_end_process
 from .transport.connect import connect
 from .transport.cpu_queue import CpuQueue
 from .transport.cuda_queue import CudaQueue
+from .transport.liveness import PeerWatcher
 from .transport.rendezvous import (
     ProcessRendezvous,
     Rendezvous,
@@ -55,7 +56,6 @@ from .tuning import load_tuning, require_table_choice
 _by_name: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _PATIENCE_S = 10.0  # How long a rank with bad arguments waits to tell its peers.
-_LINGER_S = 3.0
 
 
 class Communicator:
@@ -104,6 +104,10 @@ class Communicator:
         # Otherwise a call raises its own failure, or `run_ranks` does.
         self._fails_unseen = not on_cpu and isinstance(rendezvous, ProcessRendezvous)
         self._ends_process = False
+        self._watcher: PeerWatcher | None = None
+        if isinstance(rendezvous, ProcessRendezvous) and rendezvous.size > 1:
+            self._watcher = PeerWatcher(rendezvous.ended_ranks, self._transport.dependents())
+            weakref.finalize(self, self._watcher.stopping.set).atexit = False
         if self._fails_unseen:
             check_at_exit(self._raise_unseen_failure)
 
@@ -298,11 +302,7 @@ class Communicator:
             transport, timeout_s = self._transport, self._dispatcher.timeout_s
             try:
                 self._wait_for_calls()
-                if not transport.failed and not needs_peers:
-                    # Closing a connection can discard what a peer has not read yet, so they get a moment to finish.
-                    with contextlib.suppress(CommError):
-                        self._rendezvous.gather(None, _LINGER_S)
-                elif not transport.failed and self.world_size > 1:
+                if needs_peers and not transport.failed and self.world_size > 1:
                     self._queue.run(lambda: transport.say_goodbye(make_signature("close", 0), timeout_s))
                     self._queue.synchronize()
                 if not self._is_reported:
@@ -315,7 +315,11 @@ class Communicator:
                 cancel_check(self._raise_unseen_failure)
                 self._queue.drain()
                 self._dispatcher.clear_cache()
-                transport.release()
+                self._stop_watching()
+                if needs_peers or transport.failed:
+                    transport.release()
+                else:
+                    transport.leave()
 
     def __enter__(self) -> Self:
         return self
@@ -327,6 +331,7 @@ class Communicator:
             return
         try:
             if self._ends_process and not self._is_closed:
+                self._stop_watching()  # It would end the process without showing this exception.
                 self._is_idle_within(EXIT_GRACE_S)  # Aborting a running call would end the process, and its handlers.
         finally:
             if not self._is_closed:
@@ -415,6 +420,10 @@ class Communicator:
 
     def _abort_after(self, error: BaseException) -> None:
         self._transport.abort(error if isinstance(error, CommError) else aborted_by(self.rank, error))
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.close()
 
     def _wait_for_calls(self) -> None:
         self._transport.wait_for_transfers()

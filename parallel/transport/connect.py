@@ -93,28 +93,29 @@ class _Connector:
             raise ValueError("NCCL cannot join ranks that share a GPU, so transport='process_group' needs processes")
         self._checked(resources)
         store = rendezvous.new_store(self._timeout_s)
-        watchdog, uses_nccl = Watchdog(rendezvous, store), self._device.type in _NCCL_DEVICES
+        watchdog, uses_nccl = Watchdog(rendezvous, store, rendezvous.ended_ranks), self._device.type in _NCCL_DEVICES
 
         def over_gloo(members: Sequence[int]) -> GlooSubgroup:
             return GlooSubgroup(store, members, rank, watchdog, self._timeout_s, are_threads, uses_nccl)
 
         def over_nccl(members: Sequence[int]) -> NcclSubgroup:
-            return NcclSubgroup(store, members, rank, watchdog, self._timeout_s, self._device)
+            return NcclSubgroup(store, members, rank, watchdog, self._timeout_s, self._device, host.has_left)
 
         subgroup = over_nccl if uses_nccl else over_gloo
-        host = over_gloo(range(rendezvous.size))
         islands: list[Subgroup] = []
         inside = None
-        if 1 < size < rendezvous.size:
-            if self._config.transport == "auto" and (shared := self._island_resources(size)):
-                with contextlib.suppress(CommSetupError):
-                    inside = self._over_symmetric_memory(shared)
-                    islands.append(IslandSubgroup(inside, shared, watchdog, self._device))
-                    reason += "; inside each island, packets go through symmetric memory"
-            if inside is None:
-                islands.append(subgroup(range(first := rank // size * size, first + size)))
-            islands.append(subgroup(range(rank % size, rendezvous.size, size)))
-        world = over_nccl(range(rendezvous.size)) if uses_nccl else host
+        with watchdog.setting_up():
+            host = over_gloo(range(rendezvous.size))
+            if 1 < size < rendezvous.size:
+                if self._config.transport == "auto" and (shared := self._island_resources(size)):
+                    with contextlib.suppress(CommSetupError):
+                        inside = self._over_symmetric_memory(shared)
+                        islands.append(IslandSubgroup(inside, shared, watchdog, self._device))
+                        reason += "; inside each island, packets go through symmetric memory"
+                if inside is None:
+                    islands.append(subgroup(range(first := rank // size * size, first + size)))
+                islands.append(subgroup(range(rank % size, rendezvous.size, size)))
+            world = over_nccl(range(rendezvous.size)) if uses_nccl else host
         transport = ProcessGroupTransport(rendezvous, self._device, watchdog, host, world, islands, inside, reason)
         return replace(resources, transport_reason=reason), transport
 

@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import functools
 import itertools
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +15,14 @@ import torch.distributed as dist
 from ...kernels.wire import AnyWire
 from ..errors import CommSetupError, aborted_by
 from .interfaces import gloo_devices
+from .receipts import RECEIPT_TAG, Receipts
+from .session import UNUSED_TAG
 from .subgroups import BackendSubgroup, Pending, Send, SendParts, backend_timeout
 from .threads import JobQueue, become_patient, in_background
 from .watchdog import Watchdog, WatchedStore
 
 # Exchanges of packets count their tags up to the first of these.
-SIGNATURE_TAG, SPLITS_TAG, _UNUSED_TAG = range(2**31 - 3, 2**31)
+SIGNATURE_TAG, SPLITS_TAG = RECEIPT_TAG - 2, RECEIPT_TAG - 1
 
 
 class GlooSubgroup(BackendSubgroup):
@@ -64,6 +68,12 @@ class GlooSubgroup(BackendSubgroup):
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         self._tags = (count % SIGNATURE_TAG for count in itertools.count())
         self._unfinished: dict[int, list[Any]] = {}  # By tag.
+        self._awaited: tuple[int, int] | None = None  # The rank and the tag of the transfer that holds the waiter.
+        offer = functools.partial(Receipts, self._backend, self.peers, self._waiter, backend_timeout(timeout_s))
+        self.receipts: Receipts = self._blaming_the_missing(offer)
+        # The job keeps the connections of a communicator that was dropped without being closed.
+        self._when_dropped = weakref.finalize(self, self.receipts.collect)
+        self._when_dropped.atexit = False
 
     def expect(self, received: torch.Tensor, wire: AnyWire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
         if targets:
@@ -85,7 +95,7 @@ class GlooSubgroup(BackendSubgroup):
         """What it returns also waits for the receives in `works`."""
         self._unfinished[tag] = works
         self._post(self._backend.send, outgoing, tag, works)
-        job = self._waiter.submit(functools.partial(_wait_for_all, works, backend_timeout(timeout_s)))
+        job = self._waiter.submit(functools.partial(self._wait_for_all, works, tag, backend_timeout(timeout_s)))
 
         def finish() -> None:
             self._watchdog.wait(job.is_done_within, timeout_s)
@@ -98,13 +108,34 @@ class GlooSubgroup(BackendSubgroup):
         """For when no peer will send. Cancelling would discard what this rank has sent and a peer has yet to read."""
         self._unfinished.clear()
 
+    def may_need(self, rank: int) -> bool:
+        """A rank that has ended may have finished this call, but not while a peer has yet to begin it."""
+        awaited, tag = self._awaited or (None, None)
+        return not self._watchdog.failed and (awaited == rank or tag == SIGNATURE_TAG)
+
+    def give_up_on(self, ranks: list[int]) -> None:
+        awaited, _ = self._awaited or (None, None)
+        if lost := [rank for rank in ranks if rank == awaited or not self.has_left(rank)]:
+            self._watchdog.give_up_on(lost)
+
+    def has_left(self, rank: int) -> bool:
+        """Whether a rank that has ended had finished its calls, and said so."""
+        return rank in self._members and self.receipts.has_left(self._members.index(rank))
+
+    def wait_for_readers(self, timeout_s: float) -> None:
+        self._watchdog.wait(self.receipts.collect().is_done_within, timeout_s)
+
+    def interrupt(self) -> None:
+        self.receipts.waive()
+
     def cancel(self) -> None:
+        self.receipts.waive()
         if not self._unfinished:
             return
         # Gloo has no call for it, but closes every connection when a wait times out.
         for peer in self.peers:
             with contextlib.suppress(RuntimeError):
-                never = self._backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                never = self._backend.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG)
                 never.wait(datetime.timedelta(milliseconds=1))
         self._waiter.shutdown()  # Its waits now fail at once.
         self._unfinished.clear()
@@ -112,7 +143,21 @@ class GlooSubgroup(BackendSubgroup):
     def release(self) -> None:
         self.cancel()
         self._waiter.shutdown()
+        self._when_dropped.detach()
+        self.receipts.release()
         self._backend = None
+
+    def leave(self) -> None:
+        self.receipts.collect().is_done_within(threading.TIMEOUT_MAX)  # The job has a deadline of its own.
+        self.release()
+
+    def _wait_for_all(self, works: list[Any], tag: int, timeout: datetime.timedelta) -> None:
+        try:
+            for peer, work in works:
+                self._awaited = self._members[peer], tag
+                work.wait(timeout)
+        finally:
+            self._awaited = None
 
     def _open(
         self, incoming: Mapping[int, torch.Tensor], timeout_s: float
@@ -132,7 +177,7 @@ class GlooSubgroup(BackendSubgroup):
         self, transfer: Callable[..., Any], tensors: Mapping[int, torch.Tensor], tag: int, works: list[Any]
     ) -> None:
         peers = filter(tensors.__contains__, self.peers)
-        self._blaming_the_missing(lambda: works.extend(transfer([tensors[peer]], peer, tag) for peer in peers))
+        self._blaming_the_missing(lambda: works.extend((peer, transfer([tensors[peer]], peer, tag)) for peer in peers))
 
 
 def _not_empty(parts: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -145,8 +190,3 @@ def gloo_options(loopback: bool, like_nccl: bool = False) -> Any:
     options._devices = gloo_devices(loopback, like_nccl)
     options._threads = 1  # They run only its collectives.
     return options
-
-
-def _wait_for_all(works: list[Any], timeout: datetime.timedelta) -> None:
-    for work in works:
-        work.wait(timeout)

@@ -44,10 +44,13 @@ class NcclSubgroup(BackendSubgroup):
         watchdog: Watchdog,
         timeout_s: float,
         device: torch.device,
+        has_left: Callable[[int], bool] = lambda rank: False,
     ) -> None:
         super().__init__(members, rank, watchdog)
+        self._has_left = has_left
         self._backend: Any = None
         self._queued: deque[_Transfer] = deque()  # In order, from the first that was not seen to be complete.
+        self._seen_complete: _Transfer | None = None
         self._probe = allocate_lasting(device, lambda: torch.empty(self.size, 1, dtype=torch.uint8, device=device))
         self._timeout_s = timeout_s  # That of the latest exchange.
         self._aborting = threading.Lock()
@@ -80,6 +83,19 @@ class NcclSubgroup(BackendSubgroup):
         if self._queued:
             self._watchdog.wait(functools.partial(poll, self._queued[-1].is_completed), self._timeout_s)
             self._forget_completed()
+
+    def may_need(self, rank: int) -> bool:
+        """Also a rank that is no member, since a member may be waiting for it."""
+        return bool(works := self._queued) and works[-1] is not self._seen_complete and self._backend is not None
+
+    def give_up_on(self, ranks: list[int]) -> None:
+        # It asks CUDA as seldom as it can, because that could break another thread's capture.
+        if lost := [rank for rank in ranks if not self._has_left(rank)]:
+            if (latest := self._queued[-1]).is_completed():
+                self._seen_complete = latest
+            else:
+                self._watchdog.give_up_on(lost)
+                self.interrupt()
 
     def interrupt(self) -> None:
         in_background(self.cancel)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 
 import torch
@@ -14,13 +14,17 @@ from ...toolchain.specialization import Specialization
 from ..errors import CommAbortedError, CommError, aborted_by
 from .comparison import Comparison, SignatureChannel
 from .gloo import GlooSubgroup
+from .liveness import Dependent
 from .pipeline import PartsPipeline, Pipeline, Scratch, timeout_of
 from .protocol import BoundAllToAll, BoundCollective, BoundKernel, Transport
 from .rendezvous import Rendezvous
 from .signature import Signature
 from .subgroups import CANCEL_TIMEOUT_S, BackendSubgroup, Subgroup
-from .threads import heartbeat, in_background
+from .threads import LINGER_S, heartbeat, in_background
 from .watchdog import Watchdog
+
+_READING_S = 3.0  # How long a rank that leaves waits for peers that still read, in case its process then ends at once.
+_unread: set[Future[None]] = set()
 
 
 class ProcessGroupTransport(Transport):
@@ -49,6 +53,7 @@ class ProcessGroupTransport(Transport):
         self._world, self._islands, self._scratch, self.loader = world, islands, Scratch(device), None
         self._subgroups = list(dict.fromkeys([host, world, *islands]))
         self._channel = SignatureChannel(host, self._subgroups)
+        self._inside_island = inside_island
         self._parts: list[Watchdog | Transport] = [watchdog, inside_island] if inside_island else [watchdog]
 
     def bind_collective(
@@ -131,14 +136,18 @@ class ProcessGroupTransport(Transport):
         # Concurrently, because aborting one NCCL communicator can wait for the kernels of another.
         wait([in_background(each.cancel) for each in self._subgroups], CANCEL_TIMEOUT_S)
 
+    def dependents(self) -> list[Dependent]:
+        inside = self._inside_island.dependents() if self._inside_island else []
+        return [*(each for each in self._subgroups if isinstance(each, BackendSubgroup)), *inside]
+
     def say_goodbye(self, signature: Signature, timeout_s: float) -> None:
         if sys.is_finalizing():  # As from a `__del__` at exit. No other thread can run, and so none can wait for Gloo.
             return
         self.bind_barrier(signature, timeout_s)()
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
-        # Closing a connection can discard what the peer has not read yet.
-        self._rendezvous.gather(None, timeout_s)
+        for subgroup in self._over_gloo():
+            subgroup.wait_for_readers(timeout_s)
 
     def release(self) -> None:
         if sys.is_finalizing():
@@ -147,3 +156,19 @@ class ProcessGroupTransport(Transport):
             subgroup.release()
         self._channel.release()
         self._scratch.release()
+
+    def leave(self) -> None:
+        if sys.is_finalizing():
+            return
+        self._channel.release()
+        self._scratch.release()
+        leaving = {each: in_background(each.leave) for each in self._subgroups}
+        # A peer that is stopped never reads, and must not cost that time for each communicator.
+        is_held_up, reading = not all(each.done() for each in _unread), [leaving[each] for each in self._over_gloo()]
+        if not is_held_up:
+            _unread.clear()
+            _unread.update(wait(reading, _READING_S).not_done)
+        wait(leaving.values(), LINGER_S)  # A peer that is late may hold up NCCL's shutdown.
+
+    def _over_gloo(self) -> list[GlooSubgroup]:
+        return [each for each in self._subgroups if isinstance(each, GlooSubgroup)]

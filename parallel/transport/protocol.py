@@ -15,6 +15,7 @@ from ...kernels.launch.splits import Splits
 from ...toolchain.launcher import Executable
 from ...toolchain.specialization import Specialization
 from ..errors import CommError
+from .liveness import Dependent
 from .signature import Signature
 
 BoundCollective = Callable[[torch.Tensor, torch.Tensor], None]  # From a contiguous input into a contiguous output.
@@ -75,8 +76,16 @@ class Transport(Protocol):
         """After `abort`, ends the transfers that the failed call left behind, which could still write its output."""
         ...
 
+    def dependents(self) -> list[Dependent]:
+        """The parts that wait for peers."""
+        ...
+
     def say_goodbye(self, signature: Signature, timeout_s: float) -> None:
         """Tells the peers that no further call will come, and waits until it is safe to `release`."""
         ...
 
     def release(self) -> None: ...
+
+    def leave(self) -> None:
+        """Once this rank's calls have succeeded, releases what no peer needs any more, and the rest when none does."""
+        ...

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 import torch
@@ -40,5 +41,9 @@ def allocate_lasting(device: torch.device, allocate: Callable[[], Result]) -> Re
     `torch.compile(mode="reduce-overhead")` sends all of a thread's allocations to its graphs' pool, where only a
     graph's outputs may stay. So another thread allocates.
     """
+    return start_allocating(device, allocate).result()
+
+
+def start_allocating(device: torch.device, allocate: Callable[[], Result]) -> Future[Result]:
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    return in_background(on_stream(stream)(allocate)).result()
+    return in_background(on_stream(stream)(allocate))

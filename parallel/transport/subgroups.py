@@ -7,7 +7,7 @@ import abc
 import datetime
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -67,6 +67,10 @@ class Subgroup(Protocol):
 
     def release(self) -> None: ...
 
+    def leave(self) -> None:
+        """`release` for when the peers may still be at their last exchange. It waits for those that read from here."""
+        self.release()
+
 
 class IslandSubgroup(Subgroup):
     def __init__(self, transport: Transport, resources: Resources, watchdog: Watchdog, device: torch.device) -> None:
@@ -97,6 +101,10 @@ class IslandSubgroup(Subgroup):
         self._bind.cache_clear()
         self._transport.release()
 
+    def leave(self) -> None:
+        self._bind.cache_clear()
+        self._transport.leave()
+
 
 def _compile_time_part(wire: AnyWire) -> tuple[Wire, torch.dtype]:
     """A wire's own hash leaves out the dtype of the values."""
@@ -125,18 +133,26 @@ def _bind_exchange(
 class BackendSubgroup(Subgroup):
     def __init__(self, members: Sequence[int], rank: int, watchdog: Watchdog) -> None:
         self.size, self.rank, self._watchdog = len(members), members.index(rank), watchdog
+        self._members = members
         self._name = f"{type(self).__name__}-{members[0]}-{members[-1]}-{self.size}"
 
     @abc.abstractmethod
     def expect_parts(self, received: Sequence[torch.Tensor], timeout_s: float) -> SendParts:
         """`expect` for a contiguous tensor per member, of any length. Both ends must know that length."""
 
+    @abc.abstractmethod
+    def may_need(self, rank: int) -> bool:
+        """This and `give_up_on` make it a `Dependent`. They count ranks as the communicator does."""
+
+    @abc.abstractmethod
+    def give_up_on(self, ranks: list[int]) -> None: ...
+
     def wait_for_devices(self, timeout_s: float) -> None:
         """Collective. Waits until every member's device has done what its host had queued."""
         return
 
     def _result_of(self, future: Future[Any], timeout_s: float) -> Any:
-        self._watchdog.wait(lambda seconds: future.done() or bool(wait([future], seconds).done), timeout_s)
+        self._watchdog.wait_for(future, timeout_s)
         return self._blaming_the_missing(future.result)
 
     def _blaming_the_missing(self, action: Callable[[], Any]) -> Any:

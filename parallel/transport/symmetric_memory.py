@@ -26,21 +26,23 @@ from ...toolchain.gpu import GpuExecutable
 from ...toolchain.host.executable import HostExecutable
 from ...toolchain.launcher import Executable, load
 from ...toolchain.specialization import Int32, Int64, Specialization
-from ..errors import CallMismatchError, CommError, CommTimeoutError, aborted_by, name_ranks
+from ..errors import CallMismatchError, CommError, aborted_by
 from .async_errors import end_process
+from .liveness import Dependent
 from .protocol import BoundAllToAll, BoundCollective, BoundKernel, Transport
-from .rendezvous import Rendezvous, ThreadRendezvous
+from .rendezvous import ProcessRendezvous, Rendezvous, ThreadRendezvous, waited_in_vain
 from .signature import Signature, describe_mismatch, describe_splits
 from .streams import allocate_lasting, on_stream
-from .threads import heartbeat
+from .threads import LINGER_S, heartbeat, poll
 from .topology import fit_clusters
-from .workspace import SymmetricMemory, mailbox
+from .workspace import FAREWELL, FINISHED, LeftMemory, SymmetricMemory, left_memory, mail, mailbox
 
 _GRACE_S = 0.3
 _WATCH_EVERY_S = 0.05
 _HOLD_NS = 10 * 10**9  # Ample for the watching thread, and not for ever, since a blocked CUDA call may hold the GIL.
 _STATUS_NOTICE, _STATUS_ABORT = layout.STATUS_NOTICE.value, layout.STATUS_ABORT.value
 _STATUS_KERNEL_NOTICE, _STATUS_HOLD_NS = layout.STATUS_KERNEL_NOTICE.value, layout.STATUS_HOLD_NS.value
+_CALLS = layout.COUNTERS.value
 
 
 class SymmetricMemoryTransport(Transport):
@@ -52,11 +54,14 @@ class SymmetricMemoryTransport(Transport):
         self._rendezvous, self._device, self._resources, self._threads = rendezvous, device, resources, threads
         self.memory = memory
         self._rank = rendezvous.rank % resources.world_size  # It may span just one island.
+        self._members = range(first := rendezvous.rank - self._rank, first + resources.world_size)
+        self._are_processes = isinstance(rendezvous, ProcessRendezvous) and rendezvous.size > 1
         addresses = [workspace.data_ptr() for workspace in memory.workspaces]
         self.addresses = allocate_lasting(device, lambda: torch.tensor(addresses, device=device))
         on_gpu = device.type == "cuda"
         self.status = torch.zeros(layout.STATUS_WORDS, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         self._status = self.status.numpy().data  # Its items are plain integers, which are quick to read.
+        self._words = [] if on_gpu else [workspace.numpy().data for workspace in memory.workspaces]
         self._error: CommError | None = None
         self._beats = 0
         self._failed_at = 0.0
@@ -86,7 +91,8 @@ class SymmetricMemoryTransport(Transport):
         def arguments(source: Any, target: Any) -> tuple[Any, ...]:
             return call, (source, target, *rest), None
 
-        return executable.bind((programs, 1, 1), arguments, min(programs, self._threads), self._stop_if_failed)
+        threads = min(programs, self._threads)
+        return self._counted(executable.bind((programs, 1, 1), arguments, threads, self._stop_if_failed))
 
     def bind_all_to_all(
         self, plan: LaunchDescriptor, row_length: int, aligned: Sequence[bool], signature: Signature
@@ -128,7 +134,32 @@ class SymmetricMemoryTransport(Transport):
             if needs_barriers:
                 self._host_barrier(timeout_s)
 
-        return launch
+        return self._counted(launch)
+
+    def _counted(self, launch: Callable[..., None]) -> Callable[..., None]:
+        """Leaves the peers a record of the calls that this rank has finished, in case its process ends."""
+        if not (self._words and self._are_processes):
+            return launch
+        words, finished = self._words[self._rank], _finished_word(self._rank)
+
+        def counted(*args: Any) -> None:
+            launch(*args)
+            words[finished] = words[_CALLS]
+
+        return counted
+
+    def dependents(self) -> list[Dependent]:
+        return [self]
+
+    def may_need(self, rank: int) -> bool:
+        """A GPU's host cannot tell. But if that rank finished this call, the others end their waits well in time."""
+        if rank not in self._members:
+            return False
+        peer, words = self._members.index(rank), self._words
+        return not words or words[self._rank][_CALLS] > words[peer][_finished_word(peer)]
+
+    def give_up_on(self, ranks: list[int]) -> None:
+        self.flag_abort()  # It fails only a kernel that has to wait.
 
     def say_goodbye(self, signature: Signature, timeout_s: float) -> None:
         """Ranks that share a GPU learn it at their next host barrier."""
@@ -165,7 +196,20 @@ class SymmetricMemoryTransport(Transport):
             self._status[_STATUS_HOLD_NS] = 0
         if self._mail_stream:
             self._mail_stream.synchronize()
-        self.memory = SymmetricMemory([])
+        self.memory, self._words = SymmetricMemory([]), []
+
+    def leave(self) -> None:
+        if self._mail_stream and self._are_processes:
+            ended = self._rendezvous.ended_ranks()
+            writers = [at for at, rank in enumerate(self._members) if rank not in ended]
+            left = LeftMemory(self.memory.keep_alive.tensor, writers)
+            with on_stream(self._mail_stream):
+                # After a failure, the peers have freed their memory without waiting.
+                if not any(mail(left.workspace, layout.NOTICE.value)):
+                    self._post(FAREWELL, 1)
+                    if not poll(left.is_unused, LINGER_S):
+                        left_memory.append(left)
+        self.release()
 
     def flag_abort(self) -> None:
         self._status[_STATUS_ABORT] = 1
@@ -176,6 +220,7 @@ class SymmetricMemoryTransport(Transport):
             self._error = cause
             self._status[_STATUS_NOTICE] = notice
             self.flag_abort()
+            self._post(FAREWELL, 1)
             self._post(layout.NOTICE.value, notice)
         self.flag_abort()
 
@@ -233,11 +278,11 @@ class SymmetricMemoryTransport(Transport):
 
     def _explain(self, notice: int) -> CommError:
         cause, author = notice >> layout.CAUSE_SHIFT.value, notice >> layout.AUTHOR_SHIFT.value & 0xFF
+        missing = [rank for rank in range(self._resources.world_size) if notice >> rank & 1]
         if cause == layout.ABORTED.value:
-            return aborted_by(author)
+            return self._explain_abort(author, missing)
         if cause == layout.TIMED_OUT.value:
-            missing = [rank for rank in range(self._resources.world_size) if notice >> rank & 1]
-            return CommTimeoutError(f"rank {author} timed out waiting for {name_ranks(missing)}", missing)
+            return waited_in_vain(author, missing)
         words, parity = layout.SIGNATURE_WORDS.value, notice >> layout.PARITY_SHIFT.value & 1
         start = parity * words
         mailboxes = [mailbox(self.memory.workspaces[author], writer) for writer in range(self._resources.world_size)]
@@ -252,8 +297,22 @@ class SymmetricMemoryTransport(Transport):
             return CallMismatchError(describe_splits(self._lengths_on(author, parity), published[author]))
         return CallMismatchError(describe_mismatch(published, author))
 
+    def _explain_abort(self, author: int, missing: list[int]) -> CommError:
+        """A kernel reports the same whether its host has aborted, or has given up on a peer."""
+        members = self._members
+        ended = [rank for rank in self._rendezvous.ended_ranks() if rank in members and rank != members[author]]
+        if not (missing and ended) or mail(self.memory.workspaces[self._rank], FAREWELL)[author]:
+            return aborted_by(author)
+        return waited_in_vain(
+            members[author], [rank for rank in ended if members.index(rank) in missing] or ended, ended
+        )
+
     def _lengths_on(self, host: int, parity: int) -> torch.Tensor:
         """The table that an all-to-all left in that rank's workspace."""
         end, ranks = layout.DATA.value + (parity + 1) * self._resources.half_bytes // 8, self._resources.world_size
         table = self.memory.workspaces[host][end - layout.LENGTHS_BYTES.value // 8 : end].cpu()
         return table.view(layout.MAX_RANKS.value, 2, -1)[:ranks, :, :ranks]
+
+
+def _finished_word(rank: int) -> int:
+    return layout.MAILBOXES.value + rank * layout.MAILBOX_WORDS.value + FINISHED

@@ -1,6 +1,8 @@
 """The threads that let a rank keep its deadlines, and see Ctrl-C, during calls that would block it."""
 
+import atexit
 import ctypes
+import multiprocessing
 import os
 import platform
 import queue
@@ -15,6 +17,7 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 EXIT_GRACE_S = 5.0  # How long the interpreter's exit waits for work that is still running.
+LINGER_S = 0.25  # How long a rank that leaves waits for its peers, before it puts off the rest.
 _BACKGROUND = "thinreduce-background"
 _HEARTBEAT_S = 0.02
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # The C library has no wrapper for it.
@@ -75,6 +78,24 @@ def before_exit(hook: Callable[[], None]) -> None:
     threading._register_atexit(hook)  # type: ignore[attr-defined]
 
 
+def last_at_exit(hook: Callable[[], None]) -> None:
+    """It runs after this package's other hooks, and in the children of multiprocessing too."""
+    _last_hooks.append(hook)
+
+
+def _run_last_hooks() -> None:
+    for hook in _last_hooks:
+        hook()
+
+
+def _run_last_hooks_in_child() -> None:
+    if multiprocessing.parent_process():  # It may skip `atexit`.
+        _run_last_hooks()
+
+
+_last_hooks: list[Callable[[], None]] = []
+atexit.register(_run_last_hooks)
+before_exit(_run_last_hooks_in_child)
 before_exit(_join_background)
 
 
@@ -103,7 +124,7 @@ class Job:
         self._until_done.release()
 
     def is_done_within(self, seconds: float) -> bool:
-        return self._is_done or self._until_done.acquire(timeout=seconds)
+        return self._is_done or self._until_done.acquire(timeout=seconds) or self._is_done
 
     def raise_if_failed(self) -> None:
         if self._error:

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import os
-import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from ...kernels.launch.resources import Resources
 from ...kernels.workspace_layout import MAX_PROGRAMS, MAX_RANKS
 from ...toolchain.host.build import cpu_info
 from ...toolchain.launcher import emulated_gpu
+from .liveness import this_node
 from .rendezvous import Rendezvous, ThreadRendezvous
 
 _DEFAULT_SM = {"cpu": 8, "cuda": 128}
@@ -54,9 +54,7 @@ def resolve_device(device: Any, default: str) -> torch.device:
 
 
 def locate(device: torch.device) -> RankLocation:
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    # Containers that cannot see each other's processes cannot pass memory either, so each counts as a node.
-    host = f"{socket.gethostname()} {boot.exists() and boot.read_text()} {os.readlink('/proc/self/ns/pid')}"
+    host = this_node()
     if device.type == "cpu":
         cores = sorted(os.sched_getaffinity(0))
         nodes = {node.name for core in cores for node in Path(f"/sys/devices/system/cpu/cpu{core}").glob("node[0-9]*")}

@@ -5,14 +5,15 @@ import copy
 import json
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch.distributed as dist
 
-from ..errors import CommAbortedError, CommError, CommTimeoutError, aborted_by, name_ranks
+from ..errors import CommAbortedError, CommError, CommTimeoutError, aborted_by
 from .async_errors import end_process
-from .rendezvous import Rendezvous, ask_store
+from .liveness import PeerWatcher
+from .rendezvous import Rendezvous, ask_store, waited_in_vain
 from .threads import in_background
 
 _POLL_S = 0.05
@@ -21,8 +22,8 @@ _STORE_POLL_S = 0.005
 
 
 class Watchdog:
-    def __init__(self, rendezvous: Rendezvous, store: dist.Store) -> None:
-        self._rank, self._size, self._store = rendezvous.rank, rendezvous.size, store
+    def __init__(self, rendezvous: Rendezvous, store: dist.Store, ended_ranks: Callable[[], list[int]] = list) -> None:
+        self._rank, self._size, self._store, self._ended_ranks = rendezvous.rank, rendezvous.size, store, ended_ranks
         self._error: CommError | None = None
         self._ends_process = False
 
@@ -70,25 +71,45 @@ class Watchdog:
                 self.find_the_missing("no answer in time")
         self.raise_if_failed()
 
+    def wait_for(self, future: Future[Any], timeout_s: float) -> None:
+        self.wait(lambda seconds: future.done() or bool(wait([future], seconds).done), timeout_s)
+
+    def setting_up(self) -> contextlib.closing[PeerWatcher]:
+        """Meanwhile no rank can have finished, so any that ends is a failure."""
+        return contextlib.closing(PeerWatcher(self._ended_ranks, [self]))
+
+    def may_need(self, rank: int) -> bool:
+        return not self._error
+
+    def give_up_on(self, ranks: list[int]) -> None:
+        self._fail("a process has ended", lambda: self._agree_on(ranks))
+
     def find_the_missing(self, symptom: str) -> None:
         """Fails the communicator. Every rank that is waiting answers a roll call, and the silent ones get the blame."""
+        self._fail(symptom, self._call_the_roll)
+
+    def _fail(self, symptom: str, reach_verdict: Callable[[], tuple[int, list[int] | None]]) -> None:
+        failure: CommError
         try:
-            author, missing = ask_store(self._call_the_roll)
-        except CommError as error:
-            self._error = CommTimeoutError(f"rank {self._rank} lost its peers ({symptom}), and {error}")
-            return
-        if missing is None:
-            self._error = aborted_by(author)
+            author, missing = ask_store(reach_verdict, ended_ranks=self._ended_ranks)
+        except CommTimeoutError as error:
+            failure = CommTimeoutError(f"rank {self._rank} lost its peers ({symptom}), and {error}", error.ranks)
         else:
-            whom = name_ranks(missing) if missing else f"the network ({symptom})"
-            self._error = CommTimeoutError(f"rank {author} timed out waiting for {whom}", missing)
+            if missing is None:
+                failure = aborted_by(author)
+            elif missing:
+                failure = waited_in_vain(author, missing, self._ended_ranks())
+            else:
+                failure = CommTimeoutError(f"rank {author} timed out waiting for the network ({symptom})")
+        self._error = self._error or failure
 
     def _call_the_roll(self) -> tuple[int, list[int] | None]:
         self._store.set(f"present/{self._rank}", "")
         self._store.set("roll call", "")
-        if not self._store.check(["verdict"]):
+        if not (self._store.check(["verdict"]) or self._ended_ranks()):
             time.sleep(_ROLL_CALL_S)
-        return self._agree_on([rank for rank in range(self._size) if not self._store.check([f"present/{rank}"])])
+        silent = [rank for rank in range(self._size) if not self._store.check([f"present/{rank}"])]
+        return self._agree_on([rank for rank in self._ended_ranks() if rank in silent] or silent)
 
     def _agree_on(self, missing: list[int] | None) -> tuple[int, list[int] | None]:
         """The first verdict stands. None is an abort."""

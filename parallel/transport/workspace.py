@@ -1,5 +1,6 @@
 """Allocates one workspace per rank, and maps all of them into every rank."""
 
+import contextlib
 import functools
 import mmap
 import os
@@ -14,11 +15,15 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup, _register_process_group, _unregister_process_group
 
 from ...configs.units import cdiv
-from ...kernels.workspace_layout import DATA, MAILBOX_WORDS, MAILBOXES, PROBE, TAGGED_BYTES
+from ...kernels.workspace_layout import DATA, FLAGS, MAILBOX_WORDS, MAILBOXES, NOTICE, PROBE, TAGGED_BYTES
 from ..errors import CommSetupError, aborted_by, name_ranks
 from .rendezvous import ProcessRendezvous, Rendezvous, all_or_none
-from .streams import allocate_lasting
+from .streams import start_allocating
 from .watchdog import Watchdog, WatchedStore
+
+# Spare words of a mailbox, which only hosts use.
+FAREWELL = PROBE.value + 1  # Set once the writer has left or aborted.
+FINISHED = FAREWELL + 1  # In a rank's mailbox to itself, on the CPU: how many of its calls have ended.
 
 
 @dataclass
@@ -52,6 +57,33 @@ def allocate(
 def mailbox(workspace: torch.Tensor, writer: int) -> torch.Tensor:
     start = MAILBOXES.value + writer * MAILBOX_WORDS.value
     return workspace[start : start + MAILBOX_WORDS.value]
+
+
+def mail(workspace: torch.Tensor, word: int) -> list[int]:
+    """That word from every writer. On a GPU it waits for the current stream."""
+    return workspace[MAILBOXES.value : FLAGS.value].cpu()[word :: MAILBOX_WORDS.value].tolist()
+
+
+@dataclass
+class LeftMemory:
+    """Freed GPU memory may be handed out again, so a rank that has left keeps it while a peer may write to it."""
+
+    workspace: torch.Tensor
+    writers: list[int]
+
+    def is_unused(self) -> bool:
+        farewells, notices = (mail(self.workspace, word) for word in (FAREWELL, NOTICE.value))
+        return all(farewells[writer] or notices[writer] for writer in self.writers)
+
+
+left_memory: list[LeftMemory] = []
+
+
+def _free_left_memory() -> None:
+    for _ in range(len(left_memory)):
+        with contextlib.suppress(IndexError):  # Another thread may be doing the same.
+            if not (each := left_memory.pop(0)).is_unused():
+                left_memory.append(each)
 
 
 def _island_of(rendezvous: Rendezvous, island_size: int) -> range:
@@ -156,16 +188,18 @@ def allocate_on_gpus(
 ) -> GpuAllocation:
     """Allocates PyTorch's symmetric memory and maps it in each island. It fails like `allocate`.
 
-    Check `obstacle_to_sharing` first: ranks pass file descriptors through a Unix socket, with no timeout.
+    Check `obstacle_to_sharing` first: ranks pass file descriptors through a Unix socket.
     """
     import torch.distributed._symmetric_memory as symmetric_memory
 
     island, store = _island_of(rendezvous, island_size), rendezvous.new_store(timeout_s)
-    together, watchdog = functools.partial(_together, rendezvous, island, timeout_s), Watchdog(rendezvous, store)
+    together = functools.partial(_together, rendezvous, island, timeout_s)
+    watchdog = Watchdog(rendezvous, store, rendezvous.ended_ranks)
     island_store = _RendezvousStore(dist.PrefixStore(f"island {island.start}", store), watchdog, timeout_s)
     allocation = GpuAllocation(torch.empty(0), None, rendezvous.group)
 
     def create() -> None:
+        _free_left_memory()
         empty = functools.partial(symmetric_memory.empty, words, dtype=torch.int64, device=device)
         try:
             allocation.tensor = _cleared(empty())
@@ -179,9 +213,10 @@ def allocate_on_gpus(
 
     def map_all() -> None:
         try:
-            # It allocates tables of addresses.
+            # It allocates tables of addresses, and waits for the peers' file descriptors with no timeout.
             rendezvous_now = functools.partial(symmetric_memory.rendezvous, allocation.tensor, allocation.group)
-            allocation.handle = allocate_lasting(allocation.tensor.device, rendezvous_now)
+            watchdog.wait_for(mapping := start_allocating(allocation.tensor.device, rendezvous_now), timeout_s)
+            allocation.handle = mapping.result()
             if allocation.handle is None:
                 raise RuntimeError("the rendezvous returned no handle")
         except BaseException:
@@ -192,7 +227,7 @@ def allocate_on_gpus(
     for rank, folder in enumerate(folders):
         if folder != folders[first := rank // island_size * island_size]:
             raise CommSetupError(f"ranks {first} and {rank} need the same TMPDIR, not {folders[first]} and {folder}")
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), watchdog.setting_up():
         together("allocate symmetric memory", create)
         together("map its peers' memory", map_all)
     return allocation

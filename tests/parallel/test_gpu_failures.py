@@ -165,8 +165,11 @@ def call_directly(ending):
     init_process_group("gloo")
     comm, x = tr.Communicator(config=INT8), torch.ones(4096, device="cuda")
     comm.all_reduce(x)
-    if ending != "nothing failed":
+    if ending == "crash" and comm.rank == 1:
+        dist.barrier()  # It lives, without making the call, until its peer has gone.
+    if ending not in ("nothing failed", "crash"):
         lose_the_peer()
+    if ending != "nothing failed":
         y = comm.all_reduce(x, config=tr.CommConfig("int8", timeout_s=100 if ending == "crash" else 0.1))
     if ending == "crash":
         sys.last_value = KeyError()  # As the interpreter sets it, and multiprocessing does not.

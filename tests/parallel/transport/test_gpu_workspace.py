@@ -82,10 +82,10 @@ def test_a_rank_that_fails_in_the_rendezvous_gives_its_reason_to_all():
     assert in_processes(rank, 2, 30) == [(tr.CommSetupError, True)] * 2
 
 
-def test_a_rank_that_dies_in_the_rendezvous_is_named_at_the_deadline():
+def test_a_rank_that_dies_in_the_rendezvous_is_named():
     def rank(rank):
         pretend_to_have_gpus(lambda: rank and os._exit(0))
-        error = outcome_of(lambda: mapped_ranks(timeout_s=2))
+        error = outcome_of(lambda: mapped_ranks(timeout_s=600))
         return type(error), error.ranks
 
     assert in_processes(rank, 2, 30, killed=[1])[0] == (tr.CommTimeoutError, (1,))

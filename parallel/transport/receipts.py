@@ -1,0 +1,72 @@
+"""Tells a rank when it may close its Gloo connections, which discards whatever a peer has not read yet.
+
+On connecting, each rank posts a send to each peer. Gloo's own thread makes that send once the peer asks for it, and the
+request travels behind all that the peer has sent. So the receipt comes even from a rank whose program is busy.
+"""
+
+import contextlib
+import datetime
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .threads import EXIT_GRACE_S, Job, JobQueue, last_at_exit
+
+RECEIPT_TAG = 2**31 - 2
+_AT_ONCE = datetime.timedelta(milliseconds=50)
+
+
+class Receipts:
+    def __init__(self, backend: Any, peers: Sequence[int], waiter: JobQueue, timeout: datetime.timedelta) -> None:
+        self._backend, self._waiter, self._timeout = backend, waiter, timeout
+        self._peers, self._left = peers, set[int]()
+        self._offered = {peer: backend.send([torch.zeros(1, device="cpu")], peer, RECEIPT_TAG) for peer in peers}
+        self._job: Job | None = None
+        _open.add(self)
+
+    def collect(self) -> Job:
+        """After the last exchange. The job ends once every peer has read all, or has closed its own connections."""
+        self._job = self._job or self._waiter.submit(self._collect)
+        return self._job
+
+    def has_left(self, peer: int) -> bool:
+        """Whether a peer that has ended asked for its receipt first. If not, this may close every connection."""
+        if offer := self._offered.pop(peer, None):
+            with contextlib.suppress(RuntimeError):
+                offer.wait(_AT_ONCE)
+                self._left.add(peer)
+        return peer in self._left
+
+    def waive(self) -> None:
+        """After a failure, when the peers must not think that this rank has finished its calls."""
+        self._peers = []
+
+    def release(self) -> None:
+        _open.discard(self)
+        self._peers, self._offered, self._backend = [], {}, None
+
+    def _collect(self) -> None:
+        works = []
+        for peer in self._peers:
+            with contextlib.suppress(RuntimeError):
+                works.append(self._backend.recv([torch.empty(1, device="cpu")], peer, RECEIPT_TAG))
+        for work in works:
+            with contextlib.suppress(RuntimeError):
+                work.wait(self._timeout)
+
+
+_open: weakref.WeakSet[Receipts] = weakref.WeakSet()
+
+
+def _collect_all() -> None:
+    deadline = time.monotonic() + EXIT_GRACE_S
+    for job in [receipts.collect() for receipts in _open if receipts._peers]:
+        job.is_done_within(max(0.0, deadline - time.monotonic()))
+
+
+last_at_exit(_collect_all)
+os.register_at_fork(after_in_child=_open.clear)
