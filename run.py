@@ -1,4 +1,4 @@
-"""Runs an unchanged PyTorch program with its large sums quantized, and then reports what that saved.
+"""Runs an unchanged PyTorch program with its gradients and row-parallel outputs quantized, and reports on that.
 
 torchrun --nproc-per-node 8 -m thinreduce.run [FLAGS] script.py [ARGS]
 torchrun --nproc-per-node 8 -m thinreduce.run [FLAGS] -m package.module [ARGS]
@@ -12,11 +12,11 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from .configs.backend import BackendOptions
+from .configs.backend import MIN_BYTES, SUMS, Policy, parse_floor
 from .configs.comm import TRANSPORT_NAMES, CommConfig
-from .experiments.cli.flags import codec_flag, given
-from .parallel.integrations.backend.group import LEDGERS
-from .parallel.integrations.backend.registration import backend_report, wrap_new_groups
+from .configs.meanings import DEFAULT_CODECS, PARAMETERS
+from .experiments.cli.flags import codec_flag
+from .parallel.integrations.backend.registration import apply_to_all_groups, backend_report
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,12 +24,14 @@ def _parser() -> argparse.ArgumentParser:
         "thinreduce.run", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     add = parser.add_argument
-    add("--codec", type=codec_flag, metavar="NAME", help="a name, or FILE.py:NAME (default: int8_hadamard)")
-    add("--min-bytes", metavar="SIZE", help="the smallest message that is quantized (default: 1M)")
-    add("--all-gather", action="store_true", help="quantize all-gathers too, even those that collect a checkpoint")
-    add("--all-to-all", action="store_true", help="quantize all-to-alls too")
-    add("--num-sm", type=int, metavar="N", help="the SMs that a call takes (default: at most 32)")
-    add("--transport", choices=TRANSPORT_NAMES, default="auto")
+    defaults = ", ".join(f"{codec} for {meaning}" for meaning, codec in DEFAULT_CODECS.items())
+    add("--codec", type=codec_flag, metavar="NAME", help=f"a name, or FILE.py:NAME (default: {defaults})")
+    add("--min-bytes", default=MIN_BYTES, metavar="SIZE", help="the smallest message that is quantized (default: 1M)")
+    add("--all-gather", action="store_true", help="also quantize the parameters that FSDP2 gathers for a pass")
+    add("--every-sum", action="store_true", help="also quantize every other large sum of floats, whatever it means")
+    add("--all-to-all", action="store_true", help="also quantize every large all-to-all of floats, whatever it means")
+    add("--num-sm", type=int, metavar="N", help="the SMs that a call takes (default: at most 32 if it overlaps)")
+    add("--transport", choices=TRANSPORT_NAMES, default="auto", help="use it even where NCCL or Gloo would be faster")
     add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     add("program", nargs=argparse.REMAINDER, help="the script and its own arguments")
     return parser
@@ -50,13 +52,10 @@ def _run(program: list[str], is_module: bool) -> None:
     exec(compile(script.read_bytes(), script, "exec"), vars(main))
 
 
-def _print_report() -> None:
-    if os.environ.get("RANK", "0") != "0":
-        return
-    if LEDGERS:
-        print(backend_report(), flush=True)
-    else:
-        print("thinreduce: this process made no NCCL or Gloo group, so nothing was quantized", flush=True)
+def _policy(flags: argparse.Namespace) -> Policy:
+    asked = {PARAMETERS: flags.all_gather, "all_to_all": flags.all_to_all, **dict.fromkeys(SUMS, flags.every_sum)}
+    config = CommConfig(flags.codec or "none", transport=flags.transport, num_sm=flags.num_sm)
+    return Policy.of(filter(asked.get, asked), config, bool(flags.codec), parse_floor(flags.min_bytes))
 
 
 def _main() -> None:
@@ -68,18 +67,15 @@ def _main() -> None:
     if not flags.is_module and not os.path.isfile(program[0]):
         parser.error(f"{program[0]} is not a file")
     try:
-        codec = flags.codec or BackendOptions().config.codec
-        config = CommConfig(codec, transport=flags.transport, num_sm=flags.num_sm)
-        choices = given({name: getattr(flags, name) for name in ("min_bytes", "all_gather", "all_to_all")})
-        wrap_new_groups(BackendOptions(config, **choices))
+        apply_to_all_groups(_policy(flags))
     except ValueError as error:
         parser.error(str(error))
-    launched = os.getpid()
+    launched, is_first_rank = os.getpid(), os.environ.get("RANK", "0") == "0"
     try:
         _run(program, flags.is_module)
     finally:
-        if os.getpid() == launched:  # A child of `os.fork` comes through here too.
-            _print_report()
+        if is_first_rank and os.getpid() == launched:  # A child of `os.fork` comes through here too.
+            print(backend_report(), file=sys.stderr, flush=True)  # The standard output is the program's.
 
 
 if __name__ == "__main__":

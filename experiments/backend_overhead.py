@@ -1,4 +1,4 @@
-"""What the backend adds to a call that stays exact: an all-reduce of one float, vs. on a plain group.
+"""What a group that quantizes every sum adds to a call that stays exact: an all-reduce of one float, vs. on Gloo.
 
 python experiments/backend_overhead.py
 """
@@ -20,7 +20,8 @@ from thinreduce.parallel.transport.topology import processor_name
 
 def time_calls(world: tr.Communicator, iterations: int) -> Iterator[tuple[str, float, float]]:
     """The median microseconds to issue a call, and to complete it. The two groups take turns."""
-    groups, x = {name: dist.new_group(backend=name) for name in ("gloo", "thinreduce")}, torch.zeros(1)
+    wrapped, x = dist.new_group(backend="thinreduce", pg_options=tr.BackendOptions()), torch.zeros(1)
+    groups = {"gloo": dist.new_group(backend="gloo"), "thinreduce": wrapped}
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in groups}
     for _ in range(iterations):
         for name, group in groups.items():

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from thinreduce.configs.meanings import DEFAULT_CODECS, GRADIENTS
 from thinreduce.experiments.shaped_link import run_script, shaped_pair
 from thinreduce.parallel.transport.topology import processor_name
 
@@ -56,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rate", default="1gbit", help="in tc's units")
     parser.add_argument("-n", "--iterations", type=int, default=20)
-    parser.add_argument("--codec", default="int8_hadamard")
+    parser.add_argument("--codec", default=DEFAULT_CODECS[GRADIENTS])
     run_script(compare, parser)
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -35,7 +36,8 @@ from thinreduce.experiments.harness.runner import (
     table_title,
 )
 from thinreduce.parallel.communicator import sibling
-from thinreduce.parallel.tracing import Action, IssuedCall, observing
+from thinreduce.parallel.integrations.ddp import layout_of_bucket
+from thinreduce.parallel.integrations.exemptions import split_buffer
 
 _CONTEXT, _WIDTH, _LAYERS, _HEADS, _BATCH = 64, 128, 2, 4, 16
 _HELD_OUT_WINDOWS, _EVALUATIONS, _PEAK_RATE, _WARMUP_STEPS = 256, 15, 3e-3, 20
@@ -89,19 +91,19 @@ def train_each(world: tr.Communicator, job: TrainingJob) -> Iterator[list[Row]]:
 def _train(state: tr.DDPState, windows: torch.Tensor, held_out: torch.Tensor, steps: int) -> Iterator[Row]:
     comm, sent = state.comm, []
 
-    def count(call: IssuedCall, action: Action) -> Action:
-        sent.append(comm.explain(call.tensors[0]).wire_bytes)
-        return action
+    def counting_hook(state: tr.DDPState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        for part in split_buffer(layout_of_bucket(bucket.buffer(), bucket.parameters()), comm.config):
+            sent.append(comm.explain(bucket.buffer()[: part.length], part.config_from(comm.config)).wire_bytes)
+        return tr.ddp_hook(state, bucket)
 
     torch.manual_seed(0)
     model, batches = ByteModel().to(comm.device), torch.Generator().manual_seed(comm.rank)
     ddp, optimizer = DistributedDataParallel(model), torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
-    ddp.register_comm_hook(state, tr.ddp_hook)
+    ddp.register_comm_hook(state, counting_hook)
     for step in range(1, steps + 1):
         decay = (1 + math.cos(math.pi * step / (steps + 1))) / 2
         optimizer.param_groups[0]["lr"] = _PEAK_RATE * min(1, step / _WARMUP_STEPS) * decay
-        with observing(count):
-            ddp(windows[torch.randint(len(windows), (_BATCH,), generator=batches)].long()).backward()
+        ddp(windows[torch.randint(len(windows), (_BATCH,), generator=batches)].long()).backward()
         optimizer.step()
         optimizer.zero_grad()
         if step == steps or step % max(1, steps // _EVALUATIONS) == 0:

@@ -25,19 +25,50 @@ def never_traced(function: _Function) -> _Function:
 @contextmanager
 @never_traced
 def exact() -> Iterator[None]:
-    """Nothing that this thread issues inside the block is quantized, nor anything in a backward pass that it starts.
+    """Nothing that this thread issues inside the block is quantized.
 
-    All ranks must enter it for the same calls. It also works as a decorator.
+    Nor is anything in a backward pass that it starts there, or in a callback that it gives to a future there. All
+    ranks must enter it for the same calls. It also works as a decorator.
     """
+    _carry_into_callbacks()
     was_exact = is_exact()
-    _STATE._stash_obj_in_tls(_KEY, True)
+    _set_exact(True)
     try:
         yield
     finally:
-        _STATE._stash_obj_in_tls(_KEY, was_exact)
+        _set_exact(was_exact)
+
+
+def _set_exact(value: bool) -> None:
+    if value != is_exact():
+        _STATE._stash_obj_in_tls(_KEY, value)
         # An object that is left there needs the interpreter when its thread exits. Older releases cannot remove one.
-        if not was_exact and _CAN_REMOVE:
+        if not value and _CAN_REMOVE:
             _STATE._remove_obj_from_tls(_KEY)
+
+
+@functools.cache
+def _carry_into_callbacks() -> None:
+    """A callback runs in the caller's thread if its future is already done, and else in another. Ranks would differ."""
+    for name in ("then", "add_done_callback"):
+        setattr(_STATE.Future, name, _carrying(getattr(_STATE.Future, name)))
+
+
+def _carrying(add_callback: Callable[..., Any]) -> Callable[..., Any]:
+    @never_traced
+    def add(future: Any, callback: Callable[[Any], Any]) -> Any:
+        return add_callback(future, functools.partial(_call_back, callback, is_exact()))
+
+    return add
+
+
+def _call_back(callback: Callable[[Any], Any], must_be_exact: bool, future: Any) -> Any:
+    was_exact = is_exact()
+    _set_exact(must_be_exact)
+    try:
+        return callback(future)
+    finally:
+        _set_exact(was_exact)
 
 
 def _stashed_value() -> bool:

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.integration
 def launch(script, *arguments, flags=()):
     source = (EXAMPLES / script).read_text()
     assert "thinreduce" not in source.replace(ast.get_docstring(ast.parse(source), clean=False), "")
-    return torchrun(2, "-m", "thinreduce.run", *flags, str(EXAMPLES / script), *map(str, arguments)).stdout
+    done = torchrun(2, "-m", "thinreduce.run", *flags, str(EXAMPLES / script), *map(str, arguments))
+    assert "thinreduce" not in done.stdout
+    return done.stdout + done.stderr[done.stderr.index("thinreduce: ") :]
 
 
 def quantized_calls(output):
@@ -35,7 +37,8 @@ def losses(output):
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     """A small Llama that has learned to count, so that it is sure of each next token."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from tokenizers import Tokenizer, models
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
@@ -46,6 +49,8 @@ def model_folder(tmp_path_factory):
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    letters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
+    PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
     return folder
 
 
@@ -54,7 +59,7 @@ def test_ddp():
     (first, last), (exact_first, exact_last) = (re.search(r"loss (\S+) to (\S+),", o).groups() for o in (output, exact))
     assert first == exact_first
     assert float(first) - float(last) == pytest.approx(float(exact_first) - float(exact_last), rel=0.01)
-    assert quantized_calls(output)["all_reduce", "float32", "int8_hadamard"] >= 4
+    assert quantized_calls(output)["all_reduce", "float32", "fp8_e4m3"] >= 4
     assert output.count("calls quantized") == 1
 
 
@@ -72,21 +77,43 @@ def test_fsdp_saves_and_resumes_exactly(tmp_path):
 
 def test_trainer(model_folder, tmp_path):
     output = launch("train_with_trainer.py", model_folder, tmp_path)
-    assert quantized_calls(output)["all_reduce", "float32", "int8_hadamard"] >= 8
+    assert quantized_calls(output)["all_reduce", "float32", "fp8_e4m3"] >= 8
     assert losses(output)[-1] < losses(output)[0]
 
 
 def test_accelerate():
     output = launch("train_with_accelerate.py")
-    assert quantized_calls(output)["all_reduce", "float32", "int8_hadamard"] >= 8
+    assert quantized_calls(output)["all_reduce", "float32", "fp8_e4m3"] >= 8
     assert losses(output)[-1] < losses(output)[0]
+
+
+def test_fine_tuning_draws_the_launchers_run_among_the_exact_ones(model_folder, tmp_path):
+    command = [sys.executable, EXAMPLES.parents[1] / "experiments" / "fine_tuning.py", "--model", model_folder]
+    subprocess.run([*command, "--steps", "3", "--out", tmp_path / "f.csv"], check=True, timeout=500)
+    quantized, same_seed, *others = (row["loss"] for row in tr.read_results(tmp_path / "f.csv") if row["step"] == 3)
+    assert 0 < abs(quantized - same_seed) < max(abs(other - same_seed) for other in others)
+    assert (tmp_path / "f.png").exists()
 
 
 def test_tensor_parallel_generation(model_folder):
     output = launch("generate_tp.py", model_folder)
-    # The prompts' sums after the embedding, attention and the MLP reach the floor. A decoding step's do not.
-    assert quantized_calls(output) == {("all_reduce", "float32", "int8_hadamard"): 3}
+    # The prompts' sums after attention and the MLP reach the floor, and a decoding step's do not.
+    assert quantized_calls(output) == {("all_reduce", "float32", "int8_hadamard"): 2}
     assert f"tokens {[list(range(row + 32, row + 36)) for row in range(32)]}" in output
+
+
+@pytest.mark.parametrize("flags", [[], ["--all-gather"], ["--every-sum"], ["--all-to-all"]])
+def test_a_sum_or_an_exchange_of_unknown_meaning_needs_its_flag(flags, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import torch, torch.distributed as dist\ndist.init_process_group()\nx = torch.rand(2**18)\n"
+        "dist.all_reduce(x), dist.all_to_all_single(x.clone(), x), dist.all_gather([x.clone(), x.clone()], x)\n"
+    )
+    expected = {
+        "--every-sum": {("all_reduce", "float32", "fp8_e4m3"): 1},
+        "--all-to-all": {("all_to_all", "float32", "int8_hadamard"): 1},
+    }
+    done = torchrun(2, "-m", "thinreduce.run", *flags, str(tmp_path / "script.py"))
+    assert quantized_calls(done.stderr) == expected.get("".join(flags), {})
 
 
 def test_the_manuals_example(tmp_path):
@@ -107,7 +134,7 @@ def test_the_program_sees_what_python_would_give_it(tmp_path):
         command = [sys.executable, "-m", "thinreduce.run", "--codec", "int4", *program, *arguments]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=100)
         assert done.returncode == 3 and "Own" in done.stdout, done.stderr
-        assert done.stdout.startswith(f"__main__ {arguments}\n") and "nothing was quantized" in done.stdout
+        assert done.stdout.startswith(f"__main__ {arguments}\n") and "nothing was quantized, because" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """Turns a kernel and its arguments into what Triton's compiler needs, the same way for every destination."""
 
 import functools
+import gc
 import hashlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,13 +32,26 @@ class _Source(ASTSource):
 
     def make_ir(self, *args: Any) -> Any:
         self.was_lowered = True
-        with _parser_lock:
+        with _parsing():
             return super().make_ir(*args)
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    """The program's own threads may parse too, and only a garbage collection lets one interrupt another."""
+    with _parser_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def source_digest(function: JITFunction, callers: tuple[int, ...] = ()) -> str:
     """Changes with the source of a jit function and of all that it calls."""
-    with _parser_lock:
+    with _parsing():
         if function.__module__ == "__main__":
             # Triton keeps a function's digest for good, but a notebook may redefine what the function uses.
             callers = (*callers, id(function))

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from ...configs.comm import CommConfig, name_codecs
 from ...configs.engine.module_patterns import matches
 from ...configs.engine.plans import DTYPE_OF, FSDPPlanConfig
+from ..integrations.exemptions import is_small
 from .copying import shard_copyably
 from .parallel_dims import Layout
 from .sharded_unit import Slot, Unit, average_over, parameters_in, slots_of
@@ -147,7 +148,7 @@ def _begin_call(use: GradientUse, whole: list[Slot], configs: list[Any], layout:
 
 def _average(layout: Layout, traffic: CommConfig | None, grad: torch.Tensor) -> None:
     for axis in ("fsdp", "dp"):
-        average_over(layout, axis, traffic, grad)
+        average_over(layout, axis, traffic, grad, ((grad.numel(), is_small(grad)),))
 
 
 def _cast_around(module: nn.Module, outside: torch.dtype, layout: Layout) -> None:

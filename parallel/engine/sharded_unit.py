@@ -3,7 +3,6 @@
 Unlike the all-reduce of PyTorch's hybrid sharding, that hook can be quantized.
 """
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +13,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from ...configs.comm import CommConfig
 from ...configs.engine.plans import CommPlanConfig
+from ...kernels.wire import DTYPES
+from ..integrations.exemptions import BufferLayout, send_buffer
 from ..integrations.fsdp import send_gradients, send_parameters
+from ..integrations.fsdp_buffers import gradient_layout
 from .parallel_dims import Layout
 from .unused_gradients import GradientUse, reduced_among
 
@@ -59,35 +61,28 @@ class Unit:
         divisor = layout.sizes.ep if self.shards == "efsdp" else 1
         if divisor * layout.group(self.replicas).size() == 1:
             return
-        average = functools.partial(average_over, layout, self.replicas, divisor=divisor)
-        is_quantized = layout.communicator(self.replicas, traffic := self.traffic.gradients) is not None
-        exempt_records = {each for each in records if is_quantized and each.sharded_param in exempt}
+        exempt_records = {each for each in records if each.sharded_param in exempt}
 
         def hook(grad: torch.Tensor) -> None:
             if grad.is_cuda:
                 # FSDP allocated it on another stream, which could reuse the memory while this one still reduces it.
                 grad.record_stream(torch.cuda.current_stream(grad.device))
-            if not (exempt_records and exempt_records.intersection(reduced := reduced_among(records))):
-                average(traffic, grad)
-                return
-            parts = grad.split([each.padded_sharded_param_size.numel() for each in reduced])
-            for config, is_exempt in ((traffic, False), (None, True)):
-                if chosen := [
-                    x for x, each in zip(parts, reduced, strict=True) if (each in exempt_records) == is_exempt
-                ]:
-                    average(config, joined := torch.cat(chosen))
-                    torch._foreach_copy_(chosen, joined.split([len(x) for x in chosen]))
+            parts = gradient_layout(reduced_among(records), exempt_records)
+            average_over(layout, self.replicas, self.traffic.gradients, grad, parts, divisor)
 
         self.module.set_all_reduce_hook(hook)
 
 
-def average_over(layout: Layout, axis: str, traffic: CommConfig | None, grad: torch.Tensor, divisor: int = 1) -> None:
-    """In place."""
-    group, comm = layout.group(axis), layout.communicator(axis, traffic)
+def average_over(
+    layout: Layout, axis: str, traffic: CommConfig | None, grad: torch.Tensor, parts: BufferLayout, divisor: int = 1
+) -> None:
+    """In place. `parts` says which parameters' gradients `grad` holds."""
+    is_quantized = grad.dtype in DTYPES and not all(is_exact for _, is_exact in parts)
+    group, comm = layout.group(axis), layout.communicator(axis, traffic if is_quantized else None)
     if (before := divisor * (1 if comm else group.size())) > 1:
         grad.div_(before)
     if comm:
-        comm.all_reduce(grad, "avg", grad)
+        send_buffer(comm, "all_reduce", comm.config, parts, grad, grad, op="avg")
     elif group.size() > 1:
         dist.all_reduce(grad, group=group)
 

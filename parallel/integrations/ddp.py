@@ -1,7 +1,7 @@
 """A communication hook for DistributedDataParallel."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import nn
 
 from ...configs.codec import has_context
-from ...configs.comm import exact_config, overlapped
+from ...configs.comm import CommConfig, overlapped
 from ...kernels.catalog import codecs_of
 from ...kernels.wire import DTYPES
 from ..communicator import Communicator, count_refusal, dispatcher_of, end_process_on_failure, require_communicator
 from ..error_feedback import ErrorFeedback, require_scaler, reset_unless
+from ..exactness import exact
 from ..transport.work import future_of
-from .exemptions import Exempt, Exemptions, Message, split_buffer
+from .exemptions import BufferLayout, Exempt, Exemptions, is_small, require_layout, split_buffer
 
 
 class DDPState:
@@ -25,6 +26,7 @@ class DDPState:
         error_feedback: Whether what quantizing drops from one step is added to the next. It costs 4 bytes and a
             little more per parameter. A step with a gradient that is not finite leaves nothing behind.
         exempt: Parameters or modules whose gradients travel unquantized, or a function that picks the parameters.
+            Small parameters always do.
         scaler: The loss scaler, whose changes of scale error feedback then follows.
     """
 
@@ -73,53 +75,72 @@ def _average(
     state: DDPState, buffer: torch.Tensor, parameters: Sequence[Any], index: int | None
 ) -> torch.futures.Future[torch.Tensor]:
     """`index` says whose residuals to use, and is None without error feedback."""
-    comm = state.comm
+    comm, config = state.comm, overlapped(state.comm.config)
     try:
         is_finite = None if index is None else state._residuals.begin_bucket(index, comm.device)
-        calls = [(message, message.pack(buffer)) for message in _messages(state, buffer, parameters)]
+        layout = layout_of_bucket(buffer, parameters, state._exemptions)
+        if not (layout or buffer.is_sparse):
+            warnings.warn(f"gradients: averaged unquantized, since they are {buffer.dtype}", stacklevel=1)
         feedback = None
-        if index is not None and calls and not calls[0][0].is_exact:
-            feedback = state._residuals.feedback_for(index, parameters, (calls[0][0], comm.rank, comm.world_size))
+        if index is not None and layout and not (first := split_buffer(layout, config)[0]).is_exact:
+            feedback = state._residuals.feedback_for(index, parameters, (first, comm.rank, comm.world_size))
     except BaseException:
         count_refusal(comm)
         raise
+    if layout:
+        future = average_bucket(comm, config, layout, buffer, feedback)
+    else:
+        future = average_exactly(buffer, dispatcher_of(comm).rendezvous.group, comm.world_size)
+    if is_finite is None:
+        return future
 
-    def finish(result: torch.Tensor) -> torch.Tensor:
-        for message, values in calls:
-            message.unpack(values, result)
-        if is_finite is not None:
-            is_finite.copy_(_all_finite(result))
-        return result
+    def note_if_finite(done: torch.futures.Future[torch.Tensor]) -> torch.Tensor:
+        is_finite.copy_(_all_finite(done.value()))
+        return done.value()
 
-    if not calls:
-        group = dispatcher_of(comm).rendezvous.group
-        exact = dist.all_reduce(buffer.div_(comm.world_size), group=group, async_op=True)
-        return exact.get_future().then(lambda done: finish(done.value()[0]))
-    quantized = overlapped(comm.config)
-    for message, values in calls:
-        config, own = (exact_config(quantized), None) if message.is_exact else (quantized, feedback)
-        work = comm.all_reduce(values, "avg", values, config, async_op=True, feedback=own)
-    return future_of(work, lambda: finish(buffer))  # Calls end in order, so the last stands for both.
+    return future.then(note_if_finite)
 
 
-def _messages(state: DDPState, buffer: torch.Tensor, parameters: Sequence[nn.Parameter]) -> list[Message]:
-    """There are none for a bucket that is left to PyTorch."""
-    if buffer.is_sparse:
-        return []
-    if buffer.dtype not in DTYPES:
-        warnings.warn(f"gradients: averaged unquantized, since they are {buffer.dtype}", stacklevel=1)
-        return []
-    are_exempt = [parameter in state._exemptions for parameter in parameters]
-    if len(set(are_exempt)) == 1:
-        return split_buffer([len(buffer)], are_exempt[:1])
+def layout_of_bucket(
+    buffer: torch.Tensor, parameters: Sequence[torch.Tensor], exempt: Container[torch.Tensor] = ()
+) -> BufferLayout:
+    """Empty for a bucket that must be left to PyTorch."""
+    if buffer.is_sparse or buffer.dtype not in DTYPES:
+        return ()
     # A bucket holds complex numbers as pairs of reals, which `bucket.gradients()` overlooks.
-    lengths = [parameter.numel() * (2 if parameter.is_complex() else 1) for parameter in parameters]
-    if sum(lengths) != len(buffer):
-        raise RuntimeError(
-            f"DDP's bucket has {len(buffer)} values, and its parameters {sum(lengths)}: "
-            f"thinreduce does not know how torch {torch.__version__} lays them out"
-        )
-    return split_buffer(lengths, are_exempt)
+    layout = tuple((each.numel() * (1 + each.is_complex()), each in exempt or is_small(each)) for each in parameters)
+    require_layout(layout, len(buffer), "DDP")
+    return layout
+
+
+def average_bucket(
+    comm: Communicator,
+    config: CommConfig,
+    layout: BufferLayout,
+    buffer: torch.Tensor,
+    feedback: ErrorFeedback | None = None,
+) -> torch.futures.Future[torch.Tensor]:
+    try:
+        calls = [(message, message.pack(buffer)) for message in split_buffer(layout, config)]
+    except BaseException:
+        count_refusal(comm)
+        raise
+    for message, values in calls:
+        own = None if message.is_exact else feedback
+        work = comm.all_reduce(values, "avg", values, message.config_from(config), async_op=True, feedback=own)
+
+    def finish() -> torch.Tensor:
+        for message, values in calls:
+            message.unpack(values, buffer)
+        return buffer
+
+    return future_of(work, finish)  # Calls end in order, so the last stands for both.
+
+
+def average_exactly(buffer: torch.Tensor, group: Any, divisor: float) -> torch.futures.Future[torch.Tensor]:
+    with exact():
+        work = dist.all_reduce(buffer.div_(divisor), group=group, async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
 
 
 def _all_finite(gradients: torch.Tensor) -> torch.Tensor:

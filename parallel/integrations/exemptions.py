@@ -1,15 +1,27 @@
-"""Splits a flat buffer of parameters or gradients into a quantized message and an exact one, for the exempt."""
+"""Splits a flat buffer of parameters or gradients into a quantized message and an exact one."""
 
+import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import nn
 
+from ...configs.comm import AUTO_QUANTIZER, CommConfig, exact_config
+from ...configs.meanings import SMALL_PARAMETER
 from ...configs.units import cdiv
+from ...kernels.catalog import codecs_of, largest_group_of
+from ..communicator import Communicator, count_refusal
 
+# For each tensor in a buffer, its length there, and whether it must be exact.
+BufferLayout = tuple[tuple[int, bool], ...]
 Exempt = Iterable[nn.Parameter | nn.Module] | nn.Parameter | nn.Module | Callable[[nn.Parameter], bool]
+_MOST_SENT_TWICE = 1 / 16  # Up to this share of a buffer, sending the exact values in both messages beats a copy.
+
+
+def is_small(parameter: torch.Tensor) -> bool:
+    return parameter.numel() < SMALL_PARAMETER
 
 
 class Exemptions:
@@ -28,7 +40,7 @@ class Exemptions:
                 raise TypeError(f"exempt takes parameters, modules or a function of a parameter, not {item!r:.60}")
             self.listed.update(item.parameters() if isinstance(item, nn.Module) else [item])
 
-    def __contains__(self, parameter: nn.Parameter) -> bool:
+    def __contains__(self, parameter: Any) -> bool:
         return parameter in self.listed if self._predicate is None else bool(self._predicate(parameter))
 
 
@@ -67,10 +79,13 @@ class Message:
     length: int
     runs: tuple[_Run, ...]
 
+    def config_from(self, config: CommConfig) -> CommConfig:
+        return exact_config(config) if self.is_exact else config
+
     def pack(self, buffer: torch.Tensor) -> torch.Tensor:
         if self.is_whole:
             return buffer
-        message = buffer.new_zeros(*buffer.shape[:-1], self.length)
+        message = self.room_for(buffer)
         torch._foreach_copy_(*self._parts(message, buffer))
         return message
 
@@ -90,25 +105,67 @@ class Message:
         )
 
 
-def split_buffer(lengths: Iterable[int], are_exempt: Iterable[bool], alignment: int = 1) -> list[Message]:
-    """The quantized message, then the exact one, without any that is empty.
+@functools.lru_cache(maxsize=4096)
+def split_buffer(layout: BufferLayout, config: CommConfig) -> tuple[Message, ...]:
+    """The quantized message, then the exact one, without any that is empty. Pack both first, and unpack in this order.
 
-    Each quantized tensor starts at a multiple of `alignment`. With the group size, no two tensors share a scale.
+    A group is quantized only if it lies within one tensor, so that no scale spans two. The few values that share a
+    group with a neighbour go exact, which spares the copy that padding each tensor to whole groups would take.
     """
-    runs: dict[bool, list[_Run]] = {False: [], True: []}
-    ends, position = {False: 0, True: 0}, 0
-    for length, is_exact in zip(lengths, are_exempt, strict=True):
+    total = sum(length for length, _ in layout)
+    config = replace(config, codec=AUTO_QUANTIZER) if config.codec == "auto" else config
+    if not any(codec.bits for codec in codecs_of(config)):
+        return (_message(False, [(0, total)], total),)
+    group, position = largest_group_of(config), 0
+    quantized: list[tuple[int, int]] = []
+    for length, is_exact in layout:
+        start, position = cdiv(position, group) * group, position + length
+        end = position if position == total else position // group * group
+        if start < end and not is_exact:
+            quantized.append((quantized.pop()[0] if quantized and quantized[-1][1] == start else start, end))
+    edges = [0, *(edge for span in quantized for edge in span), total]
+    exact = [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+    if sum(end - start for start, end in exact) <= _MOST_SENT_TWICE * total:
+        quantized = [(0, total)]
+    return tuple(_message(is_exact, spans, total) for is_exact, spans in ((False, quantized), (True, exact)) if spans)
+
+
+def _message(is_exact: bool, spans: list[tuple[int, int]], total: int) -> Message:
+    runs, length = [], 0
+    for start, end in spans:
+        runs.append(_Run(start, length, end - start))
+        length += end - start
+    return Message(is_exact, length == total, length, tuple(runs))
+
+
+def require_layout(layout: BufferLayout, length: int, owner: str) -> None:
+    if (expected := sum(each for each, _ in layout)) != length:
+        raise RuntimeError(
+            f"{owner}'s buffer has {length} values, and its parameters {expected}: "
+            f"thinreduce does not know how torch {torch.__version__} lays them out"
+        )
+
+
+def send_buffer(
+    comm: Communicator,
+    collective: str,
+    config: CommConfig,
+    layout: BufferLayout,
+    source: torch.Tensor,
+    target: torch.Tensor,
+    **keywords: Any,
+) -> None:
+    """Runs a collective on one of FSDP's buffers. `layout` is that of a shard, and the larger side has one per rank."""
+    try:
+        length = min(source.numel(), target.numel())
+        require_layout(layout, length, "FSDP")
         if not length:
-            continue
-        own, end = runs[is_exact], ends[is_exact]
-        start = end if is_exact else cdiv(end, alignment) * alignment
-        if own and start == end and own[-1].in_buffer + own[-1].length == position:
-            own[-1] = own[-1]._replace(length=own[-1].length + length)
-        else:
-            own.append(_Run(position, start, length))
-        ends[is_exact], position = start + length, position + length
-    return [
-        Message(is_exact, own == [(0, 0, position)], ends[is_exact], tuple(own))
-        for is_exact, own in runs.items()
-        if own
-    ]
+            return
+        source, target = source.view(-1, length), target.view(-1, length)
+        calls = [(each, each.pack(source), each.room_for(target)) for each in split_buffer(layout, config)]
+    except BaseException:
+        count_refusal(comm)
+        raise
+    for message, sent, received in calls:
+        getattr(comm, collective)(sent.view(-1), out=received.view(-1), config=message.config_from(config), **keywords)
+        message.unpack(received, target)

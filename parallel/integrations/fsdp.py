@@ -1,8 +1,4 @@
-"""Quantized collectives for a model that `fully_shard` has sharded.
-
-FSDP hands a collective one flat buffer, and does not say where each parameter lies in it. That comes from its private
-parameter group, and is checked against the buffer's length.
-"""
+"""Quantized collectives for a model that `fully_shard` has sharded."""
 
 import warnings
 from collections.abc import Sequence
@@ -13,15 +9,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from ...configs.comm import CommConfig, exact_config, overlapped
-from ...kernels.catalog import codec_of, gather_config_of, group_size_of
+from ...configs.comm import CommConfig, overlapped
 from ...kernels.launch.collectives import ALL_GATHER, REDUCE_SCATTER, Collective
 from ...kernels.wire import DTYPES
-from ..communicator import Communicator, count_refusal, end_process_on_failure, require_communicator, require_same_ranks
-from .exemptions import Exempt, Exemptions, Message, split_buffer
-
-# The length of each tensor in a rank's shard of a buffer, and whether it is exempt.
-_Layout = tuple[tuple[int, bool], ...]
+from ..communicator import Communicator, end_process_on_failure, require_communicator, require_same_ranks
+from ..exactness import exact
+from .exemptions import Exempt, Exemptions, send_buffer
+from .fsdp_buffers import gradient_layout, parameter_layout, reduce_gradients, shard_length
 
 
 def quantize_fsdp(
@@ -35,11 +29,11 @@ def quantize_fsdp(
     """Sends the gradients' reduce-scatter and the parameters' all-gather through `comm`, in every sharded module.
 
     The communicator must span the ranks that the parameters are sharded over. The optimizer's own shards stay exact.
-    If it raises, the model is unchanged.
+    No scale spans two parameters, and small parameters travel exact. If it raises, the model is unchanged.
 
     Args:
         gradients: True for the communicator's config, another config, or False to leave the collective to PyTorch.
-        parameters: Likewise. No two parameters share a scale, so one with small values survives next to any other.
+        parameters: Likewise.
         exempt: Parameters or modules whose values and gradients travel unquantized, or a function that picks the
             parameters.
     """
@@ -116,50 +110,17 @@ class _Collective:
             if each.sharded_param in exemptions
             or getattr(each._module_info.module, each._module_info.param_name) in exemptions.listed
         }
-        self._plans: dict[tuple[_Layout, torch.dtype], list[Message]] = {}
         # A config that the communicator cannot run raises now.
-        self._group_size(sum(map(_shard_length, self._group.fsdp_params)), torch.float32)
+        length = sum(map(shard_length, self._group.fsdp_params)) * (1 if self.described.gathers else comm.world_size)
+        comm.explain(
+            torch.empty(1, dtype=torch.float32, device=comm.device).expand(length), self._config, self.described.name
+        )
 
     def install(self) -> None:
         raise NotImplementedError
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
-
-    def _send(self, layout: _Layout, source: torch.Tensor, target: torch.Tensor, **keywords: Any) -> None:
-        """Of `source` and `target`, one is a shard, and the other has a row for each rank."""
-        try:
-            messages = self._messages(layout, source)
-            calls = [(message, message.pack(source), message.room_for(target)) for message in messages]
-        except BaseException:
-            count_refusal(self._comm)
-            raise
-        collective = getattr(self._comm, self.described.name)
-        for message, sent, received in calls:
-            config = exact_config(self._config) if message.is_exact else self._config
-            collective(sent.view(-1), out=received.view(-1), config=config, **keywords)
-            message.unpack(received, target)
-
-    def _messages(self, layout: _Layout, source: torch.Tensor) -> list[Message]:
-        if (messages := self._plans.get((layout, source.dtype))) is None:
-            lengths, are_exempt = zip(*layout, strict=True)
-            if sum(lengths) != source.shape[-1]:
-                raise RuntimeError(
-                    f"FSDP's buffer has {source.shape[-1]} values per rank, and its parameters {sum(lengths)}: "
-                    f"thinreduce does not know how torch {torch.__version__} lays them out"
-                )
-            messages = split_buffer(lengths, are_exempt, self._group_size(sum(lengths), source.dtype))
-            if len(self._plans) >= 16:  # The parameters that have a gradient may differ at every step.
-                self._plans.clear()
-            self._plans[layout, source.dtype] = messages
-        return messages
-
-    def _group_size(self, shard_length: int, dtype: torch.dtype) -> int:
-        length = shard_length if self.described.gathers else shard_length * self._comm.world_size
-        stand_in = torch.empty(1, dtype=dtype, device=self._comm.device).expand(length)
-        config = self._comm.explain(stand_in, self._config, self.described.name).config
-        config = gather_config_of(config) if self.described.gathers else config
-        return group_size_of(config) if codec_of(config).bits else 1
 
 
 class _ReduceScatter(_Collective):
@@ -169,8 +130,7 @@ class _ReduceScatter(_Collective):
         self._module.set_force_sum_reduction_for_comms(True)  # FSDP then divides by itself, whatever its factor.
         self._module.set_custom_reduce_scatter(self)
         self._with_gradients: list[Any] = []
-        if self._exempt:
-            self._group.post_backward = self._post_backward
+        self._group.post_backward = self._post_backward
 
     def _post_backward(self, *unused: Any) -> None:
         """The buffer leaves out parameters without a gradient, and FSDP has cleared all gradients when it calls us."""
@@ -193,16 +153,11 @@ class _ReduceScatter(_Collective):
         if input_tensor.dtype not in DTYPES:
             warnings.warn(f"gradients: reduced unquantized, since they are {input_tensor.dtype}", stacklevel=1)
             scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-            scatter(output_tensor, input_tensor, op, group)
+            with exact():
+                scatter(output_tensor, input_tensor, op, group)
             return
-        layout: _Layout = ((len(output_tensor), False),)
-        if self._exempt:
-            layout = tuple((_shard_length(each), each in self._exempt) for each in self._with_gradients)
-        # The other two come only if the user has turned set_force_sum_reduction_for_comms off again.
-        is_average, is_scaled = op == dist.ReduceOp.AVG, op == dist.ReduceOp.PREMUL_SUM
-        self._send(layout, input_tensor.view(group.size(), -1), output_tensor, op="avg" if is_average else "sum")
-        if is_scaled:
-            output_tensor.div_(self._group.gradient_divide_factor)
+        layout, factor = gradient_layout(self._with_gradients, self._exempt), self._group.gradient_divide_factor
+        reduce_gradients(self._comm, "reduce_scatter", self._config, layout, input_tensor, output_tensor, op, factor)
 
 
 class _AllGather(_Collective):
@@ -223,21 +178,9 @@ class _AllGather(_Collective):
                 stacklevel=1,
             )
         elif not is_subgroup:
-            layout = tuple(
-                (length, each in self._exempt) for each in self._group.fsdp_params for length in _gathered_lengths(each)
-            )
-            self._send(layout, input_tensor, output_tensor.view(group.size(), -1))
+            layout = parameter_layout(self._group.fsdp_params, self._exempt)
+            send_buffer(self._comm, "all_gather", self._config, layout, input_tensor, output_tensor)
             return None
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return gather(output_tensor, input_tensor, group, async_op)
-
-
-def _shard_length(parameter: Any) -> int:
-    return parameter.padded_sharded_param_size.numel()
-
-
-def _gathered_lengths(parameter: Any) -> list[int]:
-    """A tensor subclass with `fsdp_pre_all_gather` sends tensors of its own choice."""
-    if hasattr(parameter._sharded_local_tensor, "fsdp_pre_all_gather"):
-        return [size.numel() for size in parameter._extensions_data.all_gather_input_sizes]
-    return [_shard_length(parameter)]
+        with exact():
+            return gather(output_tensor, input_tensor, group, async_op)

@@ -39,7 +39,7 @@ class CudaQueue:
         self._side.wait_stream(issuer)
         with on_stream(self._side):
             self.run(action)
-        return _CudaWork(issuer, self._side, result, tensors)
+        return CudaWork(issuer, self._side, result, tensors)
 
     def synchronize(self) -> None:
         """Waits for the calls and the replays so far, and for the current stream."""
@@ -72,7 +72,7 @@ class CudaQueue:
             self._captures[capture] = stream
 
 
-class _CudaWork:
+class CudaWork:
     """It holds the call's tensors until the stream that issued the call has waited, and may then reuse them at once.
 
     Otherwise the allocator must guard them, which it does for longer: during a capture, until the end.

@@ -18,7 +18,7 @@ def test_quantized_training_follows_exact_training_with_a_quarter_of_the_bytes(t
     exact, int8 = (row for row in rows if row["step"] == 40)
     assert exact["loss"] < 0.6 * rows[0]["loss"] and 0 < abs(int8["loss"] / exact["loss"] - 1) < 0.01
     assert exact["sent_bytes"] == pytest.approx(40 * exact["size_bytes"], rel=0.02)
-    assert int8["sent_bytes"] / exact["sent_bytes"] == 8.25 / 32
+    assert 8.25 / 32 < int8["sent_bytes"] / exact["sent_bytes"] < 8.75 / 32  # The small parameters go exact.
     assert [axes.get_xlabel()[:5] for axes in tr.plot(rows).axes] == ["Step", "Bytes"]
 
 

@@ -31,8 +31,8 @@ def make_events_internal():
 
 
 def hold_no_tensors():
-    init = cuda_queue._CudaWork.__init__
-    cuda_queue._CudaWork.__init__ = lambda *args: init(*args[:-1], ())
+    init = cuda_queue.CudaWork.__init__
+    cuda_queue.CudaWork.__init__ = lambda *args: init(*args[:-1], ())
 
 
 # Each fault's planting, the test's file, name and arguments, and the symptom.

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,6 @@ from ...communicator import Communicator, count_refusal
 from ...transport.work import Work
 
 _OPS = {dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "avg"}
-_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 class Method(NamedTuple):
@@ -70,23 +70,49 @@ class Call(NamedTuple):
         """The whole message, as nccl-tests counts it."""
         return sum(each.nbytes for each in (self.outputs if self.collective == "all_gather" else self.inputs))
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether the kernel writes the output itself.
+
+        On the CPU it never does, so that a call that fails leaves the program's tensor as it was, and not NaN.
+        """
+        return len(self.outputs) == 1 and self.outputs[0].is_cuda and self.outputs[0].is_contiguous()
+
+    @property
+    def may_be_complex(self) -> bool:
+        """PyTorch passes complex numbers as pairs of reals. Only their shape says so in every mode, on every rank."""
+        return self.inputs[0].dim() > 1 and self.inputs[0].shape[-1] == 2
+
     def start(self, comm: Communicator, config: CommConfig, async_op: bool) -> Work | None:
         """Returns None if there is nothing left to wait for."""
         try:
-            parts = [each.detach().reshape(-1) for each in self.inputs]
+            parts = [_values(each).reshape(-1) for each in self.inputs]
             x = parts[0] if len(parts) == 1 else torch.cat(parts)
         except BaseException:
             count_refusal(comm)
             raise
         collective = functools.partial(getattr(comm, self.collective), x, config=config, **self.settings)
-        if len(self.outputs) == 1 and self.outputs[0].is_contiguous():
-            work = collective(out=self.outputs[0].data.view(-1), async_op=async_op)
+        if self.is_direct:
+            work = collective(out=_values(self.outputs[0]).view(-1), async_op=async_op)
             return work if async_op else None
         results = collective().split([each.numel() for each in self.outputs])
         with torch.inference_mode():  # In it, any tensor can be written.
             for out, result in zip(self.outputs, results, strict=True):
-                out.data.copy_(result.view(out.shape))  # PyTorch's collectives leave its version alone too.
+                _values(out).copy_(result.view(out.shape))
         return None
+
+
+def _values(x: torch.Tensor) -> torch.Tensor:
+    """Writing to them leaves the tensor's version alone, as PyTorch's collectives do."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return x.data
+
+
+def copy_arguments(name: str, args: Sequence[Any]) -> tuple[Any, ...]:
+    """The caller may refill its lists as soon as an async call returns. Split sizes may be any sequence of integers."""
+    if name in ("all_to_all_single", "alltoall_base") and len(args) > 3:
+        args = (*args[:2], *([operator.index(size) for size in sizes] for sizes in args[2:4]), *args[4:])
+    return tuple(list(copy_arguments("", each)) if isinstance(each, list | tuple) else each for each in args)
 
 
 def count_values(operand: Any) -> int:
@@ -123,21 +149,14 @@ def as_call(collective: str, operands: Sequence[Any], opts: Any, ranks: int) -> 
 def _are_floats(tensors: Sequence[Any]) -> bool:
     first = tensors[0]
     return all(
-        type(each) in _PLAIN_TYPES
+        isinstance(each, torch.Tensor)
+        and not torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python)  # It has collectives of its own.
         and each.dtype is first.dtype
         and each.dtype in DTYPES
         and each.layout is torch.strided
         and (each.is_cpu or each.is_cuda)
-        and not _may_be_complex(each)
         for each in tensors
     )
-
-
-def _may_be_complex(x: torch.Tensor) -> bool:
-    """PyTorch passes complex numbers as a real view, and in inference mode a view does not know its base."""
-    if x._base is not None:
-        return x._base.is_complex()
-    return x.is_inference() and x.shape[-1:] == (2,)
 
 
 def _lengths(x: torch.Tensor, split_sizes: Sequence[int], ranks: int) -> list[int]:

@@ -1,83 +1,81 @@
-"""A process group that quantizes large sums, and hands every other call to the NCCL or Gloo group that it wraps."""
+"""A process group that quantizes every large sum, and hands other calls to the NCCL or Gloo group that it wraps."""
 
-import warnings
+import functools
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
-from ....configs.backend import BackendOptions
-from ....configs.comm import CommConfig, overlapped, with_default_timeout
-from ...communicator import Communicator, dispatcher_of, end_process_on_failure, leave
-from ...errors import CommSetupError
+from ....configs.backend import Policy
+from ...communicator import Communicator
 from ...exactness import is_exact, never_traced
+from ...tracing import OBSERVERS, IssuedCall, observed
 from ...transport.work import Work
-from .calls import METHODS, Call, Method, as_call, count_values
-from .report import Ledger
+from .calls import METHODS, Call, Method, as_call, copy_arguments, count_values
+from .quantizer import Quantizer, is_capturing
 from .work import BackendWork, NcclWork
 
 # Point-to-point calls are not here. Ranks need not issue them in one order with the collectives, so they never wait.
 _ALWAYS_EXACT = ("allgather_coalesced", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
-_BACKEND_TYPES = {"gloo": dist.ProcessGroup.BackendType.GLOO, "nccl": dist.ProcessGroup.BackendType.NCCL}
-LEDGERS: list[Ledger] = []
+_BACKEND_TYPE = dist.ProcessGroup.BackendType
+_Operands = Sequence[Any]
 
 
 class QuantizingGroup(dist.ProcessGroup):
-    """It shares the backends of `plain`, so whatever it does not override runs on them directly."""
+    """It shares the backends of `plain`, so whatever it does not override runs on them directly.
 
-    def __init__(self, plain: Any, ranks: Sequence[int], options: BackendOptions) -> None:
+    A call starts in the caller's thread if that cannot block. Otherwise it joins the backlog, and so does every async
+    call after it until the backlog is empty.
+    """
+
+    def __init__(self, plain: Any, policy: Policy) -> None:
         # Before torch 2.14, a subclass cannot hand its store to the base class.
         store = [plain.get_group_store()] if torch.__version__ >= "2.14" else []
         super().__init__(*store, plain.rank(), plain.size())  # type: ignore[call-arg]
-        self.plain, self.options, self.ledger = plain, options, Ledger(tuple(ranks))
-        LEDGERS.append(self.ledger)
+        self.plain, self.quantizer = plain, Quantizer(self, plain, policy)
         self.bound_device_id = plain.bound_device_id  # Registering a backend hands it on.
-        kinds = {device: _BACKEND_TYPES[plain._get_backend(device).name()] for device in plain._device_types}
-        self._has_nccl = _BACKEND_TYPES["nccl"] in kinds.values()
-        self._set_default_backend(_BACKEND_TYPES["nccl" if self._has_nccl else "gloo"])
+        backends = {device: plain._get_backend(device) for device in plain._device_types}
+        kinds = {
+            each: _BACKEND_TYPE.GLOO if backends[each].name() == "gloo" else _BACKEND_TYPE.NCCL for each in backends
+        }
+        self._has_nccl = _BACKEND_TYPE.NCCL in kinds.values()
+        self._set_default_backend(_BACKEND_TYPE.NCCL if self._has_nccl else _BACKEND_TYPE.GLOO)
         for device, kind in kinds.items():
-            self._register_backend(device, kind, plain._get_backend(device))
+            self._register_backend(device, kind, backends[device])
         self._set_group_desc(plain.group_desc)
-        self._device_names = {device.type for device in kinds}
         # For each collective that may be quantized. A rank's own size says nothing about an all-to-all.
-        fewest = int(options.min_bytes) // torch.float32.itemsize
-        self._fewest_values: dict[str | None, int | None] = {}
-        if plain.size() > 1:
-            self._fewest_values = {
-                "all_reduce": fewest,
-                "reduce_scatter": fewest,
-                "all_gather": fewest if options.all_gather else None,
-                "all_to_all": 0 if options.all_to_all else None,
-            }
-        self._communicators: dict[torch.device, Communicator] = {}
+        self._fewest_values: dict[str | None, int] = {
+            each: 0 if each == "all_to_all" else policy.min_bytes // torch.float32.itemsize
+            for each in policy.collectives
+        }
+        self._backlog, self._lock = self.quantizer.backlog, threading.RLock()
         self._running_exact: Any = None
         self._running_quantized: Work | None = None
         self._is_coalescing = False
 
     def get_group_store(self) -> dist.Store:
+        self._backlog.drain()  # A communicator that it is setting up would pair with the caller's.
         return self.plain.get_group_store()
 
-    def split_group(self, ranks: list[int], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """DeviceMesh makes its groups this way when the default group is bound to a device."""
-        if (plain := self.plain.split_group(ranks, *args, **kwargs)) is None:
-            return None
-        return QuantizingGroup(plain, [self.ledger.ranks[rank] for rank in ranks], self.options)
+    def split_group(self, *args: Any, **kwargs: Any) -> Any:
+        self._backlog.drain()
+        return self.plain.split_group(*args, **kwargs)
 
     def shutdown(self) -> None:
         try:
-            while self._communicators:
-                leave(self._communicators.popitem()[1])
+            self.plain.shutdown()
         finally:
             self._running_exact = self._running_quantized = None
-            self.plain.shutdown()
 
     def abort(self) -> None:
-        for comm in self._communicators.values():
-            comm.abort()
         self.plain.abort()
 
     def _start_coalescing(self, device: torch.device) -> None:
+        self._backlog.drain()
         try:
             self.plain._start_coalescing(device)
         except RuntimeError:
@@ -88,56 +86,104 @@ class QuantizingGroup(dist.ProcessGroup):
 
     def _end_coalescing(self, device: torch.device) -> Any:
         self._is_coalescing = False
-        return self._keep_exact(self.plain._end_coalescing(device), not _is_capturing())
+        return self._keep_exact(self.plain._end_coalescing(device), not is_capturing(device))
 
-    def _route(self, name: str, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Every rank must decide alike, so nothing but the op, dtype, size and group may count."""
+    def _issue(self, name: str, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a call that may be large enough."""
         # While NCCL coalesces, it would put off our own transfers too, but not the kernels that read them.
-        if kwargs or not hasattr(args[-1], "asyncOp") or self._is_coalescing or is_exact():
-            return self._run_exact(name, args, kwargs)
-        *operands, opts = args
+        if kwargs or not hasattr(args[-1], "asyncOp") or self._is_coalescing:
+            return self._issue_exact(name, args, kwargs)
+        *operands, opts = args = copy_arguments(name, args)
         each_call = method.calls(operands)
-        calls = [self._chosen(as_call(method.collective, each, opts, len(self.ledger.ranks))) for each in each_call]
-        if not any(calls):
-            return self._run_exact(name, args, kwargs)
-        if rest := [each for each, call in zip(each_call, calls, strict=True) if call is None]:
-            work = self._run_exact(name, (*map(list, zip(*rest, strict=True)), opts), {})
-            if work is not None:
-                work.wait()
-        work = self._run_quantized([call for call in calls if call], opts.asyncOp)
-        outputs = [each[0] if isinstance(each[0], list | tuple) else [each[0]] for each in each_call]
-        return BackendWork(work, [tensor for side in outputs for tensor in side], self._forget)
+        calls = [self._admitted(as_call(method.collective, each, opts, self.size())) for each in each_call]
+        if not (admitted := [call for call in calls if call]):
+            return self._issue_exact(name, args, kwargs)
+        run = functools.partial(self._run, name, args, list(zip(each_call, calls, strict=True)), is_exact())
+        device = admitted[0].inputs[0].device
+        # Gloo's calls never run in the caller's thread either.
+        if device.type == "cpu" or (opts.asyncOp and (self._backlog or any(map(self._may_block, admitted)))):
+            if not is_capturing(device):
+                return self._put_off(name, args, functools.partial(run, False))
+        self._backlog.drain()
+        (issued := Future[Work | None]()).set_result(run(opts.asyncOp))
+        return BackendWork(issued, _tensors_in(args[0]), self._forget)
 
-    def _chosen(self, call: Call | None) -> Call | None:
+    def _issue_exact(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._backlog and name != "monitored_barrier" and _is_async(args, kwargs) and not self._is_capturing():
+            args = copy_arguments(name, args)
+            return self._put_off(name, args, lambda: _wait(self._run_exact(name, args, kwargs)))
+        self._backlog.drain()
+        return self._run_exact(name, args, kwargs)
+
+    def _put_off(self, name: str, args: tuple[Any, ...], call: Callable[[], Any]) -> BackendWork:
+        tensors = _tensors_in(args)
+        device = tensors[0].device if tensors else torch.device("cuda" if self._uses_gpu() else "cpu")
+        if OBSERVERS:  # They count the calls of the thread that issues them.
+            observed(IssuedCall(None, name, tuple(tensors)), call)
+        return BackendWork(self._backlog.add(call, device, tensors), _tensors_in(args[:1]), self._forget)
+
+    def _admitted(self, call: Call | None) -> Call | None:
         if call is None:
             return None
-        floor, device = int(self.options.min_bytes), call.inputs[0].device
-        is_uneven = call.collective == "all_to_all"
-        if (not is_uneven and call.nbytes < max(floor, 1)) or device.type not in self._device_names:
+        x, is_uneven = call.inputs[0], call.collective == "all_to_all"
+        nbytes = self.quantizer.policy.min_bytes + 1 if is_uneven else call.nbytes
+        if not self.quantizer.admits(call.collective, x.device, x.dtype, nbytes):
             return None
-        if device.type == "cuda" and _is_capturing():
-            comm = self._communicators.get(device)
-            if comm is None or not dispatcher_of(comm).transport.can_be_captured or (is_uneven and floor):
-                return None
-        if is_uneven and floor and self._largest(call.nbytes, device) < floor:
+        if x.is_cuda and (is_exact() or call.may_be_complex or (self._votes(call) and is_capturing(x.device))):
             return None
-        return call if device in self._communicators or self._connect(device) else None
+        return call
 
-    def _largest(self, nbytes: int, device: torch.device) -> int:
-        """Ranks send different amounts in an all-to-all, and none knows the others'."""
-        self._follow_quantized()
-        size = torch.tensor([nbytes], device=device)
-        self.plain.allreduce(size, dist.ReduceOp.MAX).wait()
-        return int(size)
+    def _votes(self, call: Call) -> bool:
+        """Ranks send different amounts in an all-to-all. For other calls, a vote is not worth holding a GPU's host."""
+        return call.inputs[0].is_cpu or (call.collective == "all_to_all" and self.quantizer.policy.min_bytes > 0)
+
+    def _may_block(self, call: Call) -> bool:
+        only_launches = self.quantizer.never_blocks(call.collective, call.collective, call.inputs[0].device)
+        return self._votes(call) or not (only_launches and call.is_direct)
+
+    def _run(
+        self,
+        name: str,
+        args: tuple[Any, ...],
+        calls: list[tuple[_Operands, Call | None]],
+        wants_exact: bool,
+        async_op: bool,
+    ) -> Work | None:
+        """Returns what is left to wait for."""
+        chosen = [(each, call, call and self._communicator(call, wants_exact)) for each, call in calls]
+        if rest := [each for each, _, comm in chosen if not comm]:
+            is_all = len(rest) == len(calls)
+            _wait(self._run_exact(name, args if is_all else (*map(list, zip(*rest, strict=True)), args[-1]), {}))
+        work = None
+        for _, call, comm in chosen:
+            if call and comm:
+                self._follow_exact()
+                config = self.quantizer.config(call.collective, comm.device)
+                work = call.start(comm, config, async_op)
+                self.quantizer.ledger.record_call(self.quantizer.ranks, comm, call, config)
+                self._running_quantized = None if is_capturing(comm.device) else work
+        return work
+
+    def _communicator(self, call: Call, wants_exact: bool) -> Communicator | None:
+        x, nbytes = call.inputs[0], call.nbytes
+        if self._votes(call):
+            self._follow_quantized()
+            votes = torch.tensor([nbytes, wants_exact or call.may_be_complex], device=x.device)
+            self.plain.allreduce(votes, dist.ReduceOp.MAX).wait()
+            nbytes, wants_exact = votes.tolist()
+        elif call.collective == "all_to_all":
+            nbytes = 1  # This rank may have nothing to send, and others do.
+        if wants_exact:
+            return None
+        return self.quantizer.communicator(call.collective, call.collective, x.device, x.dtype, nbytes)
 
     def _run_exact(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._running_quantized is not None:
             self._follow_quantized()
         work = getattr(self.plain, name)(*args, **kwargs)
-        self.ledger.exact_calls += 1
-        is_async = getattr(args[-1] if args else kwargs.get("opts"), "asyncOp", True)
-        can_follow = not (self._is_coalescing or (self._has_nccl and _is_capturing()))
-        return self._keep_exact(work, is_async and can_follow)
+        self.quantizer.ledger.exact_calls += 1
+        can_follow = not (self._is_coalescing or self._is_capturing())
+        return self._keep_exact(work, _is_async(args, kwargs) and can_follow)
 
     def _keep_exact(self, work: Any, must_follow: bool) -> Any:
         self._running_exact = work if must_follow else None
@@ -150,25 +196,15 @@ class QuantizingGroup(dist.ProcessGroup):
         if self._running_quantized is work:
             self._running_quantized = None
 
-    def _run_quantized(self, calls: list[Call], async_op: bool) -> Work | None:
-        self._follow_exact()
-        work = None
-        for call in calls:
-            comm = self._communicators[device := call.inputs[0].device]
-            work = call.start(comm, self._config(device), async_op)
-            self.ledger.record(comm, call)
-        self._running_quantized = None if _is_capturing() else work
-        return work
-
     def _follow_quantized(self) -> None:
         """On a GPU, this and `_follow_exact` hold the stream and not the host. A graph cannot wait for outside work."""
         work, self._running_quantized = self._running_quantized, None
-        if work is not None and not _is_capturing():
+        if work is not None and not self._is_capturing():
             work.wait()
 
     def _follow_exact(self) -> None:
         work, self._running_exact = self._running_exact, None
-        if work is None or _is_capturing():
+        if work is None or self._is_capturing():
             return
         # The work's own `wait` belongs to the caller: NCCL's lets go of the tensors, and Gloo's may write the output.
         try:
@@ -177,28 +213,24 @@ class QuantizingGroup(dist.ProcessGroup):
             return
         future.wait()
 
-    def _connect(self, device: torch.device) -> bool:
-        """Most groups never make a quantized call, and so never need a workspace."""
-        try:
-            with torch.inference_mode(False):
-                self._communicators[device] = Communicator(self, device, self._config(device))
-            end_process_on_failure(self._communicators[device])
-        except CommSetupError as error:  # Every rank gets it, as when Gloo's ranks share a GPU.
-            if self.options.config.transport != "auto":
-                raise
-            warnings.warn(f"this group's calls on {device.type} stay exact: {error}", stacklevel=1)
-            self._device_names.remove(device.type)
-        return device in self._communicators
+    def _uses_gpu(self) -> bool:
+        return self._has_nccl and torch.cuda.is_initialized()
 
-    def _config(self, device: torch.device) -> CommConfig:
-        """A program may change the group's timeout at any time."""
-        backend = self.plain._get_backend(device)
-        timeout = getattr(backend, "wrapped_pg", backend).options._timeout
-        return with_default_timeout(overlapped(self.options.config), timeout.total_seconds())
+    def _is_capturing(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+def _is_async(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return getattr(args[-1] if args else kwargs.get("opts"), "asyncOp", True)
+
+
+def _tensors_in(operands: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(operands) if isinstance(each, torch.Tensor)]
+
+
+def _wait(work: Any) -> None:
+    if work is not None:
+        work.wait()
 
 
 def _override(name: str) -> Callable[..., Any]:
@@ -208,9 +240,10 @@ def _override(name: str) -> Callable[..., Any]:
     def override(self: QuantizingGroup, *args: Any, **kwargs: Any) -> Any:
         # Most calls are small, and this spares them the closer look.
         fewest = self._fewest_values.get(collective)
-        if method and fewest is not None and len(args) > whole and count_values(args[whole]) >= fewest:
-            return self._route(name, method, args, kwargs)
-        return self._run_exact(name, args, kwargs)
+        with self._lock:
+            if method and fewest is not None and len(args) > whole and count_values(args[whole]) >= fewest:
+                return self._issue(name, method, args, kwargs)
+            return self._issue_exact(name, args, kwargs)
 
     return override
 

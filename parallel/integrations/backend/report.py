@@ -1,4 +1,4 @@
-"""Counts what the backend quantized, and the bytes that this saved."""
+"""Counts what the launcher or the backend quantized and the bytes that this saved, and says why calls stayed exact."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ....configs.comm import name_codecs
+from ....configs.comm import CommConfig, name_codecs
 from ....configs.units import format_bytes
 from ....kernels.launch.collectives import COLLECTIVES
 from ....kernels.launch.plan import LaunchDescriptor
@@ -14,6 +14,9 @@ from ...communicator import Communicator, dispatcher_of
 from .calls import Call
 
 _MOST_PLANS = 1024
+_NOTHING_RECOGNISED = (
+    "nothing was quantized, because this process ran no DDP model, FSDP2 model or row-parallel layer on NCCL or Gloo"
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class QuantizedCalls:
         ranks: The group's global ranks.
         sent_bytes: The packets that went to the peers, with their scales.
         exact_bytes: What a bandwidth-optimal exact collective would have sent.
+        meaning: "gradients", "activations" or "parameters", or "unknown" in a group that quantizes every sum.
     """
 
     ranks: tuple[int, ...]
@@ -35,14 +39,21 @@ class QuantizedCalls:
     largest_bytes: int
     sent_bytes: int
     exact_bytes: int
+    meaning: str
 
 
 @dataclass(frozen=True)
 class BackendReport:
-    """What one rank has issued. `exact_calls` counts collectives, and leaves out point-to-point calls."""
+    """What one rank has issued.
+
+    Attributes:
+        exact_calls: The collectives that reached thinreduce and stayed exact. Those on an unwrapped group do not.
+        reasons: Why calls stayed exact that could have been quantized.
+    """
 
     rows: tuple[QuantizedCalls, ...]
     exact_calls: int
+    reasons: tuple[str, ...] = ()
 
     @property
     def quantized_calls(self) -> int:
@@ -55,17 +66,17 @@ class BackendReport:
     def __str__(self) -> str:
         summary = f"thinreduce: {self.quantized_calls} calls quantized, {self.exact_calls} exact"
         if not self.rows:
-            return summary
+            return "\n".join([summary, *(self.reasons or [_NOTHING_RECOGNISED])])
         saved = f"{format_bytes(abs(self.saved_bytes))} {'saved' if self.saved_bytes >= 0 else 'more sent'}"
-        table = [["ranks", "collective", "dtype", "codec", "calls", "message size", "sent", "if exact"]]
+        table = [["ranks", "collective", "dtype", "codec", "calls", "message size", "sent", "if exact", "meaning"]]
         for row in self.rows:
             sizes = dict.fromkeys(map(format_bytes, (row.smallest_bytes, row.largest_bytes)))
             kind = _name_group(row.ranks), row.collective, str(row.dtype).removeprefix("torch."), row.codec
             amounts = map(format_bytes, (row.sent_bytes, row.exact_bytes))
-            table.append([*kind, str(row.calls), " to ".join(sizes), *amounts])
+            table.append([*kind, str(row.calls), " to ".join(sizes), *amounts, row.meaning])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        return "\n".join([f"{summary}, {saved} on this rank (counted)", *lines])
+        return "\n".join([f"{summary}, {saved} on this rank (counted)", *lines, *self.reasons])
 
 
 def _name_group(ranks: Sequence[int]) -> str:
@@ -76,44 +87,74 @@ def _name_group(ranks: Sequence[int]) -> str:
 class Ledger:
     """One group's counts. They outlive it, so that a report can follow `destroy_process_group`."""
 
-    ranks: tuple[int, ...]
     exact_calls: int = 0
-    rows: dict[tuple[str, torch.dtype, str], QuantizedCalls] = field(default_factory=dict)
+    rows: dict[tuple[Any, ...], QuantizedCalls] = field(default_factory=dict)
+    reasons: dict[str, None] = field(default_factory=dict)  # An ordered set.
     _plans: dict[tuple[Any, ...], LaunchDescriptor] = field(default_factory=dict)
 
-    def record(self, comm: Communicator, call: Call) -> None:
-        dtype, size, ranks = call.inputs[0].dtype, call.nbytes, comm.world_size
-        plan = self._plan(comm, call)
-        if call.collective == "all_to_all":
-            parts = [length for peer, length in enumerate(call.settings["input_split_sizes"]) if peer != comm.rank]
-            sent, exact = plan.for_parts(parts).wire_bytes, sum(parts) * dtype.itemsize
-        else:
-            sent, exact = plan.wire_bytes, size * (ranks - 1) * (2 if call.collective == "all_reduce" else 1) // ranks
-        key = call.collective, dtype, name_codecs(plan.config)
-        row = self.rows.get(key) or QuantizedCalls(self.ranks, *key, 0, size, size, 0, 0)
-        self.rows[key] = replace(
-            row,
-            calls=row.calls + 1,
-            smallest_bytes=min(row.smallest_bytes, size),
-            largest_bytes=max(row.largest_bytes, size),
-            sent_bytes=row.sent_bytes + sent,
-            exact_bytes=row.exact_bytes + exact,
+    def record(
+        self,
+        ranks: tuple[int, ...],
+        comm: Communicator,
+        meaning: str,
+        collective: str,
+        dtype: torch.dtype,
+        size: int,
+        parts: Sequence[tuple[CommConfig, int]],
+    ) -> None:
+        """A part is a config, and the values in the whole message that was sent with it. The first is quantized."""
+        plans = [self._plan(comm, collective, dtype, *part) for part in parts]
+        exact = size * (len(ranks) - 1) * (2 if collective == "all_reduce" else 1) // len(ranks)
+        sent = sum(plan.wire_bytes for plan in plans)
+        self._add(
+            QuantizedCalls(ranks, collective, dtype, name_codecs(plans[0].config), 1, size, size, sent, exact, meaning)
         )
 
-    def _plan(self, comm: Communicator, call: Call) -> LaunchDescriptor:
-        collective, first = COLLECTIVES[call.collective], call.inputs[0]
-        numel = 0 if collective.uneven else sum(each.numel() for each in call.inputs)
-        if (key := (call.collective, numel, first.dtype, first.device)) not in self._plans:
+    def record_call(self, ranks: tuple[int, ...], comm: Communicator, call: Call, config: CommConfig) -> None:
+        """For one of unknown meaning."""
+        name, dtype, size = call.collective, call.inputs[0].dtype, call.nbytes
+        if name != "all_to_all":
+            self.record(ranks, comm, "unknown", name, dtype, size, [(config, size // dtype.itemsize)])
+            return
+        parts = [length for peer, length in enumerate(call.settings["input_split_sizes"]) if peer != comm.rank]
+        plan = self._plan(comm, name, dtype, config, 0).for_parts(parts)
+        amounts = size, size, plan.wire_bytes, sum(parts) * dtype.itemsize
+        self._add(QuantizedCalls(ranks, name, dtype, name_codecs(plan.config), 1, *amounts, "unknown"))
+
+    def _add(self, call: QuantizedCalls) -> None:
+        key = call.meaning, call.collective, call.dtype, call.codec
+        if row := self.rows.get(key):
+            call = replace(
+                row,
+                calls=row.calls + 1,
+                smallest_bytes=min(row.smallest_bytes, call.smallest_bytes),
+                largest_bytes=max(row.largest_bytes, call.largest_bytes),
+                sent_bytes=row.sent_bytes + call.sent_bytes,
+                exact_bytes=row.exact_bytes + call.exact_bytes,
+            )
+        self.rows[key] = call
+
+    def _plan(
+        self, comm: Communicator, name: str, dtype: torch.dtype, config: CommConfig, numel: int
+    ) -> LaunchDescriptor:
+        if (key := (name, dtype, config, numel, comm.device)) not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            dispatcher = dispatcher_of(comm)
+            collective, dispatcher = COLLECTIVES[name], dispatcher_of(comm)
             if collective.uneven:
-                self._plans[key] = dispatcher.all_to_all_plan(first.new_empty(0), None, None)
+                plan = dispatcher.all_to_all_plan(torch.empty(0, dtype=dtype, device=comm.device), None, config)
             else:
-                self._plans[key] = dispatcher.plan(collective, numel, first.dtype, None)
+                plan = dispatcher.plan(
+                    collective, numel // (comm.world_size if name == "all_gather" else 1), dtype, config
+                )
+            self._plans[key] = plan
         return self._plans[key]
+
+
+LEDGERS: list[Ledger] = []
 
 
 def report_of(ledgers: Sequence[Ledger]) -> BackendReport:
     rows = tuple(row for ledger in ledgers for row in ledger.rows.values())
-    return BackendReport(rows, sum(ledger.exact_calls for ledger in ledgers))
+    reasons = dict.fromkeys(reason for ledger in ledgers for reason in ledger.reasons)
+    return BackendReport(rows, sum(ledger.exact_calls for ledger in ledgers), tuple(reasons))

@@ -1,8 +1,8 @@
 """The handles of a quantizing group's calls, as PyTorch's C++ and Python code expect them."""
 
 import datetime
-import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -10,28 +10,32 @@ import torch.distributed as dist
 
 from ...errors import CommTimeoutError
 from ...exactness import never_traced
-from ...transport.threads import in_background
+from ...transport.threads import in_background, poll
 from ...transport.work import Work, future_of
+from .backlog import finish
 
 
 class BackendWork(dist.Work):
-    """For quantized calls. `work` is the last of them, or None if none is left to wait for."""
+    """For a call that is quantized, or that waited in the backlog.
 
-    def __init__(self, work: Work | None, outputs: list[torch.Tensor], after_wait: Callable[[Any], None]) -> None:
+    Args:
+        issued: It is done once the host has nothing more to do. Its value is the `Work` left on a GPU, or None.
+    """
+
+    def __init__(
+        self, issued: Future[Work | None], outputs: list[torch.Tensor], after_wait: Callable[[Any], None]
+    ) -> None:
         super().__init__()
-        self._work, self._outputs, self._after_wait = work, outputs, after_wait
+        self._issued, self._outputs, self._after_wait = issued, outputs, after_wait
 
     @never_traced
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if timeout:
-            deadline = time.monotonic() + timeout.total_seconds()
-            while not self.is_completed():
-                if time.monotonic() > deadline:
-                    raise CommTimeoutError(f"the call did not complete in {timeout.total_seconds():g} s")
-                time.sleep(1e-4)
-        if self._work:
-            self._work.wait()
-            self._after_wait(self._work)
+        if timeout and not poll(self.is_completed, timeout.total_seconds()):
+            raise CommTimeoutError(f"the call did not complete in {timeout.total_seconds():g} s")
+        finish(self._issued)
+        if work := self._issued.result():
+            work.wait()
+            self._after_wait(work)
         return True
 
     def synchronize(self) -> None:
@@ -41,7 +45,10 @@ class BackendWork(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        return self._work is None or self._work.is_completed()
+        if not self._issued.done():
+            return False
+        work = None if self._issued.exception() else self._issued.result()
+        return work is None or work.is_completed()
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -50,17 +57,23 @@ class BackendWork(dist.Work):
     @never_traced
     def get_future(self) -> torch.futures.Future[Any]:
         outputs = self._outputs
-        if self._work and outputs[0].is_cuda:
-            return future_of(self._work, lambda: outputs)
-        if self._work:
+        if self._issued.done() and not self._issued.exception() and (work := self._issued.result()):
+            return future_of(work, lambda: outputs)
+        gpus: list[Any] = [*{x.device for x in outputs if x.is_cuda}]
+        ended: torch.futures.Future[None] = torch.futures.Future(devices=gpus)
+        result = ended.then(lambda _: self.result())
+
+        def run_callbacks() -> None:
+            for gpu in gpus:
+                torch.cuda.set_device(gpu)
+            ended.set_result(None)
+
+        if self._issued.done():
+            ended.set_result(None)
+        else:
             # A callback may wait for another collective, as PowerSGD's do, so it cannot run where the calls do.
-            ended: torch.futures.Future[None] = torch.futures.Future()
-            result = ended.then(lambda _: self.result())
-            future_of(self._work, list).then(lambda _: in_background(lambda: ended.set_result(None)))
-            return result
-        future: torch.futures.Future[Any] = torch.futures.Future(devices=[*{x.device for x in outputs if x.is_cuda}])
-        future.set_result(outputs)
-        return future
+            self._issued.add_done_callback(lambda _: in_background(run_callbacks))
+        return result
 
 
 class NcclWork(dist.Work):

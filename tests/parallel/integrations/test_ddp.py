@@ -17,6 +17,7 @@ from torch.optim.swa_utils import AveragedModel
 import thinreduce as tr
 
 INT8 = tr.CommConfig("int8")
+QUANTIZED = ("first.weight", "branch.weight")
 STEPS = 3  # DDP rebuilds its buckets after the first.
 
 
@@ -24,7 +25,7 @@ class Model(nn.Module):
     def __init__(self, dtype=torch.float32, sparse=False):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.branch, self.last = (nn.Linear(40, 40, dtype=dtype) for _ in range(3))
+        self.first, self.branch, self.last = (nn.Linear(70, 70, dtype=dtype) for _ in range(3))
         self.table = nn.Embedding(2, 1, sparse=True) if sparse else None
 
     def forward(self, x, takes_branch=True):
@@ -34,14 +35,14 @@ class Model(nn.Module):
 
 
 def wrapped(model, state=None, **keywords):
-    ddp = DistributedDataParallel(model, **{"bucket_cap_mb": 0.005, **keywords})
+    ddp = DistributedDataParallel(model, **{"bucket_cap_mb": 0.015, **keywords})
     if state is not None:
         ddp.register_comm_hook(state, tr.ddp_hook)
     return ddp
 
 
 def batch(seed=0):
-    return torch.randn(8, 40, generator=torch.Generator().manual_seed(2 * seed + dist.get_rank()))
+    return torch.randn(8, 70, generator=torch.Generator().manual_seed(2 * seed + dist.get_rank()))
 
 
 def gradients(model):
@@ -65,14 +66,14 @@ def assert_same(found, expected):
 
 
 def assert_like_plain(comm, train, dtype=torch.float32, **keywords):
-    """`last` is exempt, so its gradients must be exact, and the others close."""
+    """`last` is exempt and the biases are small, so their gradients must be exact, and the others close."""
     expected = train(wrapped(Model(dtype), **keywords))
     for error_feedback in (False, True):
         model = Model(dtype)
         found = train(wrapped(model, tr.DDPState(comm, error_feedback, model.last), **keywords))
         is_quantized = dtype not in (torch.float64, torch.complex128)
         assert kinds(found, expected) == {
-            name: "int8" if is_quantized and not name.startswith("last") else "exact" for name in expected
+            name: "int8" if is_quantized and name in QUANTIZED else "exact" for name in expected
         }
 
 
@@ -171,7 +172,7 @@ def a_copy_shares_no_residual_and_keeps_its_exemptions(comm):
         assert set(kinds(step(other), expected).values()) == {"exact"}  # DDP does not register a copy's hook.
         other.register_comm_hook(other._comm_hooks[0][1], tr.ddp_hook)
         found = kinds(step(other), expected)
-        assert found == {name: "exact" if name.startswith("last") else "int8" for name in expected}
+        assert found == {name: "int8" if name in QUANTIZED else "exact" for name in expected}
         assert_same(step(ddp), step(untouched))
 
 

@@ -23,14 +23,15 @@ class Block(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.large, self.small = nn.Parameter(torch.randn(25) + 2), nn.Parameter(torch.randn(25) * 1e-5)
-        self.sometimes, self.never = nn.Linear(25, 25), nn.Linear(25, 3)
-        self.frozen = nn.Parameter(torch.randn(25), requires_grad=False)
-        self.up, self.down = nn.Linear(25, 52), nn.Linear(52, 25)
+        self.large, self.small = nn.Parameter(torch.randn(4225) + 2), nn.Parameter(torch.randn(4225) * 1e-5)
+        self.sometimes, self.never = nn.Linear(65, 65), nn.Linear(65, 3)
+        self.frozen = nn.Parameter(torch.randn(65), requires_grad=False)
+        self.up, self.down = nn.Linear(65, 68), nn.Linear(68, 65)
 
     def forward(self, x, takes_branch):
         x = x + self.sometimes(x) if takes_branch else x
-        return x * self.large + self.frozen + self.small * 1e5 * self.down(self.up(x).tanh())
+        large, small = (each.view(65, 65).mean(0) for each in (self.large, self.small))
+        return x * large + self.frozen + small * 1e5 * self.down(self.up(x).tanh())
 
 
 class Model(nn.Module):
@@ -64,7 +65,7 @@ def gradients(model, branches=(True,), before_pass=lambda model, is_last: None):
     generator = torch.Generator().manual_seed(dist.get_rank())
     for number, takes_branch in enumerate(branches, start=1):
         before_pass(model, number == len(branches))
-        model(torch.randn(4, 25, generator=generator).to(model.blocks[0].large.dtype), takes_branch).backward()
+        model(torch.randn(4, 65, generator=generator).to(model.blocks[0].large.dtype), takes_branch).backward()
     return {name: each.grad.full_tensor() for name, each in model.named_parameters() if each.grad is not None}
 
 
@@ -82,12 +83,13 @@ def small_parameters_survive(mesh, comm):
     for config in configs:
         tr.quantize_fsdp(model := sharded(mesh), comm, parameters=config)
         for name, found in gathered(model.blocks[0]).items():
-            assert 0 < error(found, expected[name]) < 0.05, (config, name)
+            assert error(found, expected[name]) < 0.05, (config, name)
+            assert torch.equal(found, expected[name]) == (found.numel() < 4096)
 
 
 def whole_groups_keep_the_bits_of_one_plain_gather(mesh, comm):
     torch.manual_seed(0)
-    whole = nn.Linear(8, 256)
+    whole = nn.Linear(32, 256, bias=False)
     tr.quantize_fsdp(layer := fully_shard(copy.deepcopy(whole), mesh=mesh), comm)
     for name, found in gathered(layer).items():
         assert_same_bits(found, tr.reference_all_gather(getattr(whole, name).detach().chunk(2), INT8))
@@ -101,6 +103,7 @@ def exempt_parameters_and_their_gradients_are_exact(mesh, comm):
         (lambda block: is_vector, {name for name, each in whole.items() if each.dim() == 1}),
         (lambda block: block, set(whole)),
     ):
+        names |= {name for name, each in whole.items() if each.numel() < 4096}
         block = (model := sharded(mesh)).blocks[0]
         tr.quantize_fsdp(model, comm, gradients=config, parameters=config, exempt=pick(block))
         assert {name for name, found in gathered(block).items() if torch.equal(found, whole[name])} == names
@@ -131,7 +134,7 @@ def unused_parameters_and_accumulation(mesh, comm):
     assert_like_plain(mesh, comm, [False, True, False])
     assert_like_plain(mesh, comm, [True, False], syncs_only_the_last)
     assert_like_plain(mesh, comm, reshard_after_forward=False)
-    assert_like_plain(mesh, comm, shard_placement_fn=lambda each: Shard(1) if each.shape == (25, 52) else None)
+    assert_like_plain(mesh, comm, shard_placement_fn=lambda each: Shard(1) if each.shape == (65, 68) else None)
     if hasattr(sharded(mesh), "set_reduce_scatter_unused_params"):
         assert_like_plain(mesh, comm, [comm.rank == 0], lambda model, _: model.set_reduce_scatter_unused_params(True))
 
@@ -162,7 +165,7 @@ def divide_factors(mesh, comm):
 
 def saving_is_exact(mesh, comm):
     tr.quantize_fsdp(model := sharded(mesh, reshard_after_forward=False), comm)
-    model(torch.ones(1, 25))  # It leaves the decoded parameters in the modules.
+    model(torch.ones(1, 65))  # It leaves the decoded parameters in the modules.
     torch.save({name: each.full_tensor() for name, each in model.state_dict().items()}, file := io.BytesIO())
     torch.manual_seed(0)
     torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), dict(Model().state_dict()), rtol=0, atol=0)

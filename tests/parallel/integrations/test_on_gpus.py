@@ -13,7 +13,8 @@ from rank_processes import init_process_group, on_gpus
 from torch.distributed.device_mesh import init_device_mesh
 
 import thinreduce as tr
-from thinreduce.parallel.integrations.backend.registration import wrap_new_groups
+from thinreduce.configs.backend import policy_of
+from thinreduce.parallel.integrations.backend.registration import apply_to_all_groups
 from thinreduce.toolchain.gpu import GpuExecutable
 
 INT8 = tr.CommConfig("int8", timeout_s=60)
@@ -51,7 +52,7 @@ def test_overlapped_calls_leave_most_sms_to_the_computation(way):
 def test_the_backend_serves_every_kind_of_call(way, is_bound):
     device = torch.device("cuda", torch.cuda.current_device())
     if way == "launcher":
-        wrap_new_groups(OPTIONS)
+        apply_to_all_groups(policy_of(OPTIONS))
     settings = {"backend": "nccl"} if way == "launcher" else {"backend": "thinreduce", "pg_options": OPTIONS}
     init_process_group(**settings, device_id=device if is_bound else None)
     ranks = dist.get_world_size()
@@ -61,9 +62,15 @@ def test_the_backend_serves_every_kind_of_call(way, is_bound):
     dist.all_reduce(x := own(), async_op=True).get_future().wait()
     assert_quantized_sum(x)
     assert_quantized_sum(funcol.all_reduce(own(), "sum", dist.group.WORLD).wait())
-    for group in (dist.new_group(), init_device_mesh("cuda", (1, ranks), mesh_dim_names=("a", "b"))["b"].get_group()):
-        dist.all_reduce(x := own(), group=group)
-        assert_quantized_sum(x)
+    assert dist.group.WORLD.bound_device_id == (device if is_bound else None)
+    for options in (None, OPTIONS):
+        mesh = init_device_mesh("cuda", (1, ranks), mesh_dim_names=("a", "b"), backend_override={"b": (None, options)})
+        for group in (dist.new_group(pg_options=options), mesh["b"].get_group()):
+            dist.all_reduce(x := own(), group=group)
+            if options or way == "launcher":
+                assert_quantized_sum(x)
+            else:
+                assert type(group) is dist.ProcessGroup and not tr.backend_report(group).rows
 
     work = dist.all_reduce(x := own(), dist.ReduceOp.MAX, async_op=True)
     assert_same_bits(work.get_future().wait()[0], torch.stack(inputs()).amax(0))
@@ -97,6 +104,31 @@ def test_a_quantized_call_follows_an_exact_one_that_nobody_waited_for():
     dist.broadcast(x, 0, group, async_op=True)
     dist.all_reduce(x, group=group)
     assert_same_bits(x, tr.reference_all_reduce(inputs()[:1] * dist.get_world_size(), INT8))
+
+
+@on_gpus(2)
+@pytest.mark.parametrize(
+    "transport", [pytest.param("symmetric_memory", marks=pytest.mark.peer_access), "process_group"]
+)
+def test_no_async_call_holds_the_host(transport):
+    options = tr.BackendOptions(tr.CommConfig("int8", transport=transport), all_gather=True, all_to_all=True)
+    group, host = dist.new_group(backend="thinreduce", pg_options=options), dist.new_group(backend="gloo")
+    for _ in range(2):  # The first round sets up the communicator.
+        if dist.get_rank() == 1:
+            dist.barrier(host)
+        x, parts, exchanged = own(), [own(), own()], own()
+        works = [
+            dist.all_reduce(x, group=group, async_op=True),
+            dist.all_gather(parts, own(), group, async_op=True),
+            dist.all_to_all_single(exchanged, own(), group=group, async_op=True),
+            dist.broadcast(x, 0, group, async_op=True),
+        ]
+        if dist.get_rank() == 0:
+            dist.barrier(host)
+        assert_quantized_sum(works[-1].get_future().wait()[0])
+        assert all(work.wait() for work in works)
+        assert_same_bits(torch.cat(parts), tr.reference_all_gather(inputs(), INT8))
+        assert_same_bits(exchanged, tr.reference_all_to_all(inputs(), INT8)[dist.get_rank()])
 
 
 def replayed_outputs(function):
@@ -152,12 +184,21 @@ def test_reduce_overhead_can_make_the_first_call_with_channel_scales(place):
 
 @pytest.mark.gpus(2)
 @pytest.mark.processes
+@pytest.mark.peer_access
 @pytest.mark.parametrize("script", ["train_ddp.py", "train_fsdp.py"])
 def test_the_launchers_examples_train_over_nccl(script, tmp_path):
     arguments = ["3"] if script == "train_ddp.py" else [str(tmp_path), "3"]
-    launcher = ["-m", "thinreduce.run", "--codec", "int8", "--num-sm", "16"]
-    output = torchrun(2, *launcher, str(EXAMPLES / script), *arguments).stdout
-    losses = [float(loss) for loss in re.findall(r"\d\.\d{6}", output)]
-    assert losses[-1] < losses[0] and re.search(r"(?m)^0,1 +(all_reduce|reduce_scatter) +float32 +int8 ", output), (
-        output
-    )
+    done = torchrun(2, "-m", "thinreduce.run", "--num-sm", "16", str(EXAMPLES / script), *arguments)
+    losses = [float(loss) for loss in re.findall(r"\d\.\d{6}", done.stdout)]
+    assert losses[-1] < losses[0] and re.search(r"(?m)^0,1 +\w+ +float32 +fp8_e4m3 .* gradients$", done.stderr)
+
+
+@on_gpus(2)
+@pytest.mark.not_in_ci
+def test_a_default_group_takes_the_faster_of_our_transport_and_nccl():
+    group = dist.new_group(backend="thinreduce")
+    model = torch.nn.parallel.DistributedDataParallel(training_ways.mlp(), process_group=group)
+    training_ways.step(model, torch.optim.SGD(model.parameters()))
+    report = tr.backend_report()
+    assert report.rows or "was measured to be" in str(report)
+    assert all(each.isfinite().all() for each in model.parameters())

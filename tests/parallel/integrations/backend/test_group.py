@@ -2,20 +2,27 @@
 
 import datetime
 import os
+import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from helpers import assert_same_bits, in_processes, random_inputs
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.distributed_c10d import _coalescing_manager
+from torch.distributed.fsdp import fully_shard
 
 import thinreduce as tr
+from thinreduce.configs.backend import policy_of
 from thinreduce.parallel.integrations.backend import registration
+from thinreduce.parallel.transport.threads import in_background
 
-DEFAULT, INT8 = tr.CommConfig("int8_hadamard"), tr.CommConfig("int8")
+DEFAULT, INT8 = tr.CommConfig("fp8_e4m3"), tr.CommConfig("int8")
 SMALL = tr.BackendOptions(INT8, min_bytes="4K")
 SUM, AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 # These are the names of torch 2.11, which later releases keep.
@@ -35,14 +42,14 @@ def floats(*shape, seed=0):
     return random_inputs(2, shape, torch.float32, seed)
 
 
-def test_by_default_only_large_sums_of_floats_are_quantized():
+def test_default_options_quantize_only_large_sums_of_floats():
     def rank_main(rank):
         large, plain = floats(2**18), dist.new_group(backend="gloo")
         assert dist.get_backend() == "thinreduce"
         assert_same_bits(summed(large[rank]), tr.reference_all_reduce(large, DEFAULT))
         report = tr.backend_report()
         (row,) = report.rows
-        assert (row.ranks, row.collective, row.codec, row.calls) == ((0, 1), "all_reduce", "int8_hadamard", 1)
+        assert (row.ranks, row.collective, row.codec, row.calls) == ((0, 1), "all_reduce", "fp8_e4m3", 1)
         assert (row.exact_bytes, row.sent_bytes) == (2**20, tr.quantize(large[0], DEFAULT).nbytes)
         assert report.saved_bytes == row.exact_bytes - row.sent_bytes and "1 calls quantized" in str(report)
 
@@ -60,7 +67,7 @@ def test_by_default_only_large_sums_of_floats_are_quantized():
         dist.all_gather_object(objects := [None, None], rank)
         assert objects == [0, 1] and tr.backend_report().quantized_calls == 1
 
-    on_two_ranks(rank_main, None)
+    on_two_ranks(rank_main, tr.BackendOptions())
 
 
 def test_complex_sums_stay_exact():
@@ -239,27 +246,139 @@ def test_a_callback_may_wait_for_more_collectives():
 @pytest.mark.integration
 def test_quantized_calls_follow_a_change_of_the_timeout():
     def rank_main(rank):
-        summed(x := torch.ones(4096))
+        ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128))
+        for _ in range(2):  # DDP rebuilds its buckets before the second.
+            ddp(torch.ones(128)).sum().backward()
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.2))
         if rank == 0:
-            with pytest.raises(tr.CommTimeoutError, match="rank 1"):
-                summed(x)
+            with pytest.raises(RuntimeError, match=r"CommTimeoutError.*rank 1"):
+                ddp(torch.ones(128)).sum().backward()
         else:
             time.sleep(2)
 
     on_two_ranks(rank_main, timeout_s=60)
 
 
-def test_a_group_that_cannot_connect_stays_exact_and_says_so(monkeypatch):
+def test_a_group_that_cannot_connect_stays_exact_and_says_so(monkeypatch, capfd):
     monkeypatch.setattr("thinreduce.parallel.transport.connect.ranks_on_one_gpu", lambda locations: "they share a GPU")
 
     def rank_main(rank):
         inputs = floats(4096)
-        with pytest.warns(UserWarning, match="stay exact: they share a GPU"):
+        for _ in range(2):
             assert_same_bits(summed(inputs[rank]), sum(inputs))
-        assert_same_bits(summed(inputs[rank]), sum(inputs))
+        assert "they share a GPU" in str(tr.backend_report())
 
     on_two_ranks(rank_main)
+    assert capfd.readouterr().err.count("they share a GPU") == 1
+
+
+def test_no_async_call_holds_its_caller():
+    def rank_main(rank):
+        inputs, world = floats(64, 64), dist.group.WORLD
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)  # It makes no collective before rank 0 has issued them all.
+        sizes, parts = np.array([32, 32]), [torch.empty(64, 64) for _ in inputs]
+        works = [
+            dist.all_reduce(first := inputs[rank].clone(), async_op=True),  # It also sets up the communicator.
+            dist.broadcast(first, 0, async_op=True),
+            dist.all_reduce(strided := inputs[rank].T.contiguous().T, async_op=True),
+            dist.all_gather(parts, inputs[rank], async_op=True),
+            dist.all_to_all_single(exchanged := torch.empty(64, 64), inputs[rank], sizes, sizes, async_op=True),
+            dist.barrier(async_op=True),
+        ]
+        later = functional.all_reduce(inputs[rank], "sum", world)
+        sizes[:] = 0
+        if rank == 0:
+            assert not any(work.is_completed() for work in works)
+            dist.send(torch.ones(1), 1)
+        assert all(work.wait() for work in reversed(works))
+        for result in (first, strided, later.wait()):
+            assert_same_bits(result, tr.reference_all_reduce(inputs, INT8))
+        assert_same_bits(torch.cat(parts), tr.reference_all_gather(inputs, INT8))
+        assert_same_bits(exchanged, tr.reference_all_to_all(inputs, INT8)[rank])
+
+    on_two_ranks(rank_main, tr.BackendOptions(INT8, "4K", all_gather=True, all_to_all=True))
+
+
+@pytest.mark.integration
+def test_split_sizes_in_every_form():
+    def rank_main(rank):
+        inputs, sizes = floats(11, 256), [[2, 9], [5, 6]]
+        expected = tr.reference_all_to_all(inputs, INT8, sizes)[rank]
+        for form in (tuple, np.array, torch.tensor, torch.Size, lambda each: list(np.int32(each))):
+            received, sent = form([row[rank] for row in sizes]), form(sizes[rank])
+            dist.all_to_all_single(out := torch.empty_like(expected), inputs[rank], received, sent)
+            assert_same_bits(out, expected)
+
+    on_two_ranks(rank_main, tr.BackendOptions(INT8, 0, all_to_all=True))
+
+
+def test_ranks_decide_alike_whatever_their_mode_thread_or_class():
+    class Tagged(torch.Tensor):
+        pass
+
+    def rank_main(rank):
+        inputs = floats(2048, 4)
+        with torch.inference_mode(rank == 0):
+            assert_same_bits(summed(inputs[rank]), tr.reference_all_reduce(inputs, INT8))
+            assert_same_bits(summed(inputs[rank].view(-1, 2)), sum(inputs).view(-1, 2))
+        tagged = summed(inputs[rank].as_subclass(Tagged) if rank else inputs[rank])
+        assert_same_bits(tagged.as_subclass(torch.Tensor), tr.reference_all_reduce(inputs, INT8))
+        with tr.exact():
+            if rank == 0:
+                result = summed(inputs[rank])
+            else:
+                result = in_background(lambda: summed(inputs[rank])).result()
+        assert_same_bits(result, sum(inputs))
+
+    on_two_ranks(rank_main)
+
+
+def test_a_callback_is_exact_if_it_was_added_in_an_exact_block():
+    def rank_main(rank):
+        inputs, first, second = floats(4096), torch.futures.Future(), torch.futures.Future()
+        with tr.exact():
+            inside = first.then(lambda _: summed(inputs[rank]))
+        outside = second.then(lambda _: summed(inputs[rank]))
+        in_background(lambda: first.set_result(None)).result()
+        with tr.exact():
+            second.set_result(None)
+        assert_same_bits(inside.wait(), sum(inputs))
+        assert_same_bits(outside.wait(), tr.reference_all_reduce(inputs, INT8))
+
+    on_two_ranks(rank_main)
+
+
+def test_ctrl_c_is_raised_once_the_sum_has_ended():
+    def rank_main(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        inputs = floats(4096)
+        summed(x := inputs[rank].clone())
+        if rank == 0:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                dist.all_reduce(x)
+                time.sleep(60)
+        else:
+            time.sleep(0.5)
+            dist.all_reduce(x)
+        assert_same_bits(x, tr.reference_all_reduce(inputs, INT8))
+
+    on_two_ranks(rank_main)
+
+
+@pytest.mark.integration
+def test_a_checkpoint_is_exact_although_every_gather_is_quantized():
+    def rank_main(rank):
+        torch.manual_seed(0)
+        weight = (layer := torch.nn.Linear(128, 128)).weight.detach().clone()
+        fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+        assert_same_bits(get_model_state_dict(layer, options=StateDictOptions(full_state_dict=True))["weight"], weight)
+        assert_same_bits(layer.weight.full_tensor(), weight)
+        layer(torch.ones(128))
+        assert [row.meaning for row in tr.backend_report().rows] == ["parameters"]
+
+    on_two_ranks(rank_main, tr.BackendOptions(INT8, "4K", all_gather=True))
 
 
 @pytest.mark.integration
@@ -293,29 +412,36 @@ def test_compiled_code_that_breaks_its_graph_at_a_collective():
     on_two_ranks(rank_main)
 
 
-def test_batched_point_to_point_calls_reach_the_plain_group():
+def test_batched_point_to_point_calls_reach_the_plain_group_and_leave_their_ops_alone():
     def rank_main(rank):
-        inputs, out = floats(4096), torch.empty(4096)
-        ops = [dist.P2POp(dist.isend, inputs[rank], 1 - rank), dist.P2POp(dist.irecv, out, 1 - rank)]
-        for work in dist.batch_isend_irecv(ops):
-            work.wait()
-        assert_same_bits(out, inputs[1 - rank])
-        assert type(ops[0].group) is dist.ProcessGroup  # Only then does PyTorch coalesce them for NCCL.
+        inputs, groups, plain_send = floats(4096), [], dist.ProcessGroup.send
+        dist.ProcessGroup.send = lambda group, *args: groups.append(type(group)) or plain_send(group, *args)
+        send = dist.P2POp(dist.isend, inputs[rank], 1 - rank)
+        for _ in range(2):
+            ops = [send, dist.P2POp(dist.irecv, out := torch.empty(4096), 1 - rank)]
+            for work in dist.batch_isend_irecv(ops):
+                work.wait()
+            assert_same_bits(out, inputs[1 - rank])
+            assert ops[0] is send and send.group is dist.group.WORLD
+        assert groups == [dist.ProcessGroup] * 2  # Only then does PyTorch coalesce them for NCCL.
 
     on_two_ranks(rank_main)
 
 
 @pytest.mark.integration
-def test_subgroups_inherit_the_options_and_make_no_workspace_until_they_need_one():
+def test_subgroups_do_not_inherit_the_options_and_make_no_workspace_until_they_need_one():
     def rank_main(rank):
-        inputs, pair, alone = random_inputs(3, 4096, torch.float32), dist.new_group([0, 2]), dist.new_group([1])
+        inputs, plain = random_inputs(3, 4096, torch.float32), dist.new_group([0, 2])
+        pair, alone = (dist.new_group(ranks, pg_options=SMALL) for ranks in ([0, 2], [1]))
         if rank == 1:
             assert_same_bits(summed(inputs[1], group=alone), inputs[1])
         else:
+            assert type(plain) is dist.ProcessGroup
+            assert_same_bits(summed(inputs[rank], group=plain), inputs[0] + inputs[2])
             assert_same_bits(summed(inputs[rank], group=pair), tr.reference_all_reduce(inputs[::2], INT8))
             assert tr.backend_report(pair).rows[0].ranks == (0, 2)
             dist.destroy_process_group(pair)
-        assert not dist.group.WORLD._communicators
+        assert not dist.group.WORLD.quantizer._connections
         dist.barrier()
 
     in_processes(rank_main, 3, backend="thinreduce", pg_options=SMALL)
@@ -326,7 +452,7 @@ def test_subgroups_inherit_the_options_and_make_no_workspace_until_they_need_one
 def test_wrapped_groups_keep_the_name_that_the_program_gave(name, tmp_path):
     def rank_main(rank):
         dist.destroy_process_group()
-        registration.wrap_new_groups(SMALL)
+        registration.apply_to_all_groups(policy_of(SMALL))
         dist.init_process_group(name, f"file://{tmp_path}/store", rank=rank, world_size=2)
         inputs, subgroup = floats(4096), dist.new_group()
         for group in (dist.group.WORLD, subgroup):
@@ -346,7 +472,8 @@ def test_wrapped_groups_keep_the_name_that_the_program_gave(name, tmp_path):
 def test_ranks_that_disagree_get_an_error():
     def rank_main(rank):
         with pytest.raises(tr.CallMismatchError):
-            summed(torch.ones(4096 + rank))
+            dist.all_reduce(x := torch.ones(4096 + rank))
+        assert x.eq(1).all()
         dist.destroy_process_group()
         return True
 
@@ -356,12 +483,12 @@ def test_ranks_that_disagree_get_an_error():
 @pytest.mark.integration
 def test_a_rank_that_leaves_fails_only_the_calls_that_need_it():
     def rank_main(rank):
-        group = dist.new_group(timeout=datetime.timedelta(seconds=20))
+        group = dist.new_group(timeout=datetime.timedelta(seconds=20), pg_options=SMALL)
         for each in (group, None):
             summed(torch.ones(4096), group=each)
         if rank == 1:
             os._exit(0)
-        with pytest.raises(tr.CommError, match="rank 1"):
+        with pytest.raises(RuntimeError, match="peer"):  # Gloo's own error.
             summed(torch.ones(4096), group=group)
         dist.destroy_process_group()
 

@@ -1,0 +1,192 @@
+"""Decides which of a process group's calls are quantized, and keeps the communicators and the counts for them."""
+
+import contextvars
+import functools
+import sys
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ....configs.backend import Policy
+from ....configs.comm import CommConfig, with_default_timeout
+from ....configs.meanings import LIKELY_MEANINGS
+from ....configs.units import format_bytes
+from ....kernels.wire import DTYPES
+from ...communicator import Communicator, dispatcher_of, end_process_on_failure, leave
+from ...errors import CommSetupError
+from ...exactness import is_exact
+from ...transport.threads import in_background
+from ..exemptions import BufferLayout, split_buffer
+from .backlog import Backlog
+from .race import may_lose, race
+from .report import LEDGERS, Ledger
+
+QUANTIZERS: dict[dist.ProcessGroup, "Quantizer"] = {}  # By the NCCL or Gloo group, until it is destroyed.
+_ANY_CALL = "calls"  # Calls of unknown meaning share a communicator, which keeps them in order.
+
+
+class Route(NamedTuple):
+    comm: Communicator
+    config: CommConfig
+
+
+class _Connection(NamedTuple):
+    comm: Communicator
+    min_bytes: int
+
+
+class Quantizer:
+    """Every rank must decide alike, so nothing may count but what the ranks of a collective have in common.
+
+    Args:
+        group: The one that the program uses. It is `plain`, or wraps it.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, plain: Any, policy: Policy) -> None:
+        self.policy, self.ledger, self.backlog = policy, Ledger(), Backlog()
+        self._group, self._plain = weakref.ref(group), plain
+        self._connections: dict[tuple[Any, ...], _Connection | None] = {}
+        LEDGERS.append(self.ledger)
+        QUANTIZERS[plain] = self
+
+    def route(
+        self, meaning: str, collective: str, whole: torch.Tensor, layout: BufferLayout | None = None
+    ) -> Route | None:
+        """Counts a call, and returns None if it stays exact. `whole` is the larger of its input and its output."""
+        comm = None
+        if is_exact():
+            self.explain(meaning, "they were inside tr.exact()")
+        elif layout is not None and all(is_small for _, is_small in layout) and whole.dtype in DTYPES:
+            self.explain(meaning, "their parameters are small or sparse")
+        else:
+            comm = self.communicator(meaning, collective, whole.device, whole.dtype, whole.numel() * whole.itemsize)
+        if comm is None:
+            self.ledger.exact_calls += 1
+            return None
+        config, ranks = self.config(meaning, whole.device), comm.world_size
+        parts = [(config, whole.numel())]
+        if layout:
+            shards = 1 if collective == "all_reduce" else ranks
+            parts = [(each.config_from(config), each.length * shards) for each in split_buffer(layout, config)]
+        self.ledger.record(self.ranks, comm, meaning, collective, whole.dtype, whole.nbytes, parts)
+        return Route(comm, config)
+
+    def communicator(
+        self, kind: str, collective: str, device: torch.device, dtype: torch.dtype, nbytes: int
+    ) -> Communicator | None:
+        """None if such a call stays exact. The first one that may not waits for all ranks."""
+        if not self.admits(kind, device, dtype, nbytes):
+            return None
+        key, is_captured = _key(kind, collective, device), is_capturing(device)
+        if key not in self._connections and not is_captured:
+            if kind not in LIKELY_MEANINGS:  # Those come from the backlog.
+                self.backlog.drain()
+            # Another thread is free of this one's modes, such as inference mode, and of its memory pool.
+            connect = functools.partial(contextvars.copy_context().run, self._connect, kind, collective, device, dtype)
+            self._connections[key] = in_background(connect).result()
+        connection = self._connections.get(key)
+        if is_captured and not self.never_blocks(kind, collective, device):
+            self.explain(kind, "a CUDA graph can hold only calls that have already run over symmetric memory")
+            return None
+        if connection is None or nbytes < connection.min_bytes:
+            return None
+        return connection.comm
+
+    def admits(self, kind: str, device: torch.device, dtype: torch.dtype, nbytes: int) -> bool:
+        """Whether such a call could be quantized. It involves no peer."""
+        if kind not in self.policy.configs:
+            return False
+        if self._plain.size() == 1:
+            self.explain(kind, "their group has only one rank")
+        elif dtype not in DTYPES or device.type not in self._device_types:
+            self.explain(kind, f"they are {dtype} on {device.type}")
+        elif nbytes < max(self.policy.min_bytes, 1):
+            self.explain(kind, f"they are smaller than {format_bytes(self.policy.min_bytes)}")
+        else:
+            return True
+        return False
+
+    def never_blocks(self, kind: str, collective: str, device: torch.device) -> bool:
+        """Whether such a call only launches a kernel, and so never holds the host until a peer arrives."""
+        connection = self._connections.get(_key(kind, collective, device))
+        return device.type == "cuda" and connection is not None and _transport_of(connection.comm).can_be_captured
+
+    def config(self, kind: str, device: torch.device) -> CommConfig:
+        """A program may change the group's timeout at any time."""
+        backend = self._plain._get_backend(device)
+        timeout = getattr(backend, "wrapped_pg", backend).options._timeout
+        return with_default_timeout(self.policy.configs[kind], timeout.total_seconds())
+
+    def explain(self, kind: str, reason: str) -> None:
+        """For the report."""
+        self.ledger.reasons[f"{_name(kind)} stayed exact where {reason}"] = None
+
+    def close(self) -> None:
+        self.backlog.drain()
+        while self._connections:
+            if connection := self._connections.popitem()[1]:
+                leave(connection.comm)
+
+    def abort(self) -> None:
+        for connection in filter(None, list(self._connections.values())):
+            connection.comm.abort()
+
+    @functools.cached_property
+    def ranks(self) -> tuple[int, ...]:
+        listed: Any = dist.distributed_c10d._world.pg_group_ranks
+        return tuple(listed.get(self._group()) or range(self._plain.size()))
+
+    @functools.cached_property
+    def _device_types(self) -> set[str]:
+        return {device.type for device in self._plain._device_types} & {"cpu", "cuda"}
+
+    def _connect(self, kind: str, collective: str, device: torch.device, dtype: torch.dtype) -> _Connection | None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        config = self.config(kind, device)
+        try:
+            comm = Communicator(self._plain, device, config)
+        except CommSetupError as error:  # Every rank gets it, as when Gloo's ranks share a GPU.
+            if config.transport != "auto":
+                raise
+            self._announce(kind, f"no communicator could be set up: {error}")
+            return None
+        end_process_on_failure(comm)
+        if kind in LIKELY_MEANINGS or not (self.policy.must_be_faster and may_lose(dispatcher_of(comm).resources)):
+            return _Connection(comm, 0)
+        min_bytes, loss = race(comm, self._plain, collective, dtype)
+        if loss:
+            self._announce(kind, loss)
+        if min_bytes is None:
+            comm.close()
+            return None
+        return _Connection(comm, min_bytes)
+
+    def _announce(self, kind: str, reason: str) -> None:
+        """A warning would be lost among a framework's own, or end a program that turns warnings into errors."""
+        self.explain(kind, reason)
+        if self._plain.rank() == 0:
+            _say_once(f"thinreduce: {_name(kind)} stay exact where {reason}")
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _key(kind: str, collective: str, device: torch.device) -> tuple[Any, ...]:
+    return (_ANY_CALL, device) if kind in LIKELY_MEANINGS else (kind, collective, device)
+
+
+def _name(kind: str) -> str:
+    return f"{kind} calls" if kind in LIKELY_MEANINGS else kind
+
+
+def _transport_of(comm: Communicator) -> Any:
+    return dispatcher_of(comm).transport
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,111 @@
+"""FSDP2's gradients, and on request the parameters that it gathers for a pass. FSDP still does all the arithmetic."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ....configs.meanings import GRADIENTS, PARAMETERS
+from ...exactness import exact
+from ..backend.policies import quantizer_of
+from ..backend.quantizer import Route
+from ..exemptions import BufferLayout, send_buffer
+from ..fsdp_buffers import gradient_layout, parameter_layout, reduce_gradients
+from .patching import with_all_reduce
+
+
+def recognise_fsdp(module: Any) -> None:
+    plain_reduce, plain_unshard = module.foreach_reduce, module.FSDPParamGroup.unshard
+    signature = inspect.signature(plain_reduce)
+
+    @functools.wraps(plain_reduce)
+    def foreach_reduce(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        groups = filter(None, (given["reduce_scatter_group"], given["all_reduce_group"]))
+        if not (quantizers := [*filter(None, map(quantizer_of, groups))]):
+            return plain_reduce(*args, **kwargs)
+        gradients = _Gradients(given["reduce_scatter_comm"], given["fsdp_params"], given["gradient_divide_factor"])
+        if type(gradients.plain) is module.DefaultReduceScatter:
+            given["reduce_scatter_comm"] = gradients
+        else:
+            quantizers[0].explain(GRADIENTS, "the program has its own reduce-scatter")
+        if given["all_reduce_group"] is None:
+            return plain_reduce(**given)
+        with torch.no_grad():
+            return with_all_reduce(inspect.unwrap(plain_reduce), gradients.all_reduce)(**given)
+
+    @functools.wraps(plain_unshard)
+    def unshard(self: Any, *args: Any, **kwargs: Any) -> None:
+        gather = self._all_gather_comm
+        # Outside a pass, the program gathers parameters in order to read or save them.
+        if type(gather) is module.DefaultAllGather and self._training_state is not module.TrainingState.IDLE:
+            self._all_gather_comm = _Parameters(gather, self)
+        try:
+            plain_unshard(self, *args, **kwargs)
+        finally:
+            self._all_gather_comm = gather
+
+    module.foreach_reduce, module.FSDPParamGroup.unshard = foreach_reduce, unshard
+
+
+def _route(group: Any, meaning: str, collective: str, whole: torch.Tensor, layout: BufferLayout) -> Route | None:
+    quantizer = quantizer_of(group)
+    return quantizer.route(meaning, collective, whole, layout) if quantizer else None
+
+
+class _Gradients:
+    """The collectives of one reduction."""
+
+    def __init__(self, plain: Any, records: list[Any], divide_factor: Any) -> None:
+        self.plain, self.allocate = plain, plain.allocate
+        self._layout, self._divide_factor = gradient_layout(records), divide_factor
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any) -> None:
+        plain = functools.partial(self.plain, output_tensor, input_tensor, group)
+        self._reduce("reduce_scatter", input_tensor, output_tensor, group, op, plain)
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any, group: Any) -> None:
+        """Between the replicas of hybrid sharding."""
+        self._reduce("all_reduce", tensor, tensor, group, op, functools.partial(dist.all_reduce, tensor, group=group))
+
+    def _reduce(
+        self,
+        collective: str,
+        source: torch.Tensor,
+        target: torch.Tensor,
+        group: Any,
+        op: Any,
+        plain: Callable[..., Any],
+    ) -> None:
+        if route := _route(group, GRADIENTS, collective, source, self._layout):
+            reduce_gradients(
+                route.comm, collective, route.config, self._layout, source, target, op, self._divide_factor
+            )
+            return
+        with exact():
+            if op == dist.ReduceOp.PREMUL_SUM and target.is_cpu:  # Gloo lacks it, and may be standing in for NCCL.
+                plain(op=dist.ReduceOp.SUM)
+                target.div_(self._divide_factor)
+            else:
+                plain(op=op)
+
+
+class _Parameters:
+    def __init__(self, plain: Any, unit: Any) -> None:
+        self._plain, self._unit, self.allocate = plain, unit, plain.allocate
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool) -> Any:
+        quantizer = quantizer_of(group)
+        if quantizer is None or PARAMETERS not in quantizer.policy.configs:
+            return self._plain(output_tensor, input_tensor, group, async_op)
+        # With a number for reshard_after_forward, a subgroup gathers again what the forward pass has already decoded.
+        if group is self._unit.mesh_info.shard_process_group:
+            layout = parameter_layout(self._unit.fsdp_params)
+            if route := quantizer.route(PARAMETERS, "all_gather", output_tensor, layout):
+                send_buffer(route.comm, "all_gather", route.config, layout, input_tensor, output_tensor)
+                return None
+        with exact():
+            return self._plain(output_tensor, input_tensor, group, async_op)
