@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -48,8 +49,20 @@ def left(guard: Guard | None, held: Held, others: Splits, x: torch.Tensor) -> to
     if isinstance(x, DTensor):
         vars(x)["_splits"] = others  # For the column-wise layers that take it.
         return x
-    x = marked(x, others) if others else x
+    x = marked(_Waited.apply(x) if isinstance(x, AsyncCollectiveTensor) else x, others)
     return split_along(guard, DIMS[held], x) if guard and held in DIMS else x
+
+
+class _Waited(torch.autograd.Function):
+    """A collective's pending result cannot be marked, and compiled code that takes one gives it no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: AsyncCollectiveTensor) -> torch.Tensor:
+        return x.wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad
 
 
 @_eager
@@ -103,9 +116,27 @@ class Trusted:
         return result if result is None else left(self._guard, self._gives, others, result)
 
 
+@_eager
+def eagerly(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.compile` would break its graph at every op on a part."""
+    return forward(*args, **kwargs)
+
+
+def keeping_marks(checkpoint: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Inside another checkpoint, or if activations are offloaded, a checkpoint's inputs come back as plain tensors."""
+    if any(isinstance(each, Part) for each in args):
+        forward = functools.partial(_with_marks, forward, list(map(splits_of, args)))
+    return checkpoint(forward, *args, **kwargs)
+
+
+def _with_marks(forward: Any, splits: list[Splits], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*(marked(x, each) if each else x for x, each in zip(args, splits, strict=True)), **kwargs)
+
+
 def restore_marks(block: nn.Module, guard: Guard, layout: Layout) -> None:
-    """For a block that takes a part of the sequence. A checkpoint around it may give that back as a plain tensor."""
+    """For a block that takes a part of the sequence, and that the user or Hugging Face may checkpoint."""
     change_input(block, functools.partial(_as_sequence_part, guard))
+    block.register_forward_pre_hook(_keep_marks_in_checkpoint)
 
 
 @_eager
@@ -113,6 +144,12 @@ def _as_sequence_part(guard: Guard, x: torch.Tensor) -> torch.Tensor:
     if guard in splits_of(x):
         arrived(guard, Held.SEQUENCE, "the input of a block", x)
     return split_along(guard, 1, x)
+
+
+def _keep_marks_in_checkpoint(block: Any, _: Any) -> None:
+    checkpoint = getattr(block, "_gradient_checkpointing_func", None)
+    if checkpoint and getattr(checkpoint, "func", None) is not keeping_marks:
+        block._gradient_checkpointing_func = functools.partial(keeping_marks, checkpoint)
 
 
 def close_after_call(module: nn.Module, name: str, guard: Guard) -> None:

@@ -10,10 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ...configs.engine.plans import LINEAR_CONVERTER, QuantizeConfig
 from ..layers.mxfp8_linear import is_native, mxfp8_linear
-from .borders import Trusted
-from .hooks import wrap_forward
+from .borders import Trusted, keeping_marks
 from .parallel_dims import Layout
-from .parts import Part, Splits, marked, splits_of
 from .steps import Planning, Step, is_within, outermost
 
 
@@ -26,27 +24,14 @@ def plan_recomputation(planning: Planning) -> None:
     if not patterns:
         raise ValueError("recompute needs a recompute_plan that names the modules")
     for name in outermost(planning.callable_matches("recompute_plan", patterns)):
-        caller = planning.caller_of(name)
-        apply = functools.partial(_recompute, planning.modules[caller], name.removeprefix(caller).lstrip("."))
-        planning.steps.append(Step(name, "recomputed", apply))
+        planning.steps.append(Step(name, "recomputed", planning.wrapping(name, _checkpointed)))
     planning.turn_cache_off()
-
-
-def _recompute(caller: nn.Module, name: str, layout: Layout) -> None:
-    wrap_forward(caller, name, _checkpointed)
 
 
 def _checkpointed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    if any(isinstance(each, Part) for each in args):
-        forward = functools.partial(_with_marks, forward, list(map(splits_of, args)))
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-
-
-def _with_marks(forward: Any, splits: list[Splits], /, *args: Any, **kwargs: Any) -> Any:
-    """Inside another checkpoint, or with offloading, the inputs come back as plain tensors."""
-    return forward(*(marked(x, each) if each else x for x, each in zip(args, splits, strict=True)), **kwargs)
+    return keeping_marks(checkpoint, forward, *args, use_reentrant=False, **kwargs)
 
 
 def plan_mxfp8(planning: Planning) -> None:

@@ -1,5 +1,7 @@
 """Code that does not expect a part takes its length for the whole one's. These are the mistakes that no op shows."""
 
+from collections.abc import Callable
+from functools import partialmethod
 from typing import Any, NoReturn
 
 import torch
@@ -12,18 +14,11 @@ class PartLength(int):
 
     guard: Any
 
-    def _scaled(self, value: int) -> "PartLength":
-        length = PartLength(value)
-        length.guard = self.guard
-        return length
-
-    def __mul__(self, other: Any) -> Any:
+    def _combined(self, op: Callable[[int, Any], Any], other: Any) -> Any:
         if isinstance(other, float):
             self.refuse()
-        return self._scaled(int(self) * other) if type(other) is int else int(self) * other
-
-    def __floordiv__(self, other: Any) -> Any:
-        return self._scaled(int(self) // other) if type(other) is int else int(self) // other
+        value = op(int(self), other)
+        return _length(value, self.guard) if type(other) is int else value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -31,18 +26,34 @@ class PartLength(int):
     def refuse(self, *_: Any) -> NoReturn:
         raise self.guard.error("it computes with the length of the split dimension")
 
-    __rmul__ = __mul__
+    __add__ = __radd__ = partialmethod(_combined, int.__add__)
+    __mul__ = __rmul__ = partialmethod(_combined, int.__mul__)
+    __sub__ = partialmethod(_combined, int.__sub__)
+    __floordiv__ = partialmethod(_combined, int.__floordiv__)
     __float__ = __rtruediv__ = __pow__ = refuse
 
 
+def _length(value: int, guard: Any) -> PartLength:
+    length = PartLength(value)
+    length.guard = guard
+    return length
+
+
 def with_part_lengths(shape: torch.Size, splits: dict[Any, Places]) -> torch.Size:
+    if torch._guards.TracingContext.try_get():  # The compiler is asking.
+        return shape
     lengths = list(shape)
     for guard, places in splits.items():
         if len(places) == 1:
             ((dim, _),) = places
-            length = lengths[dim] = PartLength(shape[dim])
-            length.guard = guard
+            lengths[dim] = _length(shape[dim], guard)
     return torch.Size(lengths)
+
+
+def refuse_lengths_in_formulas(name: str, args: tuple[Any, ...]) -> None:
+    for each in args:
+        if isinstance(each, PartLength) and name.strip("_").endswith(("add", "sub", "mul", "div", "pow")):
+            each.refuse()
 
 
 def require_whole_slices(rank: int, places: Places, index: Any) -> None:

@@ -4,7 +4,9 @@ So code that no trial run reached is right or raises, and a random op on a part 
 travels with the tensor: whole activations pay nothing, and a recomputation is treated as the first run was.
 """
 
+import copy
 import functools
+import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
@@ -12,19 +14,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from .part_length import require_whole_slices, with_part_lengths
+from .part_length import refuse_lengths_in_formulas, require_whole_slices, with_part_lengths
 from .randomness import hooks_depth, own_random_numbers, require_repeatable
 from .split_rules import ATTENTION, MixingError, Place, Places, UnknownOpError, is_pointwise, places_after
 from .unused_gradients import is_in_backward
 
 _METADATA = """dtype device ndim dim ndimension requires_grad requires_grad_ grad_fn grad is_cuda is_cpu is_meta is_leaf
-    is_sparse is_nested layout stride is_contiguous is_floating_point is_complex element_size numel _version __set__"""
-_UNCHECKED = {*_METADATA.split(), "__hash__", "untyped_storage"}
-_NEEDS_PLAIN_TENSORS = {"__repr__", "__reduce_ex__", "__deepcopy__", "backward"}
+    is_sparse is_nested layout stride is_contiguous is_floating_point is_complex element_size _version __set__"""
+_UNCHECKED = {*_METADATA.split(), "__hash__", "untyped_storage", "record_stream", "is_pinned"}
 _READS_VALUES = {"tolist", "numpy", "__array__", "item", "__bool__", "__float__", "__int__", "__index__", "equal"}
 _GIVES_MEMORY = {"data_ptr", "__dlpack__", "__cuda_array_interface__"}
 _RANDOM = {"dropout": "p", ATTENTION: "dropout_p"}
@@ -88,6 +90,15 @@ class Part(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _call(func, args, kwargs or {})
 
+    def __repr__(self, **_: Any) -> str:
+        return repr(plain(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return copy.deepcopy(plain(self), memo)
+
 
 def splits_of(x: Any) -> Splits:
     return getattr(x, "_splits", {})
@@ -107,8 +118,7 @@ def marked(x: Any, splits: Splits) -> torch.Tensor:
         guard.is_open, guard.hooks_depth = guard.is_open or not is_in_backward(), hooks_depth()
     if isinstance(x, Part):
         x.__class__, x._splits = torch.Tensor, {}  # type: ignore[assignment, attr-defined]
-    # The result of a collective may still be on its way, in a wrapper that a copy waits for.
-    return _mark(x.clone() if splits and type(x) is not torch.Tensor else x, splits)
+    return _mark(x, splits)
 
 
 def split_along(guard: Guard, dim: int, x: torch.Tensor) -> torch.Tensor:
@@ -129,7 +139,7 @@ def with_summed_gradient(x: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 def operands(*values: Any) -> list[torch.Tensor]:
     """The tensors among an op's arguments or results, which nest only once. A pytree walk is much slower."""
-    flat = (each for value in values for each in (value if isinstance(value, list | tuple) else (value,)))
+    flat = [each for value in values for each in (value if isinstance(value, (list, tuple)) else (value,))]
     return [each for each in flat if isinstance(each, torch.Tensor)]
 
 
@@ -144,11 +154,12 @@ def _mark(x: Any, splits: Splits) -> Any:
 @torch.compiler.disable(reason="thinreduce checks split activations op by op, unless parallelize has guard=False")
 def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-    if name in _NEEDS_PLAIN_TENSORS or func is torch.autograd.grad:
-        if name == "grad":  # It must be given the tensors themselves, and not aliases.
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
-        args, kwargs = tree_map_only(Part, plain, (args, kwargs))
+    if name == "backward" or func is torch.autograd.grad:
+        # What the pass recomputes must be seen, so the call may not run with this class switched off.
+        with torch.enable_grad():
+            if func is torch.autograd.grad:
+                args = (args[0], tree_map_only(Part, get_gradient_edge, args[1]))
+            args, kwargs = tree_map_only(Part, plain, (args, kwargs))
         return func(*args, **kwargs)
     with torch._C.DisableTorchFunctionSubclass():
         if name in _UNCHECKED:
@@ -157,9 +168,11 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         guards = {guard: None for x in tensors for guard in splits_of(x) if guard.is_strict or _trains(guard, x)}
         if not guards:
             return func(*args, **kwargs)
-        if name in ("shape", "size"):
+        if name in ("shape", "size", "numel"):
             places = {guard: each for guard, each in splits_of(args[0]).items() if guard.is_strict}
             lengths = with_part_lengths(args[0].shape, places)
+            if name == "numel":
+                return math.prod(lengths)
             dim = args[1] if len(args) > 1 else kwargs.get("dim")
             return lengths if dim is None else lengths[dim]
         if name == "register_hook":
@@ -198,7 +211,7 @@ def _watch_custom_backward(x: torch.Tensor) -> None:
 
 
 def _is_ours(node: Any) -> bool:
-    return node._forward_cls.__module__.startswith(("thinreduce.parallel.", "torch.distributed."))
+    return node._forward_cls.__module__.startswith(("thinreduce.parallel.", "torch.distributed.", "torch._functorch."))
 
 
 class _Op:
@@ -213,6 +226,7 @@ class _Op:
         for x in tensors:
             if isinstance(x, Part):
                 _watch_custom_backward(x)
+        refuse_lengths_in_formulas(name, args)
         for guard in self._guards:
             if name in _READS_VALUES:
                 self._faults[guard] = f"{name} reads a part into Python"
@@ -221,8 +235,8 @@ class _Op:
             elif name in ("__getitem__", "__setitem__") and guard in splits_of(args[0]):
                 try:
                     require_whole_slices(args[0].dim(), splits_of(args[0])[guard], args[1])
-                except MixingError as fault:
-                    self._faults[guard] = fault
+                except MixingError as error:
+                    self._faults[guard] = error
             if guard.axis == "tp" and guard.mesh and torch.is_grad_enabled():
                 if any(x.requires_grad and guard not in splits_of(x) for x in tensors):
                     args, kwargs = self._with_summed_gradients(guard, guard.mesh, args, kwargs)
@@ -239,8 +253,6 @@ class _Op:
             with self.randomness(given) if is_random else nullcontext():
                 result = func(*args, **kwargs)
             marks = [(x, self.splits_after(name, arguments, given, x)) for x in operands(result)]
-            if any(x is each and not isinstance(x, Part) for x, _ in marks for each in tensors):
-                self._faults |= dict.fromkeys(self._guards, f"{name} writes a part into a whole tensor")
 
         trains = any(x.requires_grad for x, _ in marks)
         for guard, fault in self._faults.items():
@@ -255,6 +267,9 @@ class _Op:
         name = self._name
         if name in ("view", "reshape") and len(args) > 1 and not isinstance(args[1], torch.dtype):
             return {"size": args[1] if isinstance(args[1], list | tuple) else args[1:]}
+        if name == "unflatten" and len(args) == 3:
+            at = args[1] % args[0].dim()
+            return {"size": (*args[0].shape[:at], *args[2], *args[0].shape[at + 1 :])}
         if name in _SIGNATURES:
             return dict(zip(_SIGNATURES[name], args, strict=False)) | kwargs
         is_simple = is_pointwise(name) and not (_draws(name) or "out" in kwargs or name.endswith("_"))

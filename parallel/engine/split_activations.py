@@ -75,7 +75,7 @@ def verified_pairs(
         def verify(chosen: list[str], root: str = root) -> list[str]:
             summed = list(check.verify(root, pairs.cuts(chosen)))
             for name in summed:
-                if name in columns or name in rows or not ("" in chosen or is_within(name, chosen)):
+                if name in columns or name in rows or not is_within(name, chosen):
                     raise SplitError(f"{name} would get only a part of its gradient")
             return summed
 

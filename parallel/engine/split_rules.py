@@ -31,7 +31,7 @@ class UnknownOpError(MixingError):
     """The op may be right, but there is no rule for it."""
 
 
-RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias", "view_as_complex", "view_as_real"}
+RESHAPES = {"view", "_unsafe_view", "reshape", "unflatten", "_reshape_alias", "view_as_complex", "view_as_real"}
 MATMULS = {"mm", "bmm", "addmm", "baddbmm", "matmul"}
 ATTENTION = "scaled_dot_product_attention"
 _UNTAGGED_POINTWISE = """_to_copy to type_as float contiguous copy alias detach lift_fresh expand fill zero masked_fill
@@ -48,7 +48,7 @@ _FILLS = {"copy", "index_copy", "index_put", "_index_put_impl", "scatter", "slic
 @functools.cache
 def is_pointwise(name: str) -> bool:
     packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if callable(packet) else []  # type: ignore[union-attr]
+    overloads = [getattr(packet, each) for each in packet.overloads()] if callable(packet) else []
     is_tagged = any(torch.Tag.pointwise in each.tags for each in overloads) and name not in ("max", "min", "equal")
     return is_tagged or name in _UNTAGGED_POINTWISE.split()
 
@@ -56,6 +56,8 @@ def is_pointwise(name: str) -> bool:
 def places_after(name: str, arguments: dict[str, Any], operands: Sequence[Operand], result: torch.Tensor) -> Places:
     """`name` has no trailing underscore, and `arguments` have the names that ATen gives them. Raises `MixingError`."""
     first, places = operands[0]
+    if places and is_pointwise(name) and all(each == places and x.shape == result.shape for x, each in operands):
+        return places  # The usual case, made fast.
     if name in RESHAPES or (name == "squeeze" and "dim" not in arguments):
         found = {new for old in places or () for new in _reshaped(first.shape, old, result.shape, arguments)}
         return _unless_empty(found, f"{name} takes a fixed number of groups from the split dimension")
@@ -186,23 +188,17 @@ def _indexed(name: str, indices: Sequence[Any], x: torch.Tensor, is_self: bool, 
 def _reshaped(shape: Sequence[int], old: Place, new: Sequence[int], arguments: dict[str, Any]) -> list[Place]:
     """A reshape keeps the number of elements that come before the ranks' axis."""
     before, rest = math.prod(shape[: old.dim]) * old.outer, shape[old.dim] // old.outer
-    found, leading = [], 1
+    found, leading, has_more_dims = [], 1, len(new) > len(shape)
     for dim, length in enumerate(new):
         if leading and before % leading == 0 and length % (outer := before // leading or 1) == 0:
             # A longer axis shrinks to 1 only where it is cut into heads, and a rank has just one.
-            if (
-                length > outer
-                or rest == 1
-                or (length == 1 and len(new) > len(shape) and rest in new[dim + 1 : dim + 2])
-            ):
+            is_one_head = length == 1 and (has_more_dims or dim == old.dim) and rest in new[dim + 1 : dim + 2]
+            if length > outer or rest == 1 or is_one_head:
                 found.append(Place(dim, outer))
         leading *= length
-    sizes = list(arguments.get("size", ()))
-    if not found or not (scaling := [dim for dim, size in enumerate(sizes) if size == -1 or type(size) is not int]):
-        return found
-    # In `view(..., 4, -1)` it is the second size that would grow with the whole, so the groups span ranks.
-    if told := [each for each in found if each.dim in scaling]:
-        return told if any(new[each.dim] > 1 for each in told) or len(new) > len(shape) else found
-    last = found[-1].dim
-    is_cut = any(dim > last and math.prod(new[last : dim + 1]) <= rest for dim in scaling)
-    return [] if is_cut else found
+    # A size that is -1 or a `PartLength` would grow with the whole. So the groups of `view(..., 4, -1)` span ranks.
+    growing = [dim for dim, size in enumerate(arguments.get("size", ())) if size == -1 or type(size) is not int]
+    if told := [each for each in found if each.dim in growing]:
+        return told if has_more_dims else found
+    last = found[-1].dim if found else len(new)
+    return [] if any(dim > last and math.prod(new[last : dim + 1]) <= rest for dim in growing) else found

@@ -11,7 +11,8 @@ from torch import nn
 
 from ...configs.engine.config import ParallelEngineConfig
 from ...configs.engine.module_patterns import matches
-from .borders import close_after_call
+from .borders import close_after_call, eagerly
+from .hooks import wrap_forward
 from .parallel_dims import Layout, Sizes
 from .parts import Guard
 
@@ -63,16 +64,22 @@ class Planning:
             name = parent_of(name)
         return name
 
+    def wrapping(self, name: str, around: Callable[..., Any]) -> Callable[[Layout], None]:
+        """A step that calls `wrap_forward` for this module."""
+        caller = self.caller_of(name)
+        inner = name.removeprefix(caller).lstrip(".")
+        return lambda layout: wrap_forward(self.modules[caller], inner, around)
+
     def children(self, name: str) -> list[str]:
         """Those that have parameters."""
         own = self.modules[name].named_children()
         return [f"{name}.{key}".lstrip(".") for key, child in own if next(child.parameters(), None) is not None]
 
-    def new_guard(self, axis: str, callers: Iterable[str]) -> Guard | None:
-        """It watches the calls of the model, and those that the user makes to one of the `callers` directly."""
+    def new_guard(self, axis: str, splitting: list[str], callers: Iterable[str] = ()) -> Guard | None:
+        """Parts live in the calls of the `splitting` modules. The user may call those, and the `callers`, directly."""
         if not self.is_guarded:
             return None
-        guard, modules = Guard(axis), {name: self.modules[name] for name in ("", *callers)}
+        guard, modules = Guard(axis), {name: self.modules[name] for name in ("", *callers, *splitting)}
 
         def start(layout: Layout) -> None:
             guard.mesh = layout.axis(axis)
@@ -80,6 +87,7 @@ class Planning:
                 close_after_call(module, name, guard)
 
         self.steps.append(Step("", "", start))
+        self.steps += [Step(name, "", self.wrapping(name, eagerly)) for name in dict.fromkeys(splitting)]
         return guard
 
     def no_effect(self, field: str, reason: str) -> None:
@@ -106,7 +114,7 @@ def without_numbers(name: str) -> str:
 
 
 def is_within(name: str, ancestors: Iterable[str]) -> bool:
-    return any(f"{name}.".startswith(f"{ancestor}.") for ancestor in ancestors)
+    return any(not ancestor or f"{name}.".startswith(f"{ancestor}.") for ancestor in ancestors)
 
 
 def outermost(names: list[str]) -> list[str]:

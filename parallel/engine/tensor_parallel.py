@@ -21,7 +21,7 @@ from .placement import SEQUENCE, distribute, moved
 from .sequence_parallel import plan_sequence_parallel
 from .split_activations import proposed_by_shapes, verified_pairs
 from .split_check import SplitCheck
-from .steps import Planning, Step, outermost, parent_of, without_numbers
+from .steps import Planning, Step, is_within, outermost, parent_of, without_numbers
 
 
 def plan_tensor_parallel(planning: Planning) -> None:
@@ -45,7 +45,9 @@ def plan_tensor_parallel(planning: Planning) -> None:
     pairs = verified_pairs(check, _proposals(planning, columns, rows, declared), columns, rows)
     _report_gathering(planning, pairs.gathered, warns=declared is None or check.problem is not None)
     # Under sequence parallelism, parts outlive the call of a pair's module.
-    guard = planning.new_guard("tp", _stack_owners(planning) if norms else [*_stack_owners(planning), *pairs.layers])
+    owners = _stack_owners(planning)
+    splitting = [*owners, *(name for name in pairs.layers if not is_within(name, owners))] if norms else [*pairs.layers]
+    guard = planning.new_guard("tp", splitting, owners)
     for name in pairs.summed:
         step = Step(name, "gradients summed over tp")  # The guard does so for whatever meets a part.
         planning.steps.append(step if guard else step._replace(apply=functools.partial(_sum, planning.modules[name])))
