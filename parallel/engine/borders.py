@@ -93,6 +93,8 @@ class Trusted:
             module.register_forward_pre_hook(self._enter, with_kwargs=True)
             apply(layout)
             module.register_forward_hook(self._leave, always_call=True)
+            # After these hooks' graph breaks, DTensors would cross between graphs, which fails for an embedding.
+            vars(module)["_call_impl"] = functools.partial(eagerly, nn.Module._call_impl, module)
 
         return enclosed
 

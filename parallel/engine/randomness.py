@@ -16,17 +16,25 @@ def own_random_numbers(device: torch.device, coordinates: object) -> Iterator[No
     """
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a CUDA graph cannot capture dropout on split activations, which needs a new seed each time")
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    shared = generator.get_state()
-    digest = hashlib.sha256(shared.numpy().tobytes() + repr(coordinates).encode()).digest()
-    own = generator.manual_seed(int.from_bytes(digest[:7], "little")).get_state()
+    generators = generators_for(device)
+    shared = [each.get_state() for each in generators]
+    digest = hashlib.sha256(torch.cat(shared).numpy().tobytes() + repr(coordinates).encode()).digest()
+    own = [each.manual_seed(int.from_bytes(digest[:7], "little")).get_state() for each in generators]
     try:
         yield
     finally:
-        has_drawn = not torch.equal(generator.get_state(), own)
-        generator.set_state(shared)
-        if has_drawn:
-            torch.rand(1, device=device)  # Or the next block would draw the same numbers.
+        for generator, before, seeded in zip(generators, shared, own, strict=True):
+            has_drawn = not torch.equal(generator.get_state(), seeded)
+            generator.set_state(before)
+            if has_drawn:
+                torch.rand(1, device=generator.device)  # Or the next block would draw the same numbers.
+
+
+def generators_for(device: torch.device) -> list[torch.Generator]:
+    """Code on a GPU may draw from the CPU's too, as a kernel does that takes its seed as an argument."""
+    if device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [torch.default_generator]
 
 
 def hooks_depth() -> int:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .parallel_dims import Layout
+from .randomness import generators_for
 
 
 def copy_weights_from_first_rank(model: nn.Module, device: torch.device) -> None:
@@ -44,9 +45,7 @@ class _CopyOnce:
 
 def share_random_state(layout: Layout) -> None:
     """Ranks that take the same batch hold copies of some activations, so they must drop out, and sample, alike."""
-    generators = [torch.default_generator]
-    if layout.device.type == "cuda":
-        generators.append(torch.cuda.default_generators[layout.device.index])
+    generators = generators_for(layout.device)
     states = [each.get_state() for each in generators]
     joined = torch.cat(states)
     for axis in ("tp", "cp"):

@@ -249,6 +249,9 @@ def test_a_compiled_model_is_guarded_and_one_without_a_guard_compiles_whole():
             assert verdict(whole, compiled, x) == "right"
         model.blocks[1].mlp.late = WRONG["softmax"]
         assert verdict(whole, compiled, x) == "raises"
+        whole, tokens = tiny_model("llama", num_hidden_layers=1), torch.arange(3, 19).view(2, 8)
+        model = tr.parallelize(copy.deepcopy(whole), tr.ParallelEngineConfig(tensor_parallel_size=2, tp_plan="auto"))
+        torch.testing.assert_close(torch.compile(model, backend="aot_eager")(tokens).logits, whole(tokens).logits)
 
     in_processes(rank, 2, timeout_s=200)
 
