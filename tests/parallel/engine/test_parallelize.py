@@ -338,3 +338,22 @@ def test_a_setting_with_no_effect_is_named():
         *("comm_plan.parameters", "cp_plan.is_pack", "ep_plan"),
         *("quantization_plan.quant_gmm", "quantization_plan:", "recompute_plan", "tp_plan"),
     ]
+
+
+@pytest.mark.integration
+def test_recomputation_survives_a_pretrained_models_change_of_mode(tmp_path):
+    """Its `train` and `eval` choose kernels anew, which resets the `forward` of its norms."""
+    make("llama").save_pretrained(tmp_path)
+
+    def rank(_):
+        model, counts = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), []
+        tr.parallelize(model, tr.ParallelEngineConfig(recompute=True, recompute_plan=["*norm"]), device="cpu")
+        for is_training in (False, True, False, True):
+            saved = []
+            with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing):
+                model.train(is_training)(torch.ones(1, 4).long())
+            counts.append(len(saved))
+        return counts
+
+    (counts,) = in_processes(rank, 1, timeout_s=60)
+    assert len(set(counts)) == 1, counts
