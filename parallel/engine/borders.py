@@ -72,6 +72,10 @@ def across(guard: Guard, arrives: Held, leaves: Held, place: str, move: Any, x: 
     return left(guard, leaves, others, move(plain(x)))
 
 
+def _all_plain(value: Any) -> Any:
+    return tuple(map(_all_plain, value)) if type(value) is tuple else plain(value)
+
+
 class Trusted:
     """A module that computes on plain tensors. `guard` checks what it `takes`, and marks what it `gives`.
 
@@ -105,7 +109,7 @@ class Trusted:
         if self._draws and module.training and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             stack.enter_context(own_random_numbers(x.device, [each.coordinate for each in splits_of(x)]))
         self._calls.append((others, stack))
-        return tuple(map(plain, args)), {key: plain(each) for key, each in kwargs.items()}
+        return _all_plain(args), {key: _all_plain(each) for key, each in kwargs.items()}
 
     @_eager
     def _leave(self, module: nn.Module, args: Any, result: Any) -> Any:

@@ -76,18 +76,18 @@ def plan_context_parallel(planning: Planning) -> None:
     apply = functools.partial(_split_input, modules[blocks[0]], guard)
     planning.steps.insert(0, Step(blocks[0], "keeps its part of the context", apply))
     if guard:
-        _guard_blocks(planning, blocks, attentions, guard)
+        _guard_blocks(planning, blocks, guard)
     last, is_pack = modules[decoder or blocks[-1]], planning.config.cp_plan.is_pack
     apply = functools.partial(_split_labels, model, last, is_pack, guard)
     planning.steps.append(Step("", "keeps its part of the labels", apply))
     planning.turn_cache_off()
 
 
-def _guard_blocks(planning: Planning, blocks: list[str], attentions: list[str], guard: Guard) -> None:
+def _guard_blocks(planning: Planning, blocks: list[str], guard: Guard) -> None:
     for block in blocks:
         planning.steps.append(Step(block, "", functools.partial(restore_marks, planning.modules[block], guard)))
         for name in planning.children(block):
-            if name not in attentions and _has_experts(module := planning.modules[name]):
+            if _has_experts(module := planning.modules[name]):
                 # They sort the tokens by their values, which the guard cannot follow.
                 planning.steps.append(Step(name, "", Trusted(name, None, draws=True).around(module)))
 
