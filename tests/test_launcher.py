@@ -102,6 +102,20 @@ def test_tensor_parallel_generation(model_folder):
     assert f"tokens {[list(range(row + 32, row + 36)) for row in range(32)]}" in output
 
 
+@pytest.mark.gpus(2)
+@pytest.mark.processes
+@pytest.mark.peer_access
+@pytest.mark.not_in_ci
+@pytest.mark.parametrize(
+    "script", ["train_with_accelerate.py", "train_with_trainer.py", "fine_tune.py", "generate_tp.py"]
+)
+def test_the_hugging_face_examples_over_nccl(script, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # On a GPU, transformers would download some.
+    output = launch(script, model_folder, 3 if script == "fine_tune.py" else tmp_path)
+    codec = "int8_hadamard" if script == "generate_tp.py" else "fp8_e4m3"
+    assert quantized_calls(output).keys() == {("all_reduce", "float32", codec)}
+
+
 @pytest.mark.parametrize("flags", [[], ["--all-gather"], ["--every-sum"], ["--all-to-all"]])
 def test_a_sum_or_an_exchange_of_unknown_meaning_needs_its_flag(flags, tmp_path):
     (tmp_path / "script.py").write_text(

@@ -99,6 +99,7 @@ def test_a_mismatch_is_explained_while_its_kernel_holds_the_stream(in_graph):
 def lose_the_peer_inside_nccl(checkpoint):
     """The peer's host has agreed to the call, and its GPU never gets there."""
     optimizer = trained(model := training_ways.backend(tr.CommConfig("int8", transport="process_group")))
+    dist.all_reduce(torch.zeros(1 << 20, device="cuda"), group=model.process_group)  # It connects.
     torch.cuda.synchronize()
     dist.barrier()
     model.process_group._get_backend(torch.device("cuda"))._set_default_timeout(datetime.timedelta(seconds=3))

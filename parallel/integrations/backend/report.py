@@ -15,7 +15,8 @@ from .calls import Call
 
 _MOST_PLANS = 1024
 _NOTHING_RECOGNISED = (
-    "nothing was quantized, because this process ran no DDP model, FSDP2 model or row-parallel layer on NCCL or Gloo"
+    "nothing was quantized, because this process ran no DDP model, FSDP2 model or row-parallel layer on NCCL or Gloo.\n"
+    "The launcher does not reach processes that were started with spawn. For a framework's own DDP, see --every-sum."
 )
 
 

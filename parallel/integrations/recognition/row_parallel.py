@@ -49,11 +49,11 @@ def _quantizing(finish: Any) -> Any:
     return finish_quantized
 
 
-def _all_reduce_in_place(x: torch.Tensor, group: Any) -> None:
-    if _may_quantize(x, group.group_name, "all_reduce"):
-        x.copy_(_ALL_REDUCE[can_be_ordered()](x, group=group.group_name))
-    else:
-        dist.all_reduce(x, group=group)
+def _all_reduce_in_place(x: torch.Tensor, *args: Any, group: Any = None, **kwargs: Any) -> Any:
+    if args or kwargs or group is None or not _may_quantize(x, group.group_name, "all_reduce"):
+        return dist.all_reduce(x, *args, group=group, **kwargs)
+    x.copy_(_ALL_REDUCE[can_be_ordered()](x, group=group.group_name))
+    return None
 
 
 def _summed(x: Any, target: Placement) -> Any:

@@ -65,9 +65,10 @@ def test_the_backend_serves_every_kind_of_call(way, is_bound):
     assert dist.group.WORLD.bound_device_id == (device if is_bound else None)
     for options in (None, OPTIONS):
         mesh = init_device_mesh("cuda", (1, ranks), mesh_dim_names=("a", "b"), backend_override={"b": (None, options)})
-        for group in (dist.new_group(pg_options=options), mesh["b"].get_group()):
+        split = [dist.split_group(split_ranks=[[*range(ranks)]], pg_options=options)] if is_bound else []
+        for group in (dist.new_group(pg_options=options), mesh["b"].get_group(), *split):
             dist.all_reduce(x := own(), group=group)
-            if options or way == "launcher":
+            if options or way == "launcher" or group is dist.group.WORLD:
                 assert_quantized_sum(x)
             else:
                 assert type(group) is dist.ProcessGroup and not tr.backend_report(group).rows
@@ -129,6 +130,18 @@ def test_no_async_call_holds_the_host(transport):
         assert all(work.wait() for work in works)
         assert_same_bits(torch.cat(parts), tr.reference_all_gather(inputs(), INT8))
         assert_same_bits(exchanged, tr.reference_all_to_all(inputs(), INT8)[dist.get_rank()])
+
+
+@on_gpus(2, makes_group=False)
+@pytest.mark.parametrize("options", [None, OPTIONS], ids=["default", "every sum"])
+def test_with_a_device_id_a_barrier_waits_for_the_gpu(options):
+    init_process_group(
+        backend="thinreduce", pg_options=options, device_id=torch.device("cuda", torch.cuda.current_device())
+    )
+    dist.barrier()
+    torch.cuda._sleep(10**9)
+    dist.barrier()
+    assert torch.cuda.current_stream().query()
 
 
 def replayed_outputs(function):
