@@ -119,17 +119,25 @@ def average_bucket(
     layout: BufferLayout,
     buffer: torch.Tensor,
     feedback: ErrorFeedback | None = None,
+    exact_group: dist.ProcessGroup | None = None,
 ) -> torch.futures.Future[torch.Tensor]:
+    """Given `exact_group`, the exact message travels there, overlapped with the quantized one instead of after it."""
     try:
         calls = [(message, message.pack(buffer)) for message in split_buffer(layout, config)]
     except BaseException:
         count_refusal(comm)
         raise
+    overlapping = None
     for message, values in calls:
-        own = None if message.is_exact else feedback
-        work = comm.all_reduce(values, "avg", values, message.config_from(config), async_op=True, feedback=own)
+        if message.is_exact and not message.is_whole and exact_group:
+            overlapping = average_exactly(values, exact_group, comm.world_size)
+        else:
+            own = None if message.is_exact else feedback
+            work = comm.all_reduce(values, "avg", values, message.config_from(config), async_op=True, feedback=own)
 
     def finish() -> torch.Tensor:
+        if overlapping:
+            overlapping.wait()
         for message, values in calls:
             message.unpack(values, buffer)
         return buffer

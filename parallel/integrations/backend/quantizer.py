@@ -20,7 +20,7 @@ from ...exactness import is_exact
 from ...transport.threads import in_background
 from ..exemptions import BufferLayout, split_buffer
 from .backlog import Backlog
-from .race import may_lose, race
+from .race import describe_loss, may_lose, race
 from .report import LEDGERS, Ledger
 
 QUANTIZERS: dict[dist.ProcessGroup, "Quantizer"] = {}  # By the NCCL or Gloo group, until it is destroyed.
@@ -90,9 +90,10 @@ class Quantizer:
         if is_captured and not self.never_blocks(kind, collective, device):
             self.explain(kind, "a CUDA graph can hold only calls that have already run over symmetric memory")
             return None
-        if connection is None or nbytes < connection.min_bytes:
+        if connection and nbytes < connection.min_bytes:
+            self._announce(kind, describe_loss(connection.min_bytes))
             return None
-        return connection.comm
+        return connection.comm if connection else None
 
     def admits(self, kind: str, device: torch.device, dtype: torch.dtype, nbytes: int) -> bool:
         """Whether such a call could be quantized. It involves no peer."""
@@ -156,10 +157,8 @@ class Quantizer:
         end_process_on_failure(comm)
         if kind in LIKELY_MEANINGS or not (self.policy.must_be_faster and may_lose(dispatcher_of(comm).resources)):
             return _Connection(comm, 0)
-        min_bytes, loss = race(comm, self._plain, collective, dtype)
-        if loss:
-            self._announce(kind, loss)
-        if min_bytes is None:
+        if (min_bytes := race(comm, self._plain, collective, dtype)) is None:
+            self._announce(kind, describe_loss(None))
             comm.close()
             return None
         return _Connection(comm, min_bytes)

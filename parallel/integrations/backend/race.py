@@ -25,19 +25,20 @@ def may_lose(resources: Resources) -> bool:
     return resources.transport == "process_group" or (resources.over_pcie and resources.numa_size is not None)
 
 
-def race(comm: Communicator, plain: Any, collective: str, dtype: torch.dtype) -> tuple[int | None, str]:
-    """Collective. The size from which ours wins, or None, and a sentence on where it loses. All ranks agree."""
+def race(comm: Communicator, plain: Any, collective: str, dtype: torch.dtype) -> int | None:
+    """Collective. The size from which ours wins, if it ever does. All ranks agree."""
     stream = torch.cuda.Stream(comm.device) if comm.device.type == "cuda" else None
     with on_stream(stream):
         for size in _SIZES:
             ours, theirs = (_seconds(comm, each) for each in _calls(comm, plain, collective, dtype, size))
-            if has_won := theirs >= _LEAST_GAIN * ours:
-                break
-    if has_won and size == _SIZES[0]:
-        return 0, ""
-    sizes = f"below {format_bytes(size)}" if has_won else f"at every size up to {format_bytes(size)}"
-    loss = f"the program's own backend was measured to be as fast as ours or faster, which it is {sizes}"
-    return size if has_won else None, f"{loss}. To quantize them anyway, name the transport"
+            if theirs >= _LEAST_GAIN * ours:
+                return 0 if size == _SIZES[0] else size
+    return None
+
+
+def describe_loss(min_bytes: int | None) -> str:
+    sizes = f"below {format_bytes(min_bytes)}" if min_bytes else "at every size"
+    return f"the program's own backend was measured to be as fast as ours {sizes}. To quantize them, name the transport"
 
 
 def _calls(

@@ -45,7 +45,9 @@ class _Hook:
         layout, quantizer = layout_of_bucket(buffer, bucket.parameters()), quantizer_of(group)
         if not (route := quantizer and quantizer.route(GRADIENTS, "all_reduce", buffer, layout)):
             return average_exactly(buffer, group, divisor)
-        average, factor = average_bucket(*route, layout, buffer), group.size() / divisor
+        # On a GPU, our second call is only a launch, and waiting for Gloo would hold the host.
+        average = average_bucket(*route, layout, buffer, exact_group=group if buffer.is_cpu else None)
+        factor = group.size() / divisor
         return average if factor == 1 else average.then(lambda done: done.value().mul_(factor))
 
     def _divisor(self) -> float:
