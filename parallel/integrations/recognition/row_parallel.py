@@ -49,9 +49,10 @@ def _quantizing(finish: Any) -> Any:
     return finish_quantized
 
 
-def _all_reduce_in_place(x: torch.Tensor, *args: Any, group: Any = None, **kwargs: Any) -> Any:
-    if args or kwargs or group is None or not _may_quantize(x, group.group_name, "all_reduce"):
-        return dist.all_reduce(x, *args, group=group, **kwargs)
+def _all_reduce_in_place(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    group = kwargs.get("group")
+    if args or len(kwargs) > 1 or group is None or not _may_quantize(x, group.group_name, "all_reduce"):
+        return dist.all_reduce(x, *args, **kwargs)
     x.copy_(_ALL_REDUCE[can_be_ordered()](x, group=group.group_name))
     return None
 
