@@ -12,12 +12,12 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..integrations.accumulation import is_in_backward
 from .hooks import change_input
 from .parallel_dims import Layout
 from .parts import Guard, Part, Splits, marked, operands, plain, split_along, splits_of
 from .randomness import own_random_numbers
 from .split_rules import Place
-from .unused_gradients import is_in_backward
 
 Apply = Callable[[Layout], object]
 _eager = torch.compiler.disable(reason="thinreduce checks split activations, unless parallelize has guard=False")

@@ -17,9 +17,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.hooks import RemovableHandle
 
+from ..integrations.accumulation import is_in_backward
 from .parallel_dims import Layout
 from .sharded_unit import Unit, parameters_in, reshard
-from .unused_gradients import is_in_backward
 
 _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _STATE_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")

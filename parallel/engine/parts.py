@@ -19,10 +19,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from ..integrations.accumulation import is_in_backward
 from .part_length import refuse_lengths_in_formulas, require_whole_slices, with_part_lengths
 from .randomness import hooks_depth, own_random_numbers, require_repeatable
 from .split_rules import ATTENTION, MixingError, Place, Places, UnknownOpError, is_pointwise, places_after
-from .unused_gradients import is_in_backward
 
 _METADATA = """dtype device ndim dim ndimension requires_grad requires_grad_ grad_fn grad is_cuda is_cpu is_meta is_leaf
     is_sparse is_nested layout stride is_contiguous is_floating_point is_complex element_size _version __set__"""

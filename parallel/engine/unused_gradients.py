@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ..integrations.accumulation import is_in_backward
+
 Average = Callable[[torch.Tensor], None]  # In place.
 
 
@@ -148,7 +150,3 @@ def _after_outermost_backward(callback: Callable[[], None]) -> None:
             handle = enclosing.register_hook(after_node)
 
     queue(at_end_of_pass)
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1

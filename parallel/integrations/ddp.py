@@ -1,7 +1,8 @@
 """A communication hook for DistributedDataParallel."""
 
+import operator
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from ..communicator import Communicator, count_refusal, dispatcher_of, end_proce
 from ..error_feedback import ErrorFeedback, require_scaler, reset_unless
 from ..exactness import exact
 from ..transport.work import future_of
+from .accumulation import accumulating, is_in_backward
 from .exemptions import BufferLayout, Exempt, Exemptions, is_small, require_layout, split_buffer
 
 
@@ -53,7 +55,8 @@ def ddp_hook(state: Communicator | DDPState, bucket: dist.GradBucket) -> torch.f
     state = state if isinstance(state, DDPState) else DDPState(state)
     if isinstance(bucket, tuple):
         return _average_one(state, *bucket)
-    return _average(state, bucket.buffer(), bucket.parameters(), bucket.index() if state.error_feedback else None)
+    index = bucket.index() if state.error_feedback else None
+    return _average(state, bucket.buffer(), bucket.parameters(), index, is_joined=not is_in_backward())
 
 
 @torch._disable_dynamo
@@ -72,13 +75,17 @@ def _average_one(state: DDPState, grad: torch.Tensor, parameter: nn.Parameter) -
 
 
 def _average(
-    state: DDPState, buffer: torch.Tensor, parameters: Sequence[Any], index: int | None
+    state: DDPState, buffer: torch.Tensor, parameters: Sequence[Any], index: int | None, is_joined: bool = False
 ) -> torch.futures.Future[torch.Tensor]:
     """`index` says whose residuals to use, and is None without error feedback."""
     comm, config = state.comm, overlapped(state.comm.config)
     try:
         is_finite = None if index is None else state._residuals.begin_bucket(index, comm.device)
-        layout = layout_of_bucket(buffer, parameters, state._exemptions)
+        is_exact = [each in state._exemptions for each in parameters]
+        if index is None and not buffer.is_sparse:  # Error feedback already keeps what rounding drops from a sum.
+            # A joined rank cannot know what the others do in this pass, only what they have done.
+            is_exact = [*map(operator.or_, is_exact, accumulating(parameters, ever=True, is_joined=is_joined))]
+        layout = layout_of_bucket(buffer, parameters, is_exact)
         if not (layout or buffer.is_sparse):
             warnings.warn(f"gradients: averaged unquantized, since they are {buffer.dtype}", stacklevel=1)
         feedback = None
@@ -101,14 +108,13 @@ def _average(
     return future.then(note_if_finite)
 
 
-def layout_of_bucket(
-    buffer: torch.Tensor, parameters: Sequence[torch.Tensor], exempt: Container[torch.Tensor] = ()
-) -> BufferLayout:
+def layout_of_bucket(buffer: torch.Tensor, parameters: Sequence[torch.Tensor], is_exact: list[bool]) -> BufferLayout:
     """Empty for a bucket that must be left to PyTorch."""
     if buffer.is_sparse or buffer.dtype not in DTYPES:
         return ()
     # A bucket holds complex numbers as pairs of reals, which `bucket.gradients()` overlooks.
-    layout = tuple((each.numel() * (1 + each.is_complex()), each in exempt or is_small(each)) for each in parameters)
+    pairs = zip(parameters, is_exact, strict=True)
+    layout = tuple((each.numel() * (1 + each.is_complex()), is_named or is_small(each)) for each, is_named in pairs)
     require_layout(layout, len(buffer), "DDP")
     return layout
 

@@ -105,6 +105,13 @@ class Message:
         )
 
 
+@functools.lru_cache(maxsize=64)
+def group_size_for(config: CommConfig) -> int:
+    """The most values that may share a scale."""
+    config = replace(config, codec=AUTO_QUANTIZER) if config.codec == "auto" else config
+    return largest_group_of(config) if any(codec.bits for codec in codecs_of(config)) else 1
+
+
 @functools.lru_cache(maxsize=4096)
 def split_buffer(layout: BufferLayout, config: CommConfig) -> tuple[Message, ...]:
     """The quantized message, then the exact one, without any that is empty. Pack both first, and unpack in this order.
@@ -113,10 +120,9 @@ def split_buffer(layout: BufferLayout, config: CommConfig) -> tuple[Message, ...
     group with a neighbour go exact, which spares the copy that padding each tensor to whole groups would take.
     """
     total = sum(length for length, _ in layout)
-    config = replace(config, codec=AUTO_QUANTIZER) if config.codec == "auto" else config
-    if not any(codec.bits for codec in codecs_of(config)):
+    if (group := group_size_for(config)) == 1:
         return (_message(False, [(0, total)], total),)
-    group, position = largest_group_of(config), 0
+    position = 0
     quantized: list[tuple[int, int]] = []
     for length, is_exact in layout:
         start, position = cdiv(position, group) * group, position + length

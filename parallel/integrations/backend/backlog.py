@@ -27,7 +27,7 @@ class Backlog:
 
     def add(self, call: Callable[[], Any], device: torch.device, tensors: Sequence[torch.Tensor]) -> Future[Any]:
         """`call` must wait for its own work. On a GPU, the future's value is the `Work` of the stream that did."""
-        call = torch.inference_mode(torch.is_inference_mode_enabled())(call)
+        call = functools.partial(_run_in_modes, call, torch.is_inference_mode_enabled(), torch.is_grad_enabled())
         if device.type == "cuda":
             issuer = torch.cuda.current_stream(device)
             call = functools.partial(self._run_on_gpu, call, issuer, issuer.record_event(), tensors)
@@ -40,13 +40,18 @@ class Backlog:
 
     def drain(self) -> None:
         """What the caller does next comes after every call so far, on the host and on its stream."""
-        with self._lock:
-            futures = [future for _, future in self._calls]
-        for future in futures:
+        for future in self._futures():
             finish(future)
         if self._last_on_gpu and not torch.cuda.is_current_stream_capturing():
             work, self._last_on_gpu = self._last_on_gpu, None
             work.wait()
+
+    def ends_within(self, seconds: float) -> bool:
+        return not wait(self._futures(), seconds).not_done
+
+    def _futures(self) -> list[Future[Any]]:
+        with self._lock:
+            return [future for _, future in self._calls]
 
     def _run(self) -> None:
         has_more = True
@@ -73,6 +78,11 @@ class Backlog:
             call()
         self._last_on_gpu = CudaWork(issuer, stream, None, tensors)
         return self._last_on_gpu
+
+
+def _run_in_modes(call: Callable[[], Any], is_inference: bool, has_grad: bool) -> Any:
+    with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):
+        return call()
 
 
 def finish(future: Future[Any]) -> None:

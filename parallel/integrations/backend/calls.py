@@ -15,6 +15,12 @@ from ...communicator import Communicator, count_refusal
 from ...transport.work import Work
 
 _OPS = {dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "avg"}
+_OPTIONS: dict[str, Any] = {
+    "all_reduce": dist.AllreduceOptions,
+    "reduce_scatter": dist.ReduceScatterOptions,
+    "all_gather": torch._C._distributed_c10d.AllgatherOptions,
+    "all_to_all": dist.AllToAllOptions,
+}
 
 
 class Method(NamedTuple):
@@ -27,6 +33,24 @@ class Method(NamedTuple):
     def whole_operand(self) -> int:
         """The position of the one that holds the whole message."""
         return 1 if self.collective == "reduce_scatter" else 0
+
+    def in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+        """A short form's arguments as `torch.distributed` passes them, since ranks may use different forms."""
+        *operands, last = (*args, *kwargs.values())
+        if kwargs.keys() - {"opts", "op"}:
+            return None
+        if hasattr(last, "asyncOp"):
+            return *operands, last
+        opts = _OPTIONS[self.collective]()
+        if isinstance(last, dist.ReduceOp | dist.ReduceOp.RedOpType):
+            opts.reduceOp = last
+        elif isinstance(last, torch.Tensor | list | tuple):
+            operands.append(last)
+        else:
+            return None
+        if self.form == "listed" and any(isinstance(each, torch.Tensor) for each in operands):
+            operands = [[each] for each in operands]
+        return *operands, opts
 
     def calls(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
         """Empty for the rarer signatures, such as one that sums several local tensors too."""
@@ -112,7 +136,12 @@ def copy_arguments(name: str, args: Sequence[Any]) -> tuple[Any, ...]:
     """The caller may refill its lists as soon as an async call returns. Split sizes may be any sequence of integers."""
     if name in ("all_to_all_single", "alltoall_base") and len(args) > 3:
         args = (*args[:2], *([operator.index(size) for size in sizes] for sizes in args[2:4]), *args[4:])
-    return tuple(list(copy_arguments("", each)) if isinstance(each, list | tuple) else each for each in args)
+    return tuple(list(copy_arguments("", each)) if isinstance(each, list | tuple) else _waited(each) for each in args)
+
+
+def _waited(x: Any) -> Any:
+    """One rank may pass the result of a functional collective where another passes a plain tensor."""
+    return x.wait() if type(x).__name__ == "AsyncCollectiveTensor" else x
 
 
 def count_values(operand: Any) -> int:
@@ -146,11 +175,16 @@ def as_call(collective: str, operands: Sequence[Any], opts: Any, ranks: int) -> 
     return Call(collective, outputs, inputs, {"op": op}) if op else None
 
 
+def has_own_dispatch(x: torch.Tensor) -> bool:
+    """Such a subclass has collectives of its own, or no values at all."""
+    return torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+
+
 def _are_floats(tensors: Sequence[Any]) -> bool:
     first = tensors[0]
     return all(
         isinstance(each, torch.Tensor)
-        and not torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python)  # It has collectives of its own.
+        and not has_own_dispatch(each)
         and each.dtype is first.dtype
         and each.dtype in DTYPES
         and each.layout is torch.strided

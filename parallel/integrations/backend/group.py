@@ -1,5 +1,6 @@
 """A process group that quantizes every large sum, and hands other calls to the NCCL or Gloo group that it wraps."""
 
+import datetime
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ....configs.backend import Policy
 from ...communicator import Communicator
+from ...errors import CommTimeoutError
 from ...exactness import is_exact, never_traced
 from ...tracing import OBSERVERS, IssuedCall, observed
 from ...transport.work import Work
@@ -20,7 +22,7 @@ from .quantizer import Quantizer, is_capturing
 from .work import BackendWork, NcclWork
 
 # Point-to-point calls are not here. Ranks need not issue them in one order with the collectives, so they never wait.
-_ALWAYS_EXACT = ("allgather_coalesced", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
+_ALWAYS_EXACT = ("allgather_coalesced", "barrier", "broadcast", "gather", "reduce", "scatter")
 _BACKEND_TYPE = dist.ProcessGroup.BackendType
 _Operands = Sequence[Any]
 
@@ -28,7 +30,7 @@ _Operands = Sequence[Any]
 class QuantizingGroup(dist.ProcessGroup):
     """It shares the backends of `plain`, so whatever it does not override runs on them directly.
 
-    A call starts in the caller's thread if that cannot block. Otherwise it joins the backlog, and so does every async
+    A call starts in the caller's thread if that cannot block. Otherwise it joins the backlog, and so does every
     call after it until the backlog is empty.
     """
 
@@ -65,6 +67,12 @@ class QuantizingGroup(dist.ProcessGroup):
         self._backlog.drain()
         return self.plain.split_group(*args, **kwargs)
 
+    def monitored_barrier(self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        if timeout and not self._backlog.ends_within(timeout.total_seconds()):
+            raise CommTimeoutError(f"monitored_barrier: an earlier call did not end in {timeout.total_seconds():g} s")
+        self._backlog.drain()
+        self.plain.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
+
     def shutdown(self) -> None:
         try:
             self.plain.shutdown()
@@ -91,17 +99,17 @@ class QuantizingGroup(dist.ProcessGroup):
     def _issue(self, name: str, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a call that may be large enough."""
         # While NCCL coalesces, it would put off our own transfers too, but not the kernels that read them.
-        if kwargs or not hasattr(args[-1], "asyncOp") or self._is_coalescing:
+        if self._is_coalescing or (in_full := method.in_full(args, kwargs)) is None:
             return self._issue_exact(name, args, kwargs)
-        *operands, opts = args = copy_arguments(name, args)
+        *operands, opts = args = copy_arguments(name, in_full)
         each_call = method.calls(operands)
         calls = [self._admitted(as_call(method.collective, each, opts, self.size())) for each in each_call]
         if not (admitted := [call for call in calls if call]):
-            return self._issue_exact(name, args, kwargs)
+            return self._issue_exact(name, args, {})
         run = functools.partial(self._run, name, args, list(zip(each_call, calls, strict=True)), is_exact())
         device = admitted[0].inputs[0].device
         # Gloo's calls never run in the caller's thread either.
-        if device.type == "cpu" or (opts.asyncOp and (self._backlog or any(map(self._may_block, admitted)))):
+        if device.type == "cpu" or self._backlog or (opts.asyncOp and any(map(self._may_block, admitted))):
             if not is_capturing(device):
                 return self._put_off(name, args, functools.partial(run, False))
         self._backlog.drain()
@@ -109,7 +117,7 @@ class QuantizingGroup(dist.ProcessGroup):
         return BackendWork(issued, _tensors_in(args[0]), self._forget)
 
     def _issue_exact(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._backlog and name != "monitored_barrier" and _is_async(args, kwargs) and not self._is_capturing():
+        if self._backlog and not self._is_capturing():
             args = copy_arguments(name, args)
             return self._put_off(name, args, lambda: _wait(self._run_exact(name, args, kwargs)))
         self._backlog.drain()
@@ -221,7 +229,7 @@ class QuantizingGroup(dist.ProcessGroup):
 
 
 def _is_async(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return getattr(args[-1] if args else kwargs.get("opts"), "asyncOp", True)
+    return getattr(kwargs.get("opts", args[-1] if args else None), "asyncOp", True)
 
 
 def _tensors_in(operands: Any) -> list[torch.Tensor]:
@@ -242,8 +250,12 @@ def _override(name: str) -> Callable[..., Any]:
         fewest = self._fewest_values.get(collective)
         with self._lock:
             if method and fewest is not None and len(args) > whole and count_values(args[whole]) >= fewest:
-                return self._issue(name, method, args, kwargs)
-            return self._issue_exact(name, args, kwargs)
+                work = self._issue(name, method, args, kwargs)
+            else:
+                work = self._issue_exact(name, args, kwargs)
+        if isinstance(work, BackendWork) and not _is_async(args, kwargs):
+            work.wait()  # Outside the lock, so that other threads can issue async calls.
+        return work
 
     return override
 

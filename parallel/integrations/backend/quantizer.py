@@ -20,6 +20,7 @@ from ...exactness import is_exact
 from ...transport.threads import in_background
 from ..exemptions import BufferLayout, split_buffer
 from .backlog import Backlog
+from .calls import has_own_dispatch
 from .race import describe_loss, may_lose, race
 from .report import LEDGERS, Ledger
 
@@ -58,8 +59,10 @@ class Quantizer:
         comm = None
         if is_exact():
             self.explain(meaning, "they were inside tr.exact()")
-        elif layout is not None and all(is_small for _, is_small in layout) and whole.dtype in DTYPES:
-            self.explain(meaning, "their parameters are small or sparse")
+        elif has_own_dispatch(whole):
+            self.explain(meaning, f"they are of the class {type(whole).__name__}")
+        elif layout is not None and all(must_be_exact for _, must_be_exact in layout) and whole.dtype in DTYPES:
+            self.explain(meaning, "every parameter in a call had to be exact, as small ones do")
         else:
             comm = self.communicator(meaning, collective, whole.device, whole.dtype, whole.numel() * whole.itemsize)
         if comm is None:

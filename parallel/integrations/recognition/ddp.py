@@ -10,12 +10,14 @@ import torch
 import torch.distributed as dist
 
 from ....configs.meanings import GRADIENTS
-from ...exactness import never_traced
+from ...exactness import exact, never_traced
+from ..accumulation import accumulating, is_in_backward
 from ..backend.policies import quantizer_of
 from ..ddp import average_bucket, average_exactly, layout_of_bucket
 
 _Future = torch.futures.Future[torch.Tensor]
 _OWN_HOOK = "the program has its own communication hook"
+_ACCUMULATED = "DDP reduced them again before they were cleared. To quantize them, accumulate under no_sync()"
 
 
 class _Hook:
@@ -42,13 +44,28 @@ class _Hook:
         if self._own:
             return self._own(bucket)
         group, buffer, divisor = self.group, bucket.buffer(), self._divisor()
-        layout, quantizer = layout_of_bucket(buffer, bucket.parameters()), quantizer_of(group)
-        if not (route := quantizer and quantizer.route(GRADIENTS, "all_reduce", buffer, layout)):
+        if (quantizer := quantizer_of(group)) is None or buffer.is_sparse:
+            return average_exactly(buffer, group, divisor)
+        parameters = bucket.parameters()
+        if any(is_exact := self._accumulating(parameters)):
+            quantizer.explain(GRADIENTS, _ACCUMULATED)
+        layout = layout_of_bucket(buffer, parameters, is_exact)
+        if not (route := quantizer.route(GRADIENTS, "all_reduce", buffer, layout)):
             return average_exactly(buffer, group, divisor)
         # On a GPU, our second call is only a launch, and waiting for Gloo would hold the host.
         average = average_bucket(*route, layout, buffer, exact_group=group if buffer.is_cpu else None)
         factor = group.size() / divisor
         return average if factor == 1 else average.then(lambda done: done.value().mul_(factor))
+
+    def _accumulating(self, parameters: list[torch.Tensor]) -> list[bool]:
+        own = accumulating(parameters, is_joined=not is_in_backward())
+        if not self._ddp()._join_config.enable:  # type: ignore[union-attr]
+            return own
+        with exact():  # A joined rank has to be told.
+            dist.all_reduce(
+                votes := torch.tensor(own, dtype=torch.int32, device=parameters[0].device), group=self.group
+            )
+        return votes.bool().tolist()
 
     def _divisor(self) -> float:
         if self.count_of_ranks is None:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,10 @@ from ..backend.policies import quantizer_of
 from ..backend.quantizer import Route
 from ..exemptions import BufferLayout, send_buffer
 from ..fsdp_buffers import gradient_layout, parameter_layout, reduce_gradients
+from .interrupts import deferring_ctrl_c
 from .patching import with_all_reduce
+
+_DECODED: weakref.WeakSet[Any] = weakref.WeakSet()  # The units whose latest gather was quantized.
 
 
 def recognise_fsdp(module: Any) -> None:
@@ -41,7 +45,12 @@ def recognise_fsdp(module: Any) -> None:
     def unshard(self: Any, *args: Any, **kwargs: Any) -> None:
         gather = self._all_gather_comm
         # Outside a pass, the program gathers parameters in order to read or save them.
-        if type(gather) is module.DefaultAllGather and self._training_state is not module.TrainingState.IDLE:
+        is_idle = self._training_state is module.TrainingState.IDLE
+        if is_idle and self in _DECODED:  # A pass may have left its copy in place.
+            _DECODED.remove(self)
+            self.wait_for_unshard()
+            self._to_sharded()
+        if type(gather) is module.DefaultAllGather and not is_idle:
             self._all_gather_comm = _Parameters(gather, self)
         try:
             plain_unshard(self, *args, **kwargs)
@@ -81,9 +90,9 @@ class _Gradients:
         plain: Callable[..., Any],
     ) -> None:
         if route := _route(group, GRADIENTS, collective, source, self._layout):
-            reduce_gradients(
-                route.comm, collective, route.config, self._layout, source, target, op, self._divide_factor
-            )
+            comm, config = route
+            with deferring_ctrl_c(comm.device):
+                reduce_gradients(comm, collective, config, self._layout, source, target, op, self._divide_factor)
             return
         with exact():
             if op == dist.ReduceOp.PREMUL_SUM and target.is_cpu:  # Gloo lacks it, and may be standing in for NCCL.
@@ -105,7 +114,9 @@ class _Parameters:
         if group is self._unit.mesh_info.shard_process_group:
             layout = parameter_layout(self._unit.fsdp_params)
             if route := quantizer.route(PARAMETERS, "all_gather", output_tensor, layout):
-                send_buffer(route.comm, "all_gather", route.config, layout, input_tensor, output_tensor)
+                _DECODED.add(self._unit)
+                with deferring_ctrl_c(route.comm.device):
+                    send_buffer(route.comm, "all_gather", route.config, layout, input_tensor, output_tensor)
                 return None
         with exact():
             return self._plain(output_tensor, input_tensor, group, async_op)

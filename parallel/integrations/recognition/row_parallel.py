@@ -12,7 +12,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from ....configs.meanings import ACTIVATIONS
 from ...exactness import exact
 from ..backend.policies import quantizer_of
+from ..exemptions import group_size_for
 from ..ordered_ops import can_be_ordered, constant_when_compiled, define_op
+from .interrupts import deferring_ctrl_c
 from .patching import with_all_reduce
 
 _group_named: Any = dist.distributed_c10d._resolve_process_group
@@ -51,9 +53,9 @@ def _quantizing(finish: Any) -> Any:
 
 def _all_reduce_in_place(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     group = kwargs.get("group")
-    if args or len(kwargs) > 1 or group is None or not _may_quantize(x, group.group_name, "all_reduce"):
+    if args or len(kwargs) > 1 or group is None or not _may_quantize(x, group.group_name, "all_reduce", x.size(-1)):
         return dist.all_reduce(x, *args, **kwargs)
-    x.copy_(_ALL_REDUCE[can_be_ordered()](x, group=group.group_name))
+    x.copy_(_in_whole_groups(_ALL_REDUCE, x, group.group_name))
     return None
 
 
@@ -62,24 +64,39 @@ def _summed(x: Any, target: Placement) -> Any:
     if not isinstance(x, DTensor) or x.placements[0] != Partial():
         return x
     mesh, others = x.device_mesh, x.placements[1:]
-    is_scattered = type(target) is Shard and x.size(target.dim) % mesh.size(0) == 0
+    is_scattered, ranks, group = type(target) is Shard, mesh.size(0), mesh.get_group(0).group_name
     if not (is_scattered or target == Replicate()) or any(each != Replicate() for each in others):
         return x
-    group = mesh.get_group(0).group_name
-    if not _may_quantize(x, group, "reduce_scatter" if is_scattered else "all_reduce"):
+    dim = target.dim % x.dim() if isinstance(target, Shard) else None
+    if dim is not None and x.size(dim) % ranks:
+        _explain(group, "their output does not divide evenly between the ranks")
+        return x
+    width = x.size(-1) // ranks if dim == x.dim() - 1 else x.size(-1)
+    if not _may_quantize(x, group, "reduce_scatter" if is_scattered else "all_reduce", width):
         return x
     partial = x.to_local(grad_placements=[Replicate(), *others])
-    if isinstance(target, Shard):
-        total = _REDUCE_SCATTER[can_be_ordered()](partial.transpose(0, target.dim), group=group, ranks=mesh.size(0))
-        total = total.transpose(0, target.dim).contiguous()
+    if dim is None:
+        total = _in_whole_groups(_ALL_REDUCE, partial, group)
     else:
-        total = _ALL_REDUCE[can_be_ordered()](partial, group=group)
-    return DTensor.from_local(total, mesh, [target, *others], run_check=False)
+        parts = partial.unflatten(dim, (ranks, -1)).movedim(dim, 0)
+        total = _in_whole_groups(_REDUCE_SCATTER, parts, group, ranks=ranks).squeeze(0)
+    return DTensor.from_local(total.contiguous(), mesh, [target, *others], run_check=False)
 
 
-def _may_quantize(x: torch.Tensor, group: str, collective: str) -> bool:
+def _in_whole_groups(ops: Any, x: torch.Tensor, group: str, **keywords: Any) -> torch.Tensor:
+    """No scale spans two tokens, so a padding token's huge values or NaNs stay in its own row."""
+    width = x.size(-1)
+    if padding := -width % _group_size(group):
+        return ops[can_be_ordered()](nn.functional.pad(x, (0, padding)), group=group, **keywords)[..., :width]
+    return ops[can_be_ordered()](x, group=group, **keywords)
+
+
+def _may_quantize(x: torch.Tensor, group: str, collective: str, width: int) -> bool:
     """Other calls keep PyTorch's own ops, which its compiler can overlap and fuse. So does an exported program."""
     if torch.compiler.is_exporting() or not _is_ours(group):
+        return False
+    if width < _group_size(group):  # The few outputs of a head may each have a unit of their own.
+        _explain(group, "a token has fewer values than the codec's group")
         return False
     # Compiled code may know the size only as a symbol, on which it can branch, but which it cannot pass on.
     if x.numel() * x.element_size() < _min_bytes(group):
@@ -90,6 +107,17 @@ def _may_quantize(x: torch.Tensor, group: str, collective: str) -> bool:
 @constant_when_compiled
 def _is_ours(group: str) -> bool:
     return quantizer_of(_group_named(group)) is not None
+
+
+@constant_when_compiled
+def _explain(group: str, reason: str) -> None:
+    if quantizer := _quantizer(group):
+        quantizer.explain(ACTIVATIONS, reason)
+
+
+@constant_when_compiled
+def _group_size(group: str) -> int:
+    return group_size_for(_quantizer(group).policy.configs[ACTIVATIONS])
 
 
 @constant_when_compiled
@@ -108,7 +136,8 @@ def _quantizer(group: str) -> Any:
 
 def _run_all_reduce(x: torch.Tensor, group: str) -> torch.Tensor:
     if route := _quantizer(group).route(ACTIVATIONS, "all_reduce", x):
-        return route.comm.all_reduce(x, config=route.config)
+        with deferring_ctrl_c(x.device):
+            return route.comm.all_reduce(x, config=route.config)
     with exact():
         dist.all_reduce(total := x.clone(memory_format=torch.contiguous_format), group=_group_named(group))
     return total
@@ -116,7 +145,8 @@ def _run_all_reduce(x: torch.Tensor, group: str) -> torch.Tensor:
 
 def _run_reduce_scatter(x: torch.Tensor, group: str, ranks: int) -> torch.Tensor:
     if route := _quantizer(group).route(ACTIVATIONS, "reduce_scatter", x):
-        return route.comm.reduce_scatter(x, config=route.config)
+        with deferring_ctrl_c(x.device):
+            return route.comm.reduce_scatter(x, config=route.config)
     functional = torch.ops._c10d_functional
     with exact():
         return functional.wait_tensor(functional.reduce_scatter_tensor(x.contiguous(), "sum", ranks, group))

@@ -4,6 +4,9 @@ Each program runs on a "thinreduce" group and on a plain Gloo group, which gives
 """
 
 import copy
+import os
+import signal
+import threading
 import time
 
 import pytest
@@ -11,6 +14,7 @@ import torch
 import torch.distributed as dist
 from helpers import assert_same_bits, in_processes
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -155,6 +159,38 @@ def test_join_keeps_its_divisor(by_initial_size):
     on_ranks(check)
 
 
+@pytest.mark.integration
+@pytest.mark.parametrize("way", ["launcher", "ddp_hook"])
+def test_a_sum_that_is_accumulated_without_no_sync_is_rounded_once(way):
+    def check(ours, plain):
+        for is_view, set_to_none in ((False, True), (False, False), (True, True), (True, False)):
+            groups = ours if way == "launcher" else plain, plain
+            models = [
+                DistributedDataParallel(mlp(), process_group=each, gradient_as_bucket_view=is_view) for each in groups
+            ]
+            if way == "ddp_hook":
+                models[0].register_comm_hook(tr.Communicator(plain), tr.ddp_hook)
+
+            def errors(passes, models=models, set_to_none=set_to_none):
+                for model in models:
+                    with model.join():
+                        for index in range(passes):
+                            loss = model(batch()).square().sum()
+                            if not index:  # Between the forward and the backward pass, as many programs do.
+                                model.zero_grad(set_to_none)
+                            loss.backward()
+                found, expected = (model.module[0].weight.grad for model in models)
+                return (found - expected).norm() / expected.norm()
+
+            assert all(0.01 < errors(1) < 0.05 for _ in range(3))
+            assert errors(32) < 0.05 / 32
+            assert errors(2 + 3 * dist.get_rank()) < 0.05 / 2
+            assert (errors(1) > 0.01) == (way == "launcher")
+        assert ("accumulate under no_sync()" in str(tr.backend_report())) == (way == "launcher")
+
+    on_ranks(check)
+
+
 def sharded(mesh, factor=None, **keywords):
     model = mlp()
     for module in (model[0], model[2], model):
@@ -192,6 +228,23 @@ def test_parameters_are_quantized_on_request_and_only_for_a_pass():
             assert_same_bits(each.full_tensor(), whole.get_parameter(name))
         model[0].unshard()
         assert_same_bits(model[0].weight, whole[0].weight)
+
+        with torch.no_grad():  # A root keeps its parameters after a forward pass.
+            (root := fully_shard(mlp(), mesh=DeviceMesh.from_group(ours, "cpu")))(batch())
+        assert not torch.equal(root[0].weight, whole[0].weight)
+        root.unshard()
+        assert_same_bits(root[0].weight, whole[0].weight)
+
+    on_ranks(check)
+
+
+@pytest.mark.integration
+def test_fake_tensors_are_left_to_pytorch():
+    def check(ours, plain):
+        mesh = DeviceMesh.from_group(ours, "cpu")
+        with FakeTensorMode():
+            sharded(mesh)(torch.ones(4, WIDTH)).sum().backward()
+        assert "of the class FakeTensor" in str(tr.backend_report())
 
     on_ranks(check)
 
@@ -238,6 +291,46 @@ def test_an_embedding_and_an_uneven_split_stay_exact():
         assert torch.equal(table(tokens), weight[tokens])
         x = batch(513, seed=0)
         assert kinds([split(ours, Shard(0))(x)], [mlp()(x).chunk(2)[dist.get_rank()]]) == ["exact"]
+        assert "does not divide evenly" in str(tr.backend_report())
+
+    on_ranks(check)
+
+
+@pytest.mark.integration
+def test_no_scale_spans_two_tokens_or_the_outputs_of_a_narrow_head():
+    def check(ours, plain):
+        x = batch(512, seed=0)
+        x[1::2] = torch.nan
+        for layout in (Replicate(), Shard(0), Shard(-1)):
+            assert split(ours, layout)(x)[::2].isfinite().all()
+        assert tr.backend_report().quantized_calls == 3
+
+        torch.manual_seed(0)
+        expected = (head := nn.Linear(8, 4))(x := torch.randn(1 << 16, 8))
+        parallelize_module(head, DeviceMesh.from_group(ours, "cpu"), RowwiseParallel(input_layouts=Replicate()))
+        assert kinds([head(x)], [expected]) == ["exact"]
+
+    on_ranks(check)
+
+
+@pytest.mark.integration
+def test_ctrl_c_is_raised_once_a_row_parallel_sum_has_ended():
+    def check(ours, plain):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        expected = (model := split(ours, Replicate()))(x := batch(512, seed=0))
+        if dist.get_rank() == 0:
+            model[2].register_forward_hook(interrupt_soon, prepend=True)
+            with pytest.raises(KeyboardInterrupt):
+                model(x)
+                time.sleep(60)
+            model[2]._forward_hooks.popitem(last=False)
+        else:
+            time.sleep(1.5)
+            model(x)
+        assert_same_bits(model(x), expected)
+
+    def interrupt_soon(*_):
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 
     on_ranks(check)
 

@@ -300,6 +300,30 @@ def test_no_async_call_holds_its_caller():
     on_two_ranks(rank_main, tr.BackendOptions(INT8, "4K", all_gather=True, all_to_all=True))
 
 
+def test_calls_behind_a_late_peer_keep_their_mode_and_their_timeout_and_hold_no_other_thread():
+    def rank_main(rank):
+        inputs, parameter, world = floats(4096), torch.nn.Parameter(torch.zeros(8)), dist.group.WORLD
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)
+        with torch.no_grad():
+            dist.all_reduce(inputs[rank], async_op=True)
+            gather = dist.all_gather_into_tensor(parameter, torch.ones(4), async_op=True)
+        blocked = in_background(lambda: summed(torch.ones(3)))
+        if rank == 1:
+            blocked.result()
+        while rank == 0 and len(world._backlog._futures()) < 3:
+            time.sleep(0.01)
+        last = dist.all_reduce(torch.ones(2), async_op=True)
+        if rank == 0:
+            with pytest.raises(tr.CommTimeoutError, match="an earlier call did not end"):
+                world.monitored_barrier(datetime.timedelta(seconds=0.05))
+            dist.send(torch.ones(1), 1)
+        assert gather.wait() and last.wait() and parameter.eq(1).all() and blocked.result().eq(2).all()
+        world.monitored_barrier(datetime.timedelta(seconds=60))
+
+    on_two_ranks(rank_main)
+
+
 @pytest.mark.integration
 def test_split_sizes_in_every_form():
     def rank_main(rank):
@@ -324,6 +348,14 @@ def test_ranks_decide_alike_whatever_their_mode_thread_or_class():
             assert_same_bits(summed(inputs[rank].view(-1, 2)), sum(inputs).view(-1, 2))
         tagged = summed(inputs[rank].as_subclass(Tagged) if rank else inputs[rank])
         assert_same_bits(tagged.as_subclass(torch.Tensor), tr.reference_all_reduce(inputs, INT8))
+        dist.all_reduce(
+            pending := functional.AsyncCollectiveTensor(inputs[0].clone()) if rank == 0 else inputs[1].clone()
+        )
+        assert_same_bits(pending.clone(), tr.reference_all_reduce(inputs, INT8))
+        for short_form in (lambda x: ([x],), lambda x: (x,), lambda x: (x, SUM), lambda x: ([x], dist.ReduceOp(SUM))):
+            x = inputs[rank].clone()
+            (dist.group.WORLD.allreduce(*short_form(x)) if rank else dist.all_reduce(x, async_op=True)).wait()
+            assert_same_bits(x, tr.reference_all_reduce(inputs, INT8))
         with tr.exact():
             if rank == 0:
                 result = summed(inputs[rank])
