@@ -92,7 +92,8 @@ def _train(state: tr.DDPState, windows: torch.Tensor, held_out: torch.Tensor, st
     comm, sent = state.comm, []
 
     def counting_hook(state: tr.DDPState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        for part in split_buffer(layout_of_bucket(bucket.buffer(), bucket.parameters()), comm.config):
+        layout = layout_of_bucket(bucket.buffer(), bucket.parameters(), [False] * len(bucket.parameters()))
+        for part in split_buffer(layout, comm.config):
             sent.append(comm.explain(bucket.buffer()[: part.length], part.config_from(comm.config)).wire_bytes)
         return tr.ddp_hook(state, bucket)
 
