@@ -77,6 +77,9 @@ class Table:
                 for cells in filter(None, reader):
                     self._require_narrow(cells, reader.line_num)
                     if len(cells) >= len(self._required) and self._required <= set(_column_names(cells)):
+                        if start.tell() == _MAX_TITLES < len(text):
+                            limit = format_bytes(_MAX_TITLES)
+                            raise ValueError(f"{self._path}: the columns' names do not end in its first {limit}")
                         return separator, reader.line_num
         raise ValueError(
             f"{self._path} is not a results file: no line in its first {format_bytes(_MAX_TITLES)} names the columns "

@@ -41,7 +41,11 @@ _FRAME = re.compile(
     r"|(?P<footer>Out of bounds values|Avg bus bandwidth|Collective test concluded)"
 )
 # What tells a log from other text. Each of the header's begins with a literal, which makes the search fast.
-_HEADER_SIGNS = [re.compile(each) for each in (r"nThread\s+\d", r"Rank\s+\d+\s+(?:Group|Pid)", r"algbw[\s|*`]+busbw")]
+_HEADER_SIGNS = [
+    re.compile(r"nThread\s+\d+\s+nGpus"),
+    re.compile(r"Rank\s+\d+\s+(?:Group|Pid).{0,200}\sdevice\s+\d+\s+\["),
+    re.compile(r"algbw[\s|*`]+busbw"),
+]
 _ROW_SIGN = re.compile(rf"\d \d+ (?:{_TYPE}) (?:{_OP}|-?\d)")
 _LINE_END = re.compile(r"\r{0,2}\n|\r(?!\r?\Z)")  # At the end of a block, the \n may be yet to come.
 _ORDER = ("version", "start", "settings", "device", "heading", "row", "footer")

@@ -130,7 +130,7 @@ class GlooSubgroup(BackendSubgroup):
 
     def cancel(self) -> None:
         self.receipts.waive()
-        if not self._unfinished:
+        if not (self._unfinished or self.receipts.is_collecting):
             return
         # Gloo has no call for it, but closes every connection when a wait times out.
         for peer in self.peers:

@@ -9,6 +9,7 @@ import datetime
 import os
 import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,12 +27,17 @@ class Receipts:
         self._peers, self._left = peers, set[int]()
         self._offered = {peer: backend.send([torch.zeros(1, device="cpu")], peer, RECEIPT_TAG) for peer in peers}
         self._job: Job | None = None
+        self._is_inherited = False
         _open.add(self)
 
     def collect(self) -> Job:
         """After the last exchange. The job ends once every peer has read all, or has closed its own connections."""
         self._job = self._job or self._waiter.submit(self._collect)
         return self._job
+
+    @property
+    def is_collecting(self) -> bool:
+        return self._job is not None and not self._job.is_done_within(0)
 
     def has_left(self, peer: int) -> bool:
         """Whether a peer that has ended asked for its receipt first. If not, this may close every connection."""
@@ -57,9 +63,19 @@ class Receipts:
         for work in works:
             with contextlib.suppress(RuntimeError):
                 work.wait(self._timeout)
+        if self._is_inherited and self._peers:
+            _answering.append((self._backend, self._offered))
 
 
 _open: weakref.WeakSet[Receipts] = weakref.WeakSet()
+# A peer that asks for its receipt after this rank has closed takes the reset for one. But no reset comes while a forked
+# child, such as a DataLoader's worker, holds the socket. So the latest such connections stay open, and answer.
+_answering: deque[Any] = deque(maxlen=16)
+
+
+def _note_fork() -> None:
+    for receipts in list(_open):
+        receipts._is_inherited = True
 
 
 def _collect_all() -> None:
@@ -69,4 +85,4 @@ def _collect_all() -> None:
 
 
 last_at_exit(_collect_all)
-os.register_at_fork(after_in_child=_open.clear)
+os.register_at_fork(after_in_parent=_note_fork, after_in_child=_open.clear)

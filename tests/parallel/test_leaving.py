@@ -22,17 +22,24 @@ def connect(transport, device="cpu"):
     return tr.Communicator(device=device, config=tr.CommConfig("int8", transport=transport, timeout_s=1000))
 
 
-@pytest.mark.parametrize("transport", ["symmetric_memory", "process_group"])
-def test_leaving_needs_nothing_from_the_peers_program(transport):
+@pytest.mark.parametrize(
+    ("transport", "forks"), [("symmetric_memory", False), ("process_group", False), ("process_group", True)]
+)
+def test_leaving_needs_nothing_from_the_peers_program(transport, forks):
     def rank(index):
         comm = connect(transport)
         comm.all_reduce(torch.ones(4096))
+        if forks and not (worker := os.fork()):  # It holds the sockets, as a DataLoader's does.
+            time.sleep(60)
+            os._exit(0)
         for turn in range(2):
             if turn == index:
                 started = time.monotonic()
                 leave(comm)
                 took = time.monotonic() - started
             dist.barrier()
+        if forks:
+            os.kill(worker, signal.SIGKILL)
         return took
 
     assert max(in_processes(rank, 2, 60)) < 2

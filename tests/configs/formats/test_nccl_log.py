@@ -213,7 +213,7 @@ def test_a_log_is_read_across_blocks_after_other_output(read, monkeypatch, endin
 
 def test_too_many_rows_or_none(read, monkeypatch):
     with pytest.raises(ValueError, match="give the text that a finished run printed"):
-        read("# nThread 1\n" + DEBUG)
+        read("# nThread 1 nGpus 1\n" + DEBUG)
     monkeypatch.setattr(nccl_log, "MAX_ROWS", 10)
     with pytest.raises(ValueError, match="limit of 10 rows"):
         read(LOG)

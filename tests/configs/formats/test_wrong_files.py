@@ -29,6 +29,7 @@ LINES = {
     "one line": b"1",
     "short lines": b"a\n",
     "another table": b"1234,0.5,0.25,cat\n",
+    "a log of ranks": b"Rank 0 Pid 123 started with nThread 4\n",
     "a training log": b"node0:7:7 [0] NCCL INFO Channel 00/02 : 0 1 2 3\nstep 1 2 loss avg 1.5 2.5 3.5\n",
 }
 
@@ -45,8 +46,10 @@ def reading_at_most(limit):
 
 @pytest.fixture(scope="module", autouse=True)
 def imported():
-    """The first read imports chardet, whose files would count as read."""
+    """The first read imports chardet, and the first plot its modules, whose files would count as read."""
     read_table(RELEASED_FILES / "tuning_v1.json")
+    with pytest.raises(ValueError):
+        tr.plot(RELEASED_FILES / "tuning_v1.json")
 
 
 def large(path, line, size=15 * MIB):
@@ -97,6 +100,12 @@ def test_100_000_columns(tmp_path, separator):
     (path := tmp_path / "a.csv").write_text(text.replace(",", separator))
     with pytest.raises(ValueError, match="line 1: over the limit of 16,384 columns"):
         tr.read_results(path)
+
+
+def test_100_000_columns_with_long_names(tmp_path):
+    line = HEADER + "".join(f",column_number_{number:09}" for number in range(100_000)) + "\n"
+    with reading_at_most(2 * MIB), pytest.raises(ValueError, match="names do not end in its first 256 KiB"):
+        tr.read_results(large(tmp_path / "a.csv", line.encode()))
 
 
 @pytest.mark.parametrize(
