@@ -10,9 +10,11 @@ import torch
 from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
+from torch.overrides import _get_current_function_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..integrations.accumulation import is_in_backward
+from .escapes import EscapeWatcher
 from .hooks import change_input
 from .parallel_dims import Layout
 from .parts import Guard, Part, Splits, marked, operands, plain, split_along, splits_of
@@ -49,16 +51,19 @@ def left(guard: Guard | None, held: Held, others: Splits, x: torch.Tensor) -> to
     if isinstance(x, DTensor):
         vars(x)["_splits"] = others  # For the column-wise layers that take it.
         return x
-    x = marked(_Waited.apply(x) if isinstance(x, AsyncCollectiveTensor) else x, others)
+    x = marked(_Alias.apply(x) if isinstance(x, AsyncCollectiveTensor) else x, others)
     return split_along(guard, DIMS[held], x) if guard and held in DIMS else x
 
 
-class _Waited(torch.autograd.Function):
-    """A collective's pending result cannot be marked, and compiled code that takes one gives it no gradient."""
+class _Alias(torch.autograd.Function):
+    """The same memory in a tensor that is not a view, on which FSDP could lose its hook, and is not pending.
+
+    A collective's pending result cannot be marked, and compiled code that takes one gives it no gradient.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: AsyncCollectiveTensor) -> torch.Tensor:
-        return x.wait().detach()
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return (x.wait() if isinstance(x, AsyncCollectiveTensor) else x).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
@@ -128,6 +133,13 @@ def eagerly(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
+@_eager
+def watched(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a module whose own code holds parts."""
+    with nullcontext() if isinstance(_get_current_function_mode(), EscapeWatcher) else EscapeWatcher():
+        return forward(*args, **kwargs)
+
+
 def keeping_marks(checkpoint: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Inside another checkpoint, or if activations are offloaded, a checkpoint's inputs come back as plain tensors."""
     if any(isinstance(each, Part) for each in args):
@@ -184,7 +196,7 @@ def _end(name: str, guard: Guard, module: nn.Module, _: Any, result: Any) -> Any
         )
         for x in tree_leaves(required)[: 1 if name or hasattr(module, "config") else None]:
             arrived(guard, Held.WHOLE, f"the result of {name or 'the model'}", x)
-    return tree_map_only(Part, lambda x: released(guard, x.clone()), result)  # A checkpoint may need the original.
+    return tree_map_only(Part, functools.partial(released, guard), result)
 
 
 def _is_extra(key: Any) -> bool:
@@ -192,10 +204,10 @@ def _is_extra(key: Any) -> bool:
 
 
 @_eager
-def released(guard: Guard, x: torch.Tensor) -> torch.Tensor:
-    """Closes the guard, and takes its mark from `x`."""
-    guard.is_open = False
-    return marked(x, {other: each for other, each in splits_of(x).items() if other is not guard and other.is_open})
+def released(guard: Guard | None, x: torch.Tensor) -> torch.Tensor:
+    """`x` without this guard's mark. The original keeps it, since a checkpoint or later code may still take that."""
+    others = {other: each for other, each in splits_of(x).items() if other is not guard and other.is_open}
+    return marked(_Alias.apply(plain(x)), others) if isinstance(x, Part) else x
 
 
 def trust_attention_kernels(module: nn.Module, layout: Layout) -> None:

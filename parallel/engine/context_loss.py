@@ -35,20 +35,18 @@ class ContextLoss:
         model.register_forward_pre_hook(self._begin, with_kwargs=True)
         model.register_forward_hook(self._end, always_call=True)
         change_output(decoder, self._after_decoder)
-        if guard and (head := getattr(model, "get_output_embeddings", lambda: None)()):
-            change_output(head, functools.partial(released, guard))
 
     def _begin(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         has_labels = (dict(zip(self._names, args, strict=False)) | kwargs).get("labels") is not None
         self._gathers = has_labels and not _has_causal_loss(model)
         if has_labels and not self._gathers:
             self._replaced = {key: each for key, each in vars(model).items() if key == "_loss_function"}
-            model.loss_function = functools.partial(_loss_of_part, self._mesh, model.loss_function)
+            model.loss_function = functools.partial(_loss_of_part, self._mesh, self._guard, model.loss_function)
 
     def _after_decoder(self, x: torch.Tensor) -> torch.Tensor:
         if not self._gathers:
             return x
-        x = released(self._guard, x) if self._guard else x
+        x = released(self._guard, x)
         copies = x.expand(self._mesh.size(), *x.shape)
         return wait_for(start_all_to_all(copies, Route(self._mesh, None))).movedim(0, 1).flatten(1, 2)
 
@@ -73,7 +71,7 @@ def _has_causal_loss(model: Any) -> bool:
     )
 
 
-def _loss_of_part(mesh: DeviceMesh, loss: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _loss_of_part(mesh: DeviceMesh, guard: Guard | None, loss: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     bound = inspect.signature(loss).bind(*args, **kwargs)
     bound.apply_defaults()
     given, ignored = bound.arguments, bound.arguments["ignore_index"]
@@ -84,4 +82,5 @@ def _loss_of_part(mesh: DeviceMesh, loss: Any, /, *args: Any, **kwargs: Any) -> 
         count = (targets != ignored).sum()
     # With this count, the mean of the ranks' losses is the sequence's, however the padding falls.
     given.update(shift_labels=own_part(targets, mesh), num_items_in_batch=count / mesh.size())
+    given["logits"] = released(guard, given["logits"])
     return loss(*bound.args, **bound.kwargs)

@@ -25,17 +25,16 @@ def change_output(module: nn.Module, change: Change) -> Any:
     return module.register_forward_hook(functools.partial(_changed_output, change))
 
 
-def wrap_forward(caller: nn.Module, name: str, around: Callable[..., Any]) -> None:
-    """The `forward` of the caller's submodule `name` becomes `around(forward, ...)`, and keeps its signature.
+def wrap_forward(caller: nn.Module, module: nn.Module, around: Callable[..., Any]) -> None:
+    """The `forward` of `module`, which the caller calls, becomes `around(forward, ...)`, and keeps its signature.
 
     Hugging Face's `train` and `eval` may replace a layer's `forward`, so each call of the caller wraps it if need be.
     """
-    _keep_wrapped(name, around, caller)
-    caller.register_forward_pre_hook(functools.partial(_keep_wrapped, name, around))
+    _keep_wrapped(module, around)
+    caller.register_forward_pre_hook(functools.partial(_keep_wrapped, module, around))
 
 
-def _keep_wrapped(name: str, around: Callable[..., Any], caller: nn.Module, *_: Any) -> None:
-    module = caller.get_submodule(name)
+def _keep_wrapped(module: nn.Module, around: Callable[..., Any], *_: Any) -> None:
     inner: Any = module.forward
     while inner is not None:
         if isinstance(inner, functools.partial) and inner.func is around:

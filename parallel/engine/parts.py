@@ -22,13 +22,25 @@ from torch.utils._pytree import tree_map_only
 from ..integrations.accumulation import is_in_backward
 from .part_length import refuse_lengths_in_formulas, require_whole_slices, with_part_lengths
 from .randomness import hooks_depth, own_random_numbers, require_repeatable
-from .split_rules import ATTENTION, MixingError, Place, Places, UnknownOpError, is_pointwise, places_after
+from .split_rules import (
+    ATTENTION,
+    MATMULS,
+    PARTIAL,
+    MixingError,
+    Place,
+    Places,
+    UnknownOpError,
+    is_pointwise,
+    places_after,
+    require_linear,
+)
 
 _METADATA = """dtype device ndim dim ndimension requires_grad requires_grad_ grad_fn grad is_cuda is_cpu is_meta is_leaf
     is_sparse is_nested layout stride is_contiguous is_floating_point is_complex element_size _version __set__"""
 _UNCHECKED = {*_METADATA.split(), "__hash__", "untyped_storage", "record_stream", "is_pinned"}
 _READS_VALUES = {"tolist", "numpy", "__array__", "item", "__bool__", "__float__", "__int__", "__index__", "equal"}
 _GIVES_MEMORY = {"data_ptr", "__dlpack__", "__cuda_array_interface__"}
+_INDEXING = ("__getitem__", "__setitem__")
 _RANDOM = {"dropout": "p", ATTENTION: "dropout_p"}
 # These have rules of their own. Any other function is followed through the ATen ops that it runs, which is slower.
 _SIGNATURES = {
@@ -137,10 +149,13 @@ def with_summed_gradient(x: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     return view
 
 
+def flattened(*values: Any) -> list[Any]:
+    """An op's arguments or results nest only once. A pytree walk is much slower."""
+    return [each for value in values for each in (value if isinstance(value, (list, tuple)) else (value,))]
+
+
 def operands(*values: Any) -> list[torch.Tensor]:
-    """The tensors among an op's arguments or results, which nest only once. A pytree walk is much slower."""
-    flat = [each for value in values for each in (value if isinstance(value, (list, tuple)) else (value,))]
-    return [each for each in flat if isinstance(each, torch.Tensor)]
+    return [each for each in flattened(*values) if isinstance(each, torch.Tensor)]
 
 
 def _mark(x: Any, splits: Splits) -> Any:
@@ -208,6 +223,30 @@ def _watch_custom_backward(x: torch.Tensor) -> None:
 
         node.register_prehook(mark)
         node.register_hook(lambda grads, _: tuple(map(plain, grads)))
+        type(node).apply = _checked_backward  # type: ignore[method-assign]
+
+
+def _checked_backward(ctx: Any, *grads: Any) -> Any:
+    """Autograd sums the gradient of a broadcast input where the guard cannot see it, so that is done here."""
+    given = BackwardCFunction.apply(ctx, *grads)
+    results = list(given) if isinstance(given, tuple) else [given]
+    needed = [at for at, needs in enumerate(ctx.needs_input_grad[: len(results)]) if needs]
+    for at, (node, index) in zip(needed, (edge for edge in ctx.next_functions if edge[0]), strict=False):
+        if isinstance(results[at], Part) and results[at].shape != (shape := tuple(node._input_metadata[index].shape)):
+            results[at] = results[at].sum_to_size(shape)
+    return tuple(results)
+
+
+def remember_saved_marks(ctx: Any, tensors: Iterable[Any]) -> None:
+    """A custom function's saved results come back as plain tensors, and under saved-tensor hooks its inputs do too."""
+    if isinstance(ctx, BackwardCFunction) and any(splits := list(map(splits_of, tensors))) and not _is_ours(ctx):
+        ctx._saved_splits = splits  # type: ignore[attr-defined]
+        type(ctx).saved_tensors = property(_saved_with_marks)  # type: ignore[assignment]
+
+
+def _saved_with_marks(ctx: Any) -> tuple[Any, ...]:
+    saved = vars(torch._C._FunctionBase)["saved_tensors"].__get__(ctx)
+    return tuple(map(_mark, saved, ctx._saved_splits)) if hasattr(ctx, "_saved_splits") else saved
 
 
 def _is_ours(node: Any) -> bool:
@@ -232,7 +271,11 @@ class _Op:
                 self._faults[guard] = f"{name} reads a part into Python"
             elif name in _GIVES_MEMORY:
                 self._cannot_follow(guard, f"{name} gives a part to a kernel from outside PyTorch")
-            elif name in ("__getitem__", "__setitem__") and guard in splits_of(args[0]):
+            elif name == "TorchScript" and guard.axis == "tp":  # A script's own parameters would miss their sum.
+                self._faults[guard] = "TorchScript takes a part"
+            elif name == "__len__" and guard.axis == "tp" and any(each.dim == 0 for each in splits_of(args[0])[guard]):
+                self._faults[guard] = "len reads the length of the split dimension"
+            elif name in _INDEXING and guard in splits_of(args[0]):
                 try:
                     require_whole_slices(args[0].dim(), splits_of(args[0])[guard], args[1])
                 except MixingError as error:
@@ -299,15 +342,23 @@ class _Op:
         self, name: str, arguments: dict[str, Any], given: list[tuple[torch.Tensor, Splits]], result: torch.Tensor
     ) -> Splits:
         found = {}
+        if name == "slice":
+            arguments = arguments | {"has_checked_bounds": self._name in _INDEXING}
         for guard in self._guards:
             own = [(x, splits.get(guard)) for x, splits in given if guard in splits or not guard.has_lost_track]
-            if any(places for _, places in own):
-                try:
-                    if places := places_after(name, arguments, own, result):
-                        found[guard] = places
-                except UnknownOpError as fault:
-                    self._cannot_follow(guard, fault)
-                except MixingError as fault:
+            is_partial = any(places == PARTIAL for _, places in own)
+            try:
+                if is_partial:
+                    require_linear(name, own, not result.dim() or name in ("stack", "unsqueeze") or is_in_backward())
+                    found[guard] = PARTIAL
+                elif any(places for _, places in own) and (places := places_after(name, arguments, own, result)):
+                    found[guard] = places
+            except UnknownOpError as fault:
+                self._cannot_follow(guard, fault)
+            except MixingError as fault:
+                if guard.axis == "cp" and not is_partial and _is_averaged(name, result):
+                    found[guard] = PARTIAL
+                elif not (guard.mesh and _passes_check(name, result)):
                     self._faults.setdefault(guard, f"{fault}, in {self._name}" if name != self._name else fault)
         return found
 
@@ -317,6 +368,16 @@ class _Op:
             guard.has_lost_track = True
         else:
             self._faults.setdefault(guard, fault)
+
+
+def _is_averaged(name: str, result: torch.Tensor) -> bool:
+    """Whether this reduction over the tokens can be a term of the loss, or of a parameter's gradient."""
+    return (name == "mean" and not result.dim()) or (is_in_backward() and (name == "sum" or name in MATMULS))
+
+
+def _passes_check(name: str, result: torch.Tensor) -> bool:
+    """A false `any` or a true `all` is the whole tensor's answer too, unless another rank raises."""
+    return (name == "any" and not result.any()) or (name == "all" and bool(result.all()))
 
 
 @functools.cache
@@ -341,7 +402,7 @@ class _Follower(TorchDispatchMode):
             return found
         for view, splits in self._written:  # A buffer that is filled through a view.
             if _memory(view)[0] == _memory(x)[0]:
-                return {guard: _in_base(view, places, x) for guard, places in splits.items()}
+                return {guard: _in_base(view, places, x) for guard, places in splits.items()} | splits_of(x)
         return {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -50,7 +50,7 @@ def hooks_depth() -> int:
 
 def require_repeatable(depth_when_split: int) -> None:
     """Under an outer hook, a checkpoint gets its inputs back as plain tensors, and would recompute with other masks."""
-    if 0 < depth_when_split < hooks_depth():
+    if max(depth_when_split, 1) < hooks_depth():
         raise RuntimeError(
             "dropout on split activations cannot be recomputed by a checkpoint that lies inside another checkpoint, or "
             "inside saved_tensors_hooks. Remove the inner checkpoint, or name its module in recompute_plan"

@@ -13,7 +13,7 @@ with fresh noise put in at each cut. It runs again with one rank's part of that 
 import functools
 import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .borders import DIMS, Held, arrived
 from .dtensor_trace import DTensorTrace
+from .escapes import EscapeWatcher
 from .hooks import change_input
 from .parts import Guard, plain, split_along
 from .stand_in import Call, StandIn, Use
@@ -185,7 +186,8 @@ class _Run:
 
     def of(self, call: Call) -> "_Run":
         try:
-            results = self._stand_in.run(call)
+            with EscapeWatcher() if self._whole else nullcontext():
+                results = self._stand_in.run(call)
             if not results:
                 raise SplitError("the result holds no tensor")
             for result in results:

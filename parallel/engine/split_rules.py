@@ -5,6 +5,7 @@ Each rule says which dimension of the result each dimension of an operand become
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ class Place(NamedTuple):
 
 # After a reshape, dimensions of length 1 can leave several readings. Any one that works is accepted.
 Places = frozenset[Place]
+# A sum or mean over a rank's own tokens. It is right as a loss or a gradient, since those are averaged over the ranks.
+PARTIAL: Places = frozenset()
 Operand = tuple[torch.Tensor, Places | None]
 
 
@@ -42,6 +45,8 @@ _TRAILING = {"tril": 2, "triu": 2, "linear": 1}  # How many of the last dimensio
 _SHIFTS_DIMS = {"unsqueeze", "stack"}
 # A cache of keys, or a buffer to fill, holds this rank's part although nothing marks it.
 _TAKES_UNMARKED_PARTS = {"cat", "bmm", "matmul", "baddbmm", ATTENTION}
+_LINEAR = """to type_as _to_copy float contiguous clone detach alias t transpose permute squeeze unsqueeze stack sum
+    mean add sub neg"""
 _FILLS = {"copy", "index_copy", "index_put", "_index_put_impl", "scatter", "slice_scatter"}
 
 
@@ -79,6 +84,15 @@ def places_after(name: str, arguments: dict[str, Any], operands: Sequence[Operan
     return _unless_empty(found, f"{name} takes a tensor that is the same on every rank, in place of a part")
 
 
+def require_linear(name: str, operands: Sequence[Operand], is_loss_or_gradient: bool) -> None:
+    """For an op that takes a `PARTIAL` value. Only a linear one commutes with the mean over the ranks."""
+    partial = [at for at, (_, places) in enumerate(operands) if places == PARTIAL]
+    scales = (name == "mul" and len(partial) == 1) or (name == "div" and partial == [0])
+    is_linear = scales or name in RESHAPES or name in _LINEAR.split()
+    if any(places for _, places in operands) or not (is_linear and is_loss_or_gradient):
+        raise MixingError(f"{name} takes a sum or mean that has only this rank's part of the split dimension")
+
+
 def _unless_empty(places: set[Place], fault: str) -> Places:
     if not places:
         raise MixingError(fault)
@@ -103,7 +117,8 @@ def _moved(
     if name == "slice" and dim is None:
         # Every n-th element of each part is every n-th of the whole.
         start, end, step = arguments["start"] or 0, arguments["end"], arguments["step"]
-        return old if 0 <= start < step and (end is None or end >= length) and length // old.outer % step == 0 else None
+        is_to_end = end is None or end >= (length if arguments.get("has_checked_bounds") else sys.maxsize)
+        return old if 0 <= start < step and is_to_end and length // old.outer % step == 0 else None
     if dim is None:
         return None
     if name == "repeat" and result.shape[dim] != length:

@@ -11,7 +11,7 @@ from torch import nn
 
 from ...configs.engine.config import ParallelEngineConfig
 from ...configs.engine.module_patterns import matches
-from .borders import close_after_call, eagerly
+from .borders import close_after_call, watched
 from .hooks import wrap_forward
 from .parallel_dims import Layout, Sizes
 from .parts import Guard
@@ -66,9 +66,7 @@ class Planning:
 
     def wrapping(self, name: str, around: Callable[..., Any]) -> Callable[[Layout], None]:
         """A step that calls `wrap_forward` for this module."""
-        caller = self.caller_of(name)
-        inner = name.removeprefix(caller).lstrip(".")
-        return lambda layout: wrap_forward(self.modules[caller], inner, around)
+        return lambda layout: wrap_forward(self.modules[self.caller_of(name)], self.modules[name], around)
 
     def children(self, name: str) -> list[str]:
         """Those that have parameters."""
@@ -87,7 +85,7 @@ class Planning:
                 close_after_call(module, name, guard)
 
         self.steps.append(Step("", "", start))
-        self.steps += [Step(name, "", self.wrapping(name, eagerly)) for name in dict.fromkeys(splitting)]
+        self.steps += [Step(name, "", self.wrapping(name, watched)) for name in dict.fromkeys(splitting)]
         return guard
 
     def no_effect(self, field: str, reason: str) -> None:
@@ -98,10 +96,17 @@ class Planning:
         self.steps.append(Step(name, f"left whole over tp, because it {reason}"))
 
     def turn_cache_off(self) -> None:
-        """A Hugging Face model keeps keys and values even in training."""
-        settings: Any = getattr(self.modules[""], "config", None)
-        if getattr(settings, "use_cache", False) and not any("use_cache" in step.description for step in self.steps):
-            self.steps.append(Step("", "use_cache off by default", lambda _: setattr(settings, "use_cache", False)))
+        """A Hugging Face model keeps keys and values even in training. Its text model may have a config of its own."""
+        root: Any = getattr(self.modules[""], "config", None)
+        text = root.get_text_config(decoder=True) if hasattr(root, "get_text_config") else None
+        caching: list[Any] = [each for each in (root, text) if getattr(each, "use_cache", False)]
+
+        def turn_off(layout: Layout) -> None:
+            for each in caching:
+                each.use_cache = False
+
+        if caching and not any("use_cache" in step.description for step in self.steps):
+            self.steps.append(Step("", "use_cache off by default", turn_off))
 
 
 def parent_of(name: str) -> str:

@@ -150,11 +150,34 @@ def test_recomputation_draws_the_same_masks():
 
 
 @pytest.mark.integration
+def test_an_offloaded_reentrant_checkpoint_draws_the_same_masks():
+    def rank(_):
+        whole, tokens = tiny_model("llama", num_hidden_layers=1).train(), torch.arange(32).view(2, 16)
+        for settings in ({"context_parallel_size": 2}, {"tensor_parallel_size": 2, "tp_plan": "auto"}):
+            found = []
+            for drop in (F.dropout, functools.partial(checkpoint, F.dropout, use_reentrant=True)):
+                model = tr.parallelize(copy.deepcopy(whole), tr.ParallelEngineConfig(**settings), device="cpu")
+                model.model.layers[0].mlp.act_fn.forward = drop
+                with torch.autograd.graph.save_on_cpu():
+                    found.append(gradients(model, tokens, labels=tokens))
+            torch.testing.assert_close(*found, rtol=0, atol=0)
+
+    in_processes(rank, 2, timeout_s=60)
+
+
+@pytest.mark.integration
 def test_a_checkpoint_that_could_not_draw_the_same_masks_raises():
+    def offloaded(h):
+        with torch.autograd.graph.save_on_cpu():
+            return DROPS["checkpointed"](h)
+
     def rank(_):
         model = split(Stack(), recomputed=["blocks.{*}"])
         model.blocks[0].mlp.inner.forward = DROPS["checkpointed"]
         with pytest.raises(RuntimeError, match="inside another checkpoint"):
+            model(data())
+        (model := split(Mlp())).inner.forward = offloaded
+        with pytest.raises(RuntimeError, match="inside saved_tensors_hooks"):
             model(data())
 
     in_processes(rank, 2, timeout_s=60)

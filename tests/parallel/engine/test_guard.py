@@ -6,6 +6,7 @@ import math
 import pickle
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,6 +62,40 @@ class WithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return ctx.change(grad), None
+
+
+class Scaled(torch.autograd.Function):
+    """It leaves the sum of the gain's gradient to autograd."""
+
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(x, gain)
+        return x * gain
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, gain = ctx.saved_tensors
+        return grad * gain, grad * x
+
+
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+def peak(h):
+    return h.detach().abs().max()
+
+
+def offloaded(function, h):
+    with torch.autograd.graph.save_on_cpu():
+        return checkpoint(function, h, use_reentrant=True)
 
 
 def hooked(h, hook):
@@ -144,7 +179,30 @@ WRONG = {
     "a custom backward pass": lambda mlp, x, h: WithGradient.apply(h, lambda grad: F.normalize(grad, dim=-1)),
     "a normalized gradient": lambda mlp, x, h: hooked(h, lambda grad: grad / grad.norm()),
 }
-ONLY_IN_TRAINING = ("a later loss", "a custom backward pass", "a normalized gradient")
+RIGHT_UNSEEN = {
+    "an offloaded checkpoint": lambda mlp, x, h: offloaded(lambda h: h.sin() * mlp.gain, h),
+    "a saved result": lambda mlp, x, h: Exp.apply(h),
+    "a check that passes": lambda mlp, x, h: h if h.isfinite().all() and not h.isnan().any() else -h,
+    "a size from NumPy": lambda mlp, x, h: h.view(-1, np.int64(1) * h.shape[-1]).view_as(h),
+}
+WRONG_UNSEEN = {
+    "a check that fails": lambda mlp, x, h: -h if (h > 0).any() else h,
+    "a fraction of the width": lambda mlp, x, h: h * (h.shape[-1] / 64),
+    "a whole tensor over the width": lambda mlp, x, h: h * (x[..., :1] / h.shape[-1]),
+    "the width in NumPy": lambda mlp, x, h: h / np.sqrt(h.shape[-1]),
+    "the width as a tensor": lambda mlp, x, h: h / torch.tensor(h.shape[-1]).sqrt(),
+    "the width as a value": lambda mlp, x, h: h / torch.full_like(h, h.shape[-1]),
+    "len": lambda mlp, x, h: h / len(h[0, 0]),
+    "positions that look constant": lambda mlp, x, h: h.masked_fill(torch.arange(h.size(-1)) >= 8, 0),
+    "a mask that looks constant": lambda mlp, x, h: h * (torch.arange(16) < 12)[: h.shape[-1]].float(),
+    "narrow": lambda mlp, x, h: (h.narrow(-1, 0, 8).zero_(), h)[1],
+    "vmap": lambda mlp, x, h: h * torch.func.vmap(torch.mean)(h.flatten(0, 1)).view(*h.shape[:2], 1),
+    "TorchScript": lambda mlp, x, h: h / torch.jit.script(peak)(h),
+    "torch.tensor": lambda mlp, x, h: h / peak(torch.tensor(h)),
+    "Variable": lambda mlp, x, h: h / peak(torch.autograd.Variable(h)),
+    "a broadcast gradient": lambda mlp, x, h: Scaled.apply(h, mlp.gain),
+}
+ONLY_IN_TRAINING = ("a later loss", "a custom backward pass", "a normalized gradient", "a broadcast gradient")
 RIGHT_ON_TOKENS = {
     "along the features": lambda block, x, y: y.softmax(-1) * x.flatten(0, 1).mean(-1).view(len(x), -1, 1),
     "a parameter": lambda block, x, y: y * block.mlp.gain,
@@ -201,6 +259,16 @@ def test_late_code_between_two_layers_is_right_or_raises(shape):
         assert not (faults := misjudged(whole := Mlp(), split(whole), "", RIGHT, WRONG, shape)), str(faults)
 
     in_processes(rank, 2, timeout_s=60)
+
+
+@pytest.mark.integration
+def test_late_code_that_a_tensor_subclass_does_not_see_is_right_or_raises():
+    def rank(_):
+        warnings.simplefilter("ignore")
+        torch.manual_seed(0)
+        return misjudged(whole := Mlp(), split(whole), "", RIGHT_UNSEEN, WRONG_UNSEEN, (2, 6, 8))
+
+    assert in_processes(rank, 2, timeout_s=60) == [{}, {}]
 
 
 @pytest.mark.integration

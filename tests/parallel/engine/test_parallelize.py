@@ -357,3 +357,25 @@ def test_recomputation_survives_a_pretrained_models_change_of_mode(tmp_path):
 
     (counts,) = in_processes(rank, 1, timeout_s=60)
     assert len(set(counts)) == 1, counts
+
+
+@pytest.mark.integration
+def test_recomputed_blocks_can_be_wrapped_or_deleted_afterwards():
+    class Scaled(torch.nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.block = block
+
+        def forward(self, *args, **kwargs):
+            return self.block(*args, **kwargs).tanh()
+
+    def rank(_):
+        model = tr.parallelize(make("llama"), tr.ParallelEngineConfig(**RECOMPUTE), device="cpu")
+        layers, calls, tokens = model.model.layers, [], torch.arange(8).view(1, 8)
+        layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+        layers[0] = Scaled(layers[0])
+        del layers[-1]
+        model(tokens, labels=tokens).loss.backward()
+        return len(calls)
+
+    assert in_processes(rank, 1) == [2]
