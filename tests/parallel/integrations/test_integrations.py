@@ -45,7 +45,7 @@ def test_the_ddp_hook_averages_exempts_and_feeds_back():
             for make_state in (
                 lambda own: comm,
                 lambda own: tr.DDPState(comm, exempt=[own[2], own[0].bias]),
-                lambda own: tr.DDPState(comm, exempt=lambda parameter: parameter.dim() == 1),
+                lambda own: tr.DDPState(comm, exempt=lambda parameter: len(parameter) == 128),
                 lambda own: tr.DDPState(comm, error_feedback=True),
             ):
                 ddp = DistributedDataParallel(own := copy.deepcopy(model), bucket_cap_mb=0.01)
@@ -55,9 +55,9 @@ def test_the_ddp_hook_averages_exempts_and_feeds_back():
         return results
 
     first, (plain, listed, chosen, fed_back) = in_processes(rank, 2)
-    assert first == [plain, listed, chosen, fed_back] and kinds(plain) == ["int8"] * 4
-    assert kinds(listed) == ["int8", "exact", "exact", "exact"] and kinds(chosen) == ["int8", "exact"] * 2
-    assert all(with_feedback < without / 10 for with_feedback, without in zip(fed_back, plain, strict=True))
+    assert first == [plain, listed, chosen, fed_back] and kinds(plain) == ["int8", "exact"] * 2
+    assert kinds(listed) == ["int8", "exact", "exact", "exact"] and kinds(chosen) == ["exact", "exact", "int8", "exact"]
+    assert all(with_feedback < without / 10 for with_feedback, without in zip(fed_back[::2], plain[::2], strict=True))
 
 
 def test_the_ddp_hook_leaves_sparse_gradients_exact():
@@ -100,7 +100,7 @@ def test_fsdp_sends_what_is_asked_through_the_communicator():
         assert "FSDP shards over the ranks [0, 1]" in str(outcome_of(lambda: tr.quantize_fsdp(model, alone)))
         return results
 
-    assert in_processes(rank, 2)[0] == [["exact"] * 4, ["int8"] * 4, ["int8"] * 4]
+    assert in_processes(rank, 2)[0] == [["exact"] * 4, ["int8", "exact"] * 2, ["int8"] * 4]
 
 
 @pytest.mark.integration

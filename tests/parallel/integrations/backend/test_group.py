@@ -249,6 +249,7 @@ def test_quantized_calls_follow_a_change_of_the_timeout():
         ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128))
         for _ in range(2):  # DDP rebuilds its buckets before the second.
             ddp(torch.ones(128)).sum().backward()
+            ddp.zero_grad()
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.2))
         if rank == 0:
             with pytest.raises(RuntimeError, match=r"CommTimeoutError.*rank 1"):
