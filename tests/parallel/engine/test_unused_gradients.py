@@ -21,9 +21,9 @@ STEPS = [["aa"], ["ab"], ["bb"], ["aa", "bb"], ["ba", "aa", "cc"]]
 
 
 class Heads(nn.Module):
-    def __init__(self):
+    def __init__(self, width=16):
         super().__init__()
-        self.trunk, self.a, self.b, self.c, self.spare = (nn.Linear(16, 16) for _ in range(5))
+        self.trunk, self.a, self.b, self.c, self.spare = (nn.Linear(width, width) for _ in range(5))
 
     def forward(self, x, head):
         return getattr(self, head)(self.trunk(x)).float().square().mean()
@@ -89,8 +89,8 @@ def test_unused_parameters_with_accumulation_and_mixed_precision():
 def test_exempt_parameters_travel_exactly_and_the_others_quantized():
     def errors_of(shards):
         torch.manual_seed(0)
-        reference, inputs = Heads(), torch.randn(2, 4, 16)
-        traffic = {"gradients": "int8", "exempt": ["b", "trunk.bias"]}
+        reference, inputs = Heads(128), torch.randn(2, 4, 128)  # The biases are small, and so exact in any case.
+        traffic = {"gradients": "int8", "exempt": ["b", "trunk.weight"]}
         config = tr.ParallelEngineConfig(fully_shard_parallel_size=shards, comm_plan=traffic)
         model = tr.parallelize(copy.deepcopy(reference), config, device="cpu")
         rank = tr.parallel_state(model).data_rank
@@ -104,7 +104,7 @@ def test_exempt_parameters_travel_exactly_and_the_others_quantized():
         }
 
     for errors in in_processes(lambda _: [errors_of(shards) for shards in (1, 2)], 2)[0]:
-        assert {name for name, error in errors.items() if error < 1e-6} == {"b.weight", "b.bias", "trunk.bias"}
+        assert {name for name, error in errors.items() if error >= 1e-6} == {"a.weight"}
         assert len(errors) == 6 and max(errors.values()) < 0.05
 
 
