@@ -215,3 +215,18 @@ def test_a_default_group_takes_the_faster_of_our_transport_and_nccl():
     report = tr.backend_report()
     assert report.rows or "was measured to be" in str(report)
     assert all(each.isfinite().all() for each in model.parameters())
+
+
+@on_gpus(2)
+@pytest.mark.not_in_ci
+def test_gradients_that_were_zeroed_in_place_are_quantized_and_accumulated_ones_are_not():
+    model = torch.nn.parallel.DistributedDataParallel(layer := torch.nn.Linear(128, 128, bias=False).cuda())
+    model.register_comm_hook(tr.Communicator(config=INT8), tr.ddp_hook)
+    rows = random_inputs(dist.get_world_size(), 128, torch.float32)
+    exact = torch.stack(rows).mean(0).cuda()
+    for is_cleared in (True, True, False):
+        if is_cleared:
+            model.zero_grad(set_to_none=False)
+        before = 0 if is_cleared else layer.weight.grad.clone()
+        model(rows[dist.get_rank()].cuda()).sum().backward()
+        assert ((layer.weight.grad - before - exact).abs().max() > 1e-4) == is_cleared
