@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import thinreduce as tr
-from thinreduce.parallel.integrations.backend.registration import wrap_new_groups
+from thinreduce.configs.backend import policy_of
+from thinreduce.parallel.integrations.backend.registration import apply_to_all_groups
 
 INT8 = tr.CommConfig("int8", timeout_s=60)
 BLOCKS, MICROBATCHES = 4, 2
@@ -97,7 +98,7 @@ def fsdp(device):
 
 def backend(device):
     """DDP and a ring exchange on a group as the launcher makes it."""
-    wrap_new_groups(tr.BackendOptions(INT8, min_bytes=1))
+    apply_to_all_groups(policy_of(tr.BackendOptions(INT8, min_bytes=1)))
     group, rank = dist.new_group(), dist.get_rank()
     model, batches, expected = model_and_gradients()
     wrapped = DistributedDataParallel(model.to(device), process_group=group, bucket_cap_mb=0.5)
