@@ -3,6 +3,7 @@
 Gloo lacks some collectives for CUDA tensors, so each rank checks its own shards against a model on the CPU.
 """
 
+import contextlib
 import copy
 import time
 
@@ -147,14 +148,16 @@ def model_and_gradients():
 def assert_gradients(model, batches, expected):
     for _ in range(2):  # The first step compiles, and DDP rebuilds its buckets after it.
         model.zero_grad()
-        for x in batches:
-            loss = model(x).float().square().mean()
-            # On a GPU, rank 0's backward pass then runs far ahead of its reductions.
-            time.sleep(0.2 * dist.get_rank())
-            loss.backward()
+        for index, x in enumerate(batches, start=1):
+            is_local = isinstance(model, DistributedDataParallel) and index < len(batches)
+            with model.no_sync() if is_local else contextlib.nullcontext():
+                loss = model(x).float().square().mean()
+                # On a GPU, rank 0's backward pass then runs far ahead of its reductions.
+                time.sleep(0.2 * dist.get_rank())
+                loss.backward()
         errors = [relative_error(each.grad, grad) for each, grad in zip(model.parameters(), expected, strict=True)]
-        # Exact gradients would have bypassed the codec. A lost, doubled or overwritten term gives far more than 5%.
-        assert all(1e-4 < error < 0.05 for error in errors), errors
+        # A lost, doubled or overwritten term gives far more than 5%. Only the biases are small enough to go exact.
+        assert max(errors) < 0.05 and min(errors[::2]) > 1e-4, errors
 
 
 def relative_error(found, expected):
