@@ -55,7 +55,10 @@ def is_in_backward() -> bool:
 def _watch(parameter: torch.Tensor) -> _Record:
     _RECORDS[parameter] = record = _Record()
     if not is_small(parameter):
-        parameter.register_hook(unserializable_hook(functools.partial(_before_adding, weakref.ref(parameter), record)))
+        hook = unserializable_hook(functools.partial(_before_adding, weakref.ref(parameter), record))
+        is_trained = parameter.requires_grad  # A frozen parameter takes no hook, but may be thawed later.
+        parameter.requires_grad_().register_hook(hook)
+        parameter.requires_grad_(is_trained)
     return record
 
 

@@ -191,6 +191,19 @@ def test_a_sum_that_is_accumulated_without_no_sync_is_rounded_once(way):
     on_ranks(check)
 
 
+@pytest.mark.integration
+def test_a_parameter_may_be_frozen_after_it_is_wrapped_and_thawed_later():
+    def check(ours, plain):
+        ddp = DistributedDataParallel(model := mlp(), find_unused_parameters=True)
+        model[0].weight.requires_grad_(False)
+        assert gradients(ddp)[0] is None and not model[0].weight.requires_grad
+        model[0].weight.requires_grad_(True)
+        expected = gradients(DistributedDataParallel(mlp(), process_group=plain))
+        assert [kinds(gradients(ddp), expected) for _ in range(2)] == [WEIGHTS_ONLY] * 2
+
+    on_ranks(check)
+
+
 def sharded(mesh, factor=None, **keywords):
     model = mlp()
     for module in (model[0], model[2], model):
