@@ -14,6 +14,7 @@ from torch.overrides import _get_current_function_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..integrations.accumulation import is_in_backward
+from ..transport.streams import is_capturing
 from .escapes import EscapeWatcher
 from .hooks import change_input
 from .parallel_dims import Layout
@@ -111,7 +112,7 @@ class Trusted:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         x, stack = operands(*args, *kwargs.values())[0], ExitStack()
         others = arrived(self._guard, self._takes, self._place, x) if self._guard else splits_of(x)
-        if self._draws and module.training and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if self._draws and module.training and not is_capturing(x.device):
             stack.enter_context(own_random_numbers(x.device, [each.coordinate for each in splits_of(x)]))
         self._calls.append((others, stack))
         return _all_plain(args), {key: _all_plain(each) for key, each in kwargs.items()}

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from ..transport.streams import is_capturing
+
 
 @contextmanager
 def own_random_numbers(device: torch.device, coordinates: object) -> Iterator[None]:
@@ -14,7 +16,7 @@ def own_random_numbers(device: torch.device, coordinates: object) -> Iterator[No
     The numbers depend only on PyTorch's own random state. So whatever saves and restores that, as recomputation and a
     checkpoint of the run do, gets the same numbers again.
     """
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         raise RuntimeError("a CUDA graph cannot capture dropout on split activations, which needs a new seed each time")
     generators = generators_for(device)
     shared = [each.get_state() for each in generators]

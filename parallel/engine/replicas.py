@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ..transport.streams import is_capturing
 from .parallel_dims import Layout
 from .randomness import generators_for
 
@@ -63,8 +64,7 @@ def keep_random_state_shared(model: nn.Module, layout: Layout) -> None:
 
 @torch.compiler.disable(reason="thinreduce shares the random state, unless parallelize has guard=False")
 def _share_if_training(layout: Layout, model: nn.Module, _: Any) -> None:
-    is_captured = layout.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    if any(each.training for each in model.modules()) and not is_captured:
+    if any(each.training for each in model.modules()) and not is_capturing(layout.device):
         share_random_state(layout)
 
 

@@ -14,6 +14,7 @@ from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..exactness import never_traced
+from ..transport.streams import is_capturing
 from .exemptions import is_small
 
 
@@ -37,7 +38,7 @@ def accumulating(parameters: Sequence[torch.Tensor], ever: bool = False, is_join
     """
     records = [_RECORDS.get(each) or _watch(each) for each in parameters]
     # A graph cannot read a value back, so it repeats the pass that warmed it up.
-    if not (parameters[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not is_capturing(parameters[0].device):
         for parameter, record in zip(parameters, records, strict=True):
             record.holds_average = not is_joined and bool(record.holds_average)
             _check(parameter, record)  # Its hook has not run if this rank left it unused.

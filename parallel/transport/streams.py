@@ -20,6 +20,10 @@ def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
         yield
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def current_capture(device: torch.device) -> int:
     """CUDA's number for the capture that the device's current stream is in, or 0."""
     if torch.cuda.current_device() != device.index:

@@ -16,9 +16,10 @@ from ...communicator import Communicator
 from ...errors import CommTimeoutError
 from ...exactness import is_exact, never_traced
 from ...tracing import OBSERVERS, IssuedCall, observed
+from ...transport.streams import is_capturing
 from ...transport.work import Work
 from .calls import METHODS, Call, Method, as_call, copy_arguments, count_values
-from .quantizer import Quantizer, is_capturing
+from .quantizer import Quantizer
 from .work import BackendWork, NcclWork
 
 # Point-to-point calls are not here. Ranks need not issue them in one order with the collectives, so they never wait.

@@ -17,6 +17,7 @@ from ....kernels.wire import DTYPES
 from ...communicator import Communicator, dispatcher_of, end_process_on_failure, leave
 from ...errors import CommSetupError
 from ...exactness import is_exact
+from ...transport.streams import is_capturing
 from ...transport.threads import in_background
 from ..exemptions import BufferLayout, split_buffer
 from .backlog import Backlog
@@ -171,10 +172,6 @@ class Quantizer:
         self.explain(kind, reason)
         if self._plain.rank() == 0:
             _say_once(f"thinreduce: {_name(kind)} stay exact where {reason}")
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _key(kind: str, collective: str, device: torch.device) -> tuple[Any, ...]:

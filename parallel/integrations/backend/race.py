@@ -37,7 +37,7 @@ def race(comm: Communicator, plain: Any, collective: str, dtype: torch.dtype) ->
 
 
 def describe_loss(min_bytes: int | None) -> str:
-    sizes = f"below {format_bytes(min_bytes)}" if min_bytes else "at every size"
+    sizes = f"below {format_bytes(min_bytes)}" if min_bytes else f"up to {format_bytes(_SIZES[-1])}"
     return f"the program's own backend was measured to be as fast as ours {sizes}. To quantize them, name the transport"
 
 
