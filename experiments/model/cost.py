@@ -17,7 +17,7 @@ from ...configs.comm import CommConfig
 from ...kernels.launch.plan import LaunchDescriptor, plan_call, workspace_for
 from ...kernels.launch.resources import Resources
 from ...kernels.workspace_layout import MAX_PROGRAMS
-from ...parallel.transport.comparison import comparison_rounds
+from ...parallel.transport.process_group.comparison import comparison_rounds
 from ...parallel.transport.topology import default_sm
 from .counts import KernelCounts, Work, recorded_counts
 from .host_costs import recorded_host_costs

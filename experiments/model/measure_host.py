@@ -22,7 +22,7 @@ from ...kernels.launch.collectives import ALL_REDUCE
 from ...kernels.launch.resources import default_tile
 from ...kernels.reference import reference_all_reduce
 from ...parallel.communicator import Communicator, dispatcher_of, sibling
-from ...parallel.transport.pipeline import Pipeline, Scratch
+from ...parallel.transport.process_group.pipeline import Pipeline, Scratch
 from ..harness.arguments import require_samples
 from ..harness.processes import on_processes
 from ..harness.provenance import measured_row

@@ -13,12 +13,12 @@ from ...kernels.launch.plan import plan_call, workspace_for
 from ...kernels.launch.resources import Resources
 from ...kernels.wire import DTYPES
 from ..errors import CallMismatchError, CommSetupError
-from .gloo import GlooSubgroup
-from .nccl import NcclSubgroup
-from .process_group import ProcessGroupTransport
+from .process_group.gloo import GlooSubgroup
+from .process_group.nccl import NcclSubgroup
+from .process_group.subgroups import IslandSubgroup, Subgroup
+from .process_group.transport import ProcessGroupTransport
 from .protocol import Transport
 from .rendezvous import Rendezvous, ThreadRendezvous, all_or_none
-from .subgroups import IslandSubgroup, Subgroup
 from .symmetric_memory import SymmetricMemoryTransport
 from .topology import (
     RankLocation,

@@ -15,7 +15,7 @@ import thinreduce as tr
 from thinreduce.experiments.harness.checked_calls import all_collectives, mixed_calls, overlapped_calls, uneven_calls
 from thinreduce.kernels.launch.collectives import ALL_REDUCE
 from thinreduce.parallel.communicator import dispatcher_of
-from thinreduce.parallel.transport.subgroups import IslandSubgroup
+from thinreduce.parallel.transport.process_group.subgroups import IslandSubgroup
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .threads import EXIT_GRACE_S, Job, JobQueue, last_at_exit
+from ..threads import EXIT_GRACE_S, Job, JobQueue, last_at_exit
 
 RECEIPT_TAG = 2**31 - 2
 _AT_ONCE = datetime.timedelta(milliseconds=50)

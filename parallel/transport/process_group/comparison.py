@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...kernels.launch.splits import Splits
-from ..errors import CallMismatchError
+from ....kernels.launch.splits import Splits
+from ...errors import CallMismatchError
+from ..signature import Signature, describe_mismatch, describe_splits, make_signature
 from .gloo import SIGNATURE_TAG, SPLITS_TAG, GlooSubgroup
-from .signature import Signature, describe_mismatch, describe_splits, make_signature
 from .subgroups import Pending, Subgroup
 
 _RADIX = 4  # Up to so many ranks all tell each other directly. More pass on what they know, as in Bruck's all-gather.

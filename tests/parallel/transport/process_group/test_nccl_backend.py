@@ -15,9 +15,9 @@ from helpers import all_to_all, assert_same_bits, outcome_of, random_inputs, une
 import thinreduce as tr
 from thinreduce.parallel.communicator import gather_values, permute
 from thinreduce.parallel.transport import connect
-from thinreduce.parallel.transport.gloo import GlooSubgroup, gloo_options
-from thinreduce.parallel.transport.nccl import NcclSubgroup
-from thinreduce.parallel.transport.process_group import ProcessGroupTransport
+from thinreduce.parallel.transport.process_group.gloo import GlooSubgroup, gloo_options
+from thinreduce.parallel.transport.process_group.nccl import NcclSubgroup
+from thinreduce.parallel.transport.process_group.transport import ProcessGroupTransport
 from thinreduce.parallel.transport.watchdog import Watchdog
 
 CONFIG = tr.CommConfig("int8", transport="process_group")
@@ -171,8 +171,8 @@ def test_the_host_waits_for_the_device_only_in_a_barrier_or_behind_a_backlog(ncc
         comm.barrier() if call == "barrier" else comm.all_gather(x)
         return before, waits.count
 
-    monkeypatch.setattr("thinreduce.parallel.transport.nccl._MOST_QUEUED", 4 if call == "barrier" else 3)
-    monkeypatch.setattr("thinreduce.parallel.transport.nccl.poll", count_wait)
+    monkeypatch.setattr("thinreduce.parallel.transport.process_group.nccl._MOST_QUEUED", 4 if call == "barrier" else 3)
+    monkeypatch.setattr("thinreduce.parallel.transport.process_group.nccl.poll", count_wait)
     assert tr.run_ranks(rank, 2, config=CONFIG) == [(0, 1)] * 2
 
 

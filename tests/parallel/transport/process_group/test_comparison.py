@@ -6,7 +6,7 @@ from helpers import outcome_of
 
 import thinreduce as tr
 from thinreduce.parallel.communicator import permute
-from thinreduce.parallel.transport.comparison import comparison_rounds
+from thinreduce.parallel.transport.process_group.comparison import comparison_rounds
 
 pytestmark = pytest.mark.timeout(120)
 AS_IS = tr.CommConfig("none")

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from ...configs.units import cdiv
-from ...kernels.codecs.fp8 import NONE
-from ...kernels.launch.bound_stages import bind_dequantize, bind_parts, bind_quantize, bind_reduce
-from ...kernels.launch.plan import LaunchDescriptor
-from ...kernels.launch.splits import Splits, possible_alignments
-from ...kernels.live_wire import ISLAND_PHASE, located
-from ...kernels.wire import AnyWire
+from ....configs.units import cdiv
+from ....kernels.codecs.fp8 import NONE
+from ....kernels.launch.bound_stages import bind_dequantize, bind_parts, bind_quantize, bind_reduce
+from ....kernels.launch.plan import LaunchDescriptor
+from ....kernels.launch.splits import Splits, possible_alignments
+from ....kernels.live_wire import ISLAND_PHASE, located
+from ....kernels.wire import AnyWire
 from .comparison import Comparison
 from .subgroups import BackendSubgroup, Pending, Send, Subgroup
 

@@ -7,21 +7,21 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from ...kernels.hierarchical import HIERARCHICAL
-from ...kernels.launch.plan import LaunchDescriptor
-from ...kernels.launch.splits import Splits
-from ...toolchain.specialization import Specialization
-from ..errors import CommAbortedError, CommError, aborted_by
+from ....kernels.hierarchical import HIERARCHICAL
+from ....kernels.launch.plan import LaunchDescriptor
+from ....kernels.launch.splits import Splits
+from ....toolchain.specialization import Specialization
+from ...errors import CommAbortedError, CommError, aborted_by
+from ..liveness import Dependent
+from ..protocol import BoundAllToAll, BoundCollective, BoundKernel, Transport
+from ..rendezvous import Rendezvous
+from ..signature import Signature
+from ..threads import LINGER_S, heartbeat, in_background
+from ..watchdog import Watchdog
 from .comparison import Comparison, SignatureChannel
 from .gloo import GlooSubgroup
-from .liveness import Dependent
 from .pipeline import PartsPipeline, Pipeline, Scratch, timeout_of
-from .protocol import BoundAllToAll, BoundCollective, BoundKernel, Transport
-from .rendezvous import Rendezvous
-from .signature import Signature
 from .subgroups import CANCEL_TIMEOUT_S, BackendSubgroup, Subgroup
-from .threads import LINGER_S, heartbeat, in_background
-from .watchdog import Watchdog
 
 _READING_S = 3.0  # How long a rank that leaves waits for peers that still read, in case its process then ends at once.
 _unread: set[Future[None]] = set()

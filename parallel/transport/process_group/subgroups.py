@@ -13,19 +13,19 @@ from typing import Any, Protocol
 
 import torch
 
-from ...configs.comm import CommConfig
-from ...kernels.island_exchange import exchange_kernel
-from ...kernels.launch.collectives import ALL_GATHER
-from ...kernels.launch.plan import plan_call
-from ...kernels.launch.resources import Resources
-from ...kernels.launch.specializations import exchange_arguments, specialize_call
-from ...kernels.live_wire import LiveWire, bring_to_life
-from ...kernels.wire import AnyWire, Wire
-from ...toolchain.specialization import stand_in
-from ..errors import CommError
-from .protocol import BoundCollective, Transport
-from .signature import make_signature
-from .watchdog import Watchdog
+from ....configs.comm import CommConfig
+from ....kernels.island_exchange import exchange_kernel
+from ....kernels.launch.collectives import ALL_GATHER
+from ....kernels.launch.plan import plan_call
+from ....kernels.launch.resources import Resources
+from ....kernels.launch.specializations import exchange_arguments, specialize_call
+from ....kernels.live_wire import LiveWire, bring_to_life
+from ....kernels.wire import AnyWire, Wire
+from ....toolchain.specialization import stand_in
+from ...errors import CommError
+from ..protocol import BoundCollective, Transport
+from ..signature import make_signature
+from ..watchdog import Watchdog
 
 Pending = Callable[[], None]  # Waits for an exchange.
 Send = Callable[[torch.Tensor], Pending]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from helpers import in_processes, outcome_of
 
 import thinreduce as tr
-from thinreduce.parallel.transport.interfaces import gloo_devices, nccl_interfaces
+from thinreduce.parallel.transport.process_group.interfaces import gloo_devices, nccl_interfaces
 
 
 @pytest.mark.parametrize(

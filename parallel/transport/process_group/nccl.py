@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions
 
-from ...kernels.wire import AnyWire
-from .streams import allocate_lasting
+from ....kernels.wire import AnyWire
+from ..streams import allocate_lasting
+from ..threads import in_background, poll
+from ..watchdog import Watchdog
 from .subgroups import CANCEL_TIMEOUT_S, BackendSubgroup, Pending, Send, SendParts, backend_timeout
-from .threads import in_background, poll
-from .watchdog import Watchdog
 
 # Behind a transfer that is stuck, further launches would fill CUDA's queue, and then block with no deadline.
 _MOST_QUEUED = 64

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...kernels.wire import AnyWire
-from ..errors import CommSetupError, aborted_by
+from ....kernels.wire import AnyWire
+from ...errors import CommSetupError, aborted_by
+from ..session import UNUSED_TAG
+from ..threads import JobQueue, become_patient, in_background
+from ..watchdog import Watchdog, WatchedStore
 from .interfaces import gloo_devices
 from .receipts import RECEIPT_TAG, Receipts
-from .session import UNUSED_TAG
 from .subgroups import BackendSubgroup, Pending, Send, SendParts, backend_timeout
-from .threads import JobQueue, become_patient, in_background
-from .watchdog import Watchdog, WatchedStore
 
 # Exchanges of packets count their tags up to the first of these.
 SIGNATURE_TAG, SPLITS_TAG = RECEIPT_TAG - 2, RECEIPT_TAG - 1
