@@ -35,11 +35,11 @@ from .experiments.sweeps.bandwidth import sweep
 from .experiments.sweeps.overlap import sweep_overlap
 from .experiments.sweeps.overlap_best import best_overlap
 from .experiments.sweeps.tune import tune
-from .kernels.calibration import channel_scales
-from .kernels.catalog import ALGORITHMS, CODECS
+from .kernels.codecs.calibration import channel_scales
 from .kernels.launch.audit import audit, audit_kernel
+from .kernels.launch.catalog import ALGORITHMS, CODECS
+from .kernels.launch.packed import Packed, dequantize, quantize, reduce_packed
 from .kernels.launch.plan import Plan
-from .kernels.packed import Packed, dequantize, quantize, reduce_packed
 from .kernels.reference import (
     error_bound,
     reference_all_gather,

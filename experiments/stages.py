@@ -18,8 +18,8 @@ from thinreduce.configs.units import cdiv, format_bytes, parse_bytes
 from thinreduce.experiments.harness.arguments import require_memory
 from thinreduce.experiments.harness.provenance import describe_versions
 from thinreduce.experiments.harness.timer import Timed, time_round_robin
-from thinreduce.kernels.packed import stage_wire
-from thinreduce.kernels.stage_kernels import dequantize_into, quantize_rows, reduce_into
+from thinreduce.kernels.launch.packed import stage_wire
+from thinreduce.kernels.launch.stage_kernels import dequantize_into, quantize_rows, reduce_into
 from thinreduce.toolchain.host.build import cpu_info
 
 _SUMMANDS = 4

@@ -7,9 +7,9 @@ import torch
 
 from ..configs.algorithm import takes_shards
 from ..configs.comm import CommConfig, config_or_default
-from .catalog import algorithm_of, codec_of, codecs_of, gather_config_of, group_size_of, require_features
 from .channel_scaling import scaling_dtype
 from .launch.arguments import require_alike, require_count, require_factors, require_op, require_tensor
+from .launch.catalog import algorithm_of, codec_of, codecs_of, gather_config_of, group_size_of, require_features
 from .launch.channel_tables import applies_scales, require_channels, tables_of
 from .launch.collectives import REDUCE_SCATTER
 from .launch.plan import plan_call

@@ -10,11 +10,11 @@ from ..configs.codec import Codec, has_context, sent_with_codes, takes_context
 from ..configs.comm import CommConfig
 from ..configs.units import cdiv
 from ..toolchain.specialization import source_digest
-from .catalog import CODECS, codec_of, gather_config_of, group_size_of
 from .channel_scaling import scaling_dtype
 from .codec_calls import live_decode, live_encode
-from .codec_contract import require_contract
+from .codecs.contract import require_contract
 from .codecs.integer import INT8_HADAMARD
+from .launch.catalog import CODECS, codec_of, gather_config_of, group_size_of
 from .live_wire import LiveWire
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}

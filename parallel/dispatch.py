@@ -13,7 +13,6 @@ import torch
 
 from ..configs.comm import CommConfig, config_or_default, exact_config, with_default_timeout
 from ..configs.units import cdiv
-from ..kernels.catalog import largest_group_of
 from ..kernels.fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel, rows_per_program
 from ..kernels.launch.arguments import (
     aligned_and_plain,
@@ -25,15 +24,16 @@ from ..kernels.launch.arguments import (
     require_output,
     require_tensor,
 )
+from ..kernels.launch.catalog import largest_group_of
 from ..kernels.launch.channel_tables import ChannelTables, require_channels, tables_of
 from ..kernels.launch.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, WITH_GEMM, Collective
 from ..kernels.launch.gemm_plan import plan_gemm
+from ..kernels.launch.packed import dequantize, quantize
 from ..kernels.launch.plan import LaunchDescriptor, plan_call
 from ..kernels.launch.resources import Resources
 from ..kernels.launch.specializations import gemm_call, rmsnorm_arguments, specialize_call
 from ..kernels.launch.splits import Splits, SplitSizes, bounds_of, input_sizes, row_length_of, split_sizes
 from ..kernels.live_wire import GATHER_PHASE, bring_to_life, located
-from ..kernels.packed import dequantize, quantize
 from ..kernels.wire import AnyWire
 from ..toolchain.launcher import device_of, full_grid, launch
 from ..toolchain.specialization import bind, leaves, source_digest, stand_in

@@ -7,7 +7,7 @@ import torch
 
 from ..configs.comm import CommConfig
 from ..configs.units import cdiv
-from ..kernels.packed import dequantize, quantize
+from ..kernels.launch.packed import dequantize, quantize
 from .transport.protocol import BoundCollective
 
 STATE_VERSION = 1

@@ -17,7 +17,7 @@ from triton.runtime.jit import JITCallable, JITFunction
 
 from ...configs.algorithm import Algorithm
 from ...configs.codec import Codec
-from ...kernels.catalog import ALGORITHMS, CODECS
+from ...kernels.launch.catalog import ALGORITHMS, CODECS
 
 _ALWAYS_IMPORTABLE = {"thinreduce", "torch", "triton", *sys.stdlib_module_names}
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...configs.comm import CommConfig
-from ...kernels.catalog import gather_config_of
+from ...kernels.launch.catalog import gather_config_of
 from ...kernels.launch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from ...kernels.reference import (
     reference_all_gather,

@@ -2,7 +2,7 @@
 
 from ...configs.comm import CommConfig, name_of
 from ...configs.formats.results import CONFIG_COLUMNS, Row
-from ...kernels.catalog import codecs_of
+from ...kernels.launch.catalog import codecs_of
 
 
 def gather_name(config: CommConfig) -> str | None:

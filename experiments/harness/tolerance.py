@@ -11,8 +11,8 @@ import torch
 from ...configs.algorithm import takes_shards
 from ...configs.codec import Codec
 from ...configs.comm import CommConfig
-from ...kernels.catalog import algorithm_of, gather_config_of, largest_group_of
-from ...kernels.packed import dequantize, quantize
+from ...kernels.launch.catalog import algorithm_of, gather_config_of, largest_group_of
+from ...kernels.launch.packed import dequantize, quantize
 from ...kernels.reference import reference_all_gather
 
 _WINDOW = 256  # Enough values for a steady error norm, and few enough that one wrong value stands out.

@@ -11,7 +11,7 @@ import torch
 
 from ...configs.codec import Codec, has_context
 from ...configs.comm import CommConfig, name_codecs, name_of
-from ...kernels.catalog import algorithm_of
+from ...kernels.launch.catalog import algorithm_of
 from ...kernels.launch.plan import Plan
 from ...kernels.reference import reference_all_reduce
 from ...parallel.communicator import Communicator, gather_values

@@ -14,7 +14,7 @@ import torch
 from triton.runtime.cache import get_cache_manager
 
 from ...configs.comm import CommConfig, is_portable, name_of
-from ...kernels.catalog import ALGORITHMS, CODECS, codecs_of
+from ...kernels.launch.catalog import ALGORITHMS, CODECS, codecs_of
 from ...kernels.launch.plan import LaunchDescriptor, plan_call
 from ...kernels.launch.resources import Resources
 from ...kernels.launch.specializations import specialize_collective

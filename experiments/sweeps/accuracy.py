@@ -17,9 +17,9 @@ from ...configs.checks import require_positive_int
 from ...configs.codec import has_context
 from ...configs.comm import CODEC_NAMES, MOST_LOCAL_RANKS, CommConfig
 from ...configs.formats.results import PathLike, ResultsFile, Row, make_row
-from ...kernels.calibration import ChannelStatistics
-from ...kernels.catalog import CODECS, algorithm_of, codecs_of, require_features
-from ...kernels.packed import stage_wire
+from ...kernels.codecs.calibration import ChannelStatistics
+from ...kernels.launch.catalog import CODECS, algorithm_of, codecs_of, require_features
+from ...kernels.launch.packed import stage_wire
 from ...kernels.reference_sums import quantized_sum
 from ...parallel.run_ranks import run_ranks
 from ...parallel.transport.topology import resolve_device

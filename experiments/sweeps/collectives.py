@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ...configs.comm import CommConfig
-from ...kernels.catalog import codecs_of, largest_group_of
+from ...kernels.launch.catalog import codecs_of, largest_group_of
 from ...kernels.launch.collectives import REDUCE_SCATTER
 from ...kernels.launch.plan import Plan
 from ...kernels.reference import (

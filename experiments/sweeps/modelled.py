@@ -7,7 +7,7 @@ import triton
 
 from ...configs.comm import CommConfig
 from ...configs.formats.results import Row
-from ...kernels.catalog import codecs_of
+from ...kernels.launch.catalog import codecs_of
 from ...kernels.launch.plan import LaunchDescriptor
 from ..harness.config_cells import codec_cells, requested_cells
 from ..model.cost import estimate

@@ -8,8 +8,8 @@ movers send, and starts on a tile as soon as those rows are there.
 import triton
 import triton.language as tl
 
-from ..all_gather import decode_all
 from ..chunks import Cut, Message, cut_message
+from ..collectives.all_gather import decode_all
 from ..one_hop import broadcast, hop_chunks
 from ..signalling import Comm, signal, wait
 from .gemm_tiles import Gemm, count_tiles, multiply_tile, place_of, poison_product, store_product

@@ -11,7 +11,8 @@ import torch
 
 from ...toolchain.launcher import bind_launch
 from ..live_wire import LiveWire, as_argument
-from ..stage_kernels import (
+from ..wire import AnyWire
+from .stage_kernels import (
     STAGE_REGISTERS,
     dequantize_kernel,
     parts_kernel,
@@ -19,7 +20,6 @@ from ..stage_kernels import (
     reduce_kernel,
     stage_call,
 )
-from ..wire import AnyWire
 
 Stage = Callable[[torch.Tensor, torch.Tensor, AnyWire], None]  # From the first tensor into the second.
 

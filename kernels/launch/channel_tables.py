@@ -11,8 +11,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ...configs.comm import CommConfig
 from ...configs.units import cdiv
 from ...toolchain.specialization import Int32, Int64
-from ..catalog import codecs_of
 from ..channel_scaling import MOST_CHANNELS, scaling_dtype
+from .catalog import codecs_of
 
 LARGEST_EXPONENT = 24
 _LARGEST_TILE = 8192

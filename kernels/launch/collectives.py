@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ..all_gather import all_gather_kernel
-from ..all_to_all import all_to_all_kernel
-from ..permute import permute_kernel
-from ..reduce_scatter import reduce_scatter_kernel
+from ..collectives.all_gather import all_gather_kernel
+from ..collectives.all_to_all import all_to_all_kernel
+from ..collectives.permute import permute_kernel
+from ..collectives.reduce_scatter import reduce_scatter_kernel
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,12 @@ import torch
 
 from ...configs.comm import CommConfig
 from ...configs.units import cdiv
-from ..catalog import ALGORITHMS
+from ..all_reduce.hierarchical import HIERARCHICAL
 from ..chunks import RING_SLOTS
 from ..codecs.fp8 import NONE
 from ..fused.gemm_tiles import BLOCK_COLUMNS
-from ..hierarchical import HIERARCHICAL
 from ..wire import Wire
+from .catalog import ALGORITHMS
 from .collectives import Collective
 from .plan import GemmLaunch, LaunchDescriptor, plan_call
 from .resources import Resources, workspace_bytes_for_half

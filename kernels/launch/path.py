@@ -6,11 +6,11 @@ import torch
 
 from ...configs.algorithm import Algorithm
 from ...configs.comm import CommConfig, name_of
-from ..catalog import ALGORITHMS, algorithm_of
-from ..hierarchical import HIERARCHICAL
-from ..low_latency import LOW_LATENCY
-from ..one_shot import ONE_SHOT
-from ..two_shot_pcie import TWO_SHOT_PCIE
+from ..all_reduce.hierarchical import HIERARCHICAL
+from ..all_reduce.low_latency import LOW_LATENCY
+from ..all_reduce.one_shot import ONE_SHOT
+from ..all_reduce.two_shot_pcie import TWO_SHOT_PCIE
+from .catalog import ALGORITHMS, algorithm_of
 from .collectives import Collective
 from .resources import (
     NETWORK_ONE_SHOT_BYTES,

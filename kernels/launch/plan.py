@@ -11,10 +11,10 @@ from ...configs.algorithm import Algorithm
 from ...configs.comm import CommConfig, name_codecs, name_of
 from ...configs.units import cdiv
 from .. import workspace_layout as layout
-from ..catalog import codec_of, gather_config_of, group_size_of, largest_group_of, require_features
 from ..codecs.fp8 import NONE
 from ..fused.rmsnorm import rows_per_program
 from ..wire import DTYPES, AnyWire, Wire, wire_of
+from .catalog import codec_of, gather_config_of, group_size_of, largest_group_of, require_features
 from .channel_tables import applies_scales
 from .collectives import ALL_REDUCE, Collective
 from .path import choose_path

@@ -9,8 +9,8 @@ from ...configs.algorithm import Algorithm
 from ...configs.comm import CommConfig, within_sm_budget
 from ...configs.units import cdiv
 from .. import workspace_layout as layout
-from ..catalog import largest_group_of
 from ..wire import Wire, wire_of
+from .catalog import largest_group_of
 
 
 class Defaults(NamedTuple):

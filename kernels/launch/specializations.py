@@ -10,25 +10,25 @@ import triton.language as tl
 
 from ...configs.comm import CommConfig
 from ...toolchain.specialization import Int32, Int64, Specialization, bind, specialize, stand_in
-from ..all_to_all import all_to_all_kernel
-from ..catalog import ALGORITHMS
 from ..chunks import Message
+from ..collectives.all_to_all import all_to_all_kernel
+from ..collectives.island_exchange import exchange_kernel
 from ..fused.gather_gemm import gather_gemm_kernel
 from ..fused.gemm_reduce import gemm_reduce_kernel
 from ..fused.gemm_tiles import Gemm
 from ..fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel
-from ..island_exchange import exchange_kernel
 from ..live_wire import as_argument, bring_to_life
 from ..signalling import Call, entry_kernel, idle_kernel, leave_kernel
-from ..stage_kernels import STAGE_REGISTERS, dequantize_kernel, parts_kernel, quantize_kernel, reduce_kernel, stage_call
 from ..wire import AnyWire
 from ..workspace_layout import MAX_RANKS
 from .arguments import OPS
+from .catalog import ALGORITHMS
 from .channel_tables import tables_of
 from .collectives import ALL_REDUCE, ALL_TO_ALL, COLLECTIVES, WITH_GEMM, Collective
 from .gemm_plan import plan_gemm
 from .plan import LaunchDescriptor, plan_call
 from .resources import Resources
+from .stage_kernels import STAGE_REGISTERS, dequantize_kernel, parts_kernel, quantize_kernel, reduce_kernel, stage_call
 
 # Neither the length nor the number of ranks is compiled in, but a short message or a small chunk shrinks the tile.
 _ANY_LENGTH = 1 << 24

@@ -8,7 +8,7 @@ from torch import nn
 
 from ...configs.formats.channel_scales_file import read_scales, write_scales
 from ...configs.formats.config_files import FilePath, errors_in
-from ...kernels.calibration import ChannelStatistics
+from ...kernels.codecs.calibration import ChannelStatistics
 from ...kernels.launch.channel_tables import checked_scales
 from .dtensor_styles import scales_for
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from ...configs.codec import has_context
 from ...configs.comm import CommConfig, overlapped
-from ...kernels.catalog import codecs_of
+from ...kernels.launch.catalog import codecs_of
 from ...kernels.wire import DTYPES
 from ..communicator import Communicator, count_refusal, dispatcher_of, end_process_on_failure, require_communicator
 from ..error_feedback import ErrorFeedback, require_scaler, reset_unless

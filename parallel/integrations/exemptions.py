@@ -11,7 +11,7 @@ from torch import nn
 from ...configs.comm import AUTO_QUANTIZER, CommConfig, exact_config
 from ...configs.meanings import SMALL_PARAMETER
 from ...configs.units import cdiv
-from ...kernels.catalog import codecs_of, largest_group_of
+from ...kernels.launch.catalog import codecs_of, largest_group_of
 from ..communicator import Communicator, count_refusal
 
 # For each tensor in a buffer, its length there, and whether it must be exact.

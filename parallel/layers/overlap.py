@@ -8,7 +8,7 @@ import torch
 from ...configs.comm import AUTO_QUANTIZER, ClusteredConfig
 from ...configs.overlap.layer import PipelineOverlapCfg, RingExchangeOverlapCfg, TPOverlapCfg
 from ...configs.units import cdiv
-from ...kernels.catalog import codecs_of
+from ...kernels.launch.catalog import codecs_of
 from ...kernels.launch.collectives import ALL_GATHER, COLLECTIVES, REDUCE_SCATTER
 from ...kernels.launch.plan import LaunchDescriptor
 from ..communicator import Communicator, dispatcher_of, end_process_on_failure, matmul

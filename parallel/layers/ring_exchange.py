@@ -7,11 +7,11 @@ import torch
 
 from ...configs.comm import CommConfig
 from ...configs.units import cdiv
-from ...kernels.catalog import gather_config_of
 from ...kernels.launch.arguments import plain
+from ...kernels.launch.catalog import gather_config_of
+from ...kernels.launch.packed import stage_wire
+from ...kernels.launch.stage_kernels import dequantize_into, quantize_rows
 from ...kernels.live_wire import bring_to_life
-from ...kernels.packed import stage_wire
-from ...kernels.stage_kernels import dequantize_into, quantize_rows
 from ..communicator import permute
 from .gemm import GemmRunner
 

@@ -12,8 +12,8 @@ import triton.language as tl
 from helpers import all_reduce, assert_same_bits, random_inputs
 
 import thinreduce as tr
-from thinreduce.kernels import two_shot
 from thinreduce.kernels import workspace_layout as layout
+from thinreduce.kernels.all_reduce import two_shot
 from thinreduce.kernels.chunks import cut_message
 from thinreduce.parallel.communicator import dispatcher_of
 from thinreduce.toolchain.intrinsics import clock_ns

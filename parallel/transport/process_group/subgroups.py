@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from ....configs.comm import CommConfig
-from ....kernels.island_exchange import exchange_kernel
+from ....kernels.collectives.island_exchange import exchange_kernel
 from ....kernels.launch.collectives import ALL_GATHER
 from ....kernels.launch.plan import plan_call
 from ....kernels.launch.resources import Resources

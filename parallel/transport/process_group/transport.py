@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from ....kernels.hierarchical import HIERARCHICAL
+from ....kernels.all_reduce.hierarchical import HIERARCHICAL
 from ....kernels.launch.plan import LaunchDescriptor
 from ....kernels.launch.splits import Splits
 from ....toolchain.specialization import Specialization

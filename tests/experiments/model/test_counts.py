@@ -13,7 +13,7 @@ import thinreduce as tr
 from thinreduce.__main__ import main
 from thinreduce.experiments.model import counts
 from thinreduce.experiments.sweeps import modelled
-from thinreduce.kernels import two_shot
+from thinreduce.kernels.all_reduce import two_shot
 
 PLANS = dict(counts.built_in_plans())
 SYSTEM = "gpus: 4\nsms: 100\nmemory_gbps: 800\nlink: pcie\nlink_gbps: 25\nlatency_us: 3\n"

@@ -12,15 +12,15 @@ chunks t to t-4, one for each hop and one to decode. As in two-shot, one count p
 import triton
 import triton.language as tl
 
-from ..configs.algorithm import FEATURES, Algorithm
-from .batches import Place, place_of
-from .chunks import RING_SLOTS, Cut, Message, cut_message, in_turn, piece, slot
-from .live_wire import ISLAND_PHASE, at_tile
-from .moves import gather, walk_chunk
-from .packets import packet_at, store_packet
-from .reference_sums import hierarchical_error_bound, hierarchical_reference
-from .signalling import Comm, Waited, signal, wait
-from .stages import copy_stage, encode_tile, for_gather, quantize_each, reduce_stage
+from ...configs.algorithm import FEATURES, Algorithm
+from ..batches import Place, place_of
+from ..chunks import RING_SLOTS, Cut, Message, cut_message, in_turn, piece, slot
+from ..live_wire import ISLAND_PHASE, at_tile
+from ..moves import gather, walk_chunk
+from ..packets import packet_at, store_packet
+from ..reference_sums import hierarchical_error_bound, hierarchical_reference
+from ..signalling import Comm, Waited, signal, wait
+from ..stages import copy_stage, encode_tile, for_gather, quantize_each, reduce_stage
 
 PIECES = tl.constexpr(0)
 ISLAND_SUMS = tl.constexpr(1)

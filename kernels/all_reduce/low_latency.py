@@ -8,14 +8,14 @@ Every step rewrites its whole slot, so no older count is left for a later one to
 import triton
 import triton.language as tl
 
-from ..configs.algorithm import FEATURES, Algorithm
-from .chunks import Message, cut_message, in_turn, piece
-from .live_wire import advance, at_tile
-from .reference_sums import flat_error_bound, flat_reference
-from .signalling import Comm, Waited
-from .stages import empty_sum, encode_tile, for_gather, load_tile, poison, requantize, store_tile
-from .tagged import receive_tagged, send_tagged
-from .tagged_packets import from_words, to_words, word_offsets
+from ...configs.algorithm import FEATURES, Algorithm
+from ..chunks import Message, cut_message, in_turn, piece
+from ..live_wire import advance, at_tile
+from ..reference_sums import flat_error_bound, flat_reference
+from ..signalling import Comm, Waited
+from ..stages import empty_sum, encode_tile, for_gather, load_tile, poison, requantize, store_tile
+from ..tagged import receive_tagged, send_tagged
+from ..tagged_packets import from_words, to_words, word_offsets
 
 SLOTS = tl.constexpr(2)
 

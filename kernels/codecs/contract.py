@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from triton.compiler.errors import CompilationError
 
-from ..configs.codec import Codec, returned_names, sent_with_codes, takes_context
-from ..toolchain.frontend import lower
-from ..toolchain.specialization import Int32, source_digest, specialize
+from ...configs.codec import Codec, returned_names, sent_with_codes, takes_context
+from ...toolchain.frontend import lower
+from ...toolchain.specialization import Int32, source_digest, specialize
 
 _GROUP_COUNTS = (8, 4)  # Two, so that a function that assumes one of them is found.
 _passed: set[str] = set()

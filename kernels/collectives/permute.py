@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from .chunks import Cut, Message, piece, slot
-from .live_wire import at_tile
-from .one_hop import one_hop
-from .signalling import Comm, Waited
-from .stages import dequantize_stage, poison, quantize_stage
+from ..chunks import Cut, Message, piece, slot
+from ..live_wire import at_tile
+from ..one_hop import one_hop
+from ..signalling import Comm, Waited
+from ..stages import dequantize_stage, poison, quantize_stage
 
 
 @triton.jit

@@ -9,12 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ..toolchain.launcher import launch
-from ..toolchain.specialization import bind
-from .live_wire import ISLAND_PHASE, LiveWire, advance, as_argument, at_tile, with_live_wire
-from .packets import packet_at, store_packet
-from .stages import dequantize_stage, encode_tile, for_gather, quantize_stage, reduce_stage, store_tile
-from .wire import AnyWire
+from ...toolchain.launcher import launch
+from ...toolchain.specialization import bind
+from ..live_wire import ISLAND_PHASE, LiveWire, advance, as_argument, at_tile, with_live_wire
+from ..packets import packet_at, store_packet
+from ..stages import dequantize_stage, encode_tile, for_gather, quantize_stage, reduce_stage, store_tile
+from ..wire import AnyWire
 
 # Without a limit of ours, ptxas may spill registers to fit more programs on an SM.
 STAGE_REGISTERS = 128

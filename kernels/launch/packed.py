@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..configs.codec import sent_with_codes, takes_context
-from ..configs.comm import CommConfig, config_or_default
-from ..configs.units import cdiv
-from ..toolchain.launcher import emulated_gpu
+from ...configs.codec import sent_with_codes, takes_context
+from ...configs.comm import CommConfig, config_or_default
+from ...configs.units import cdiv
+from ...toolchain.launcher import emulated_gpu
+from ..live_wire import bring_to_life, located
+from ..packets import reference_unpack
+from ..wire import AnyWire, Wire, wire_of
+from .arguments import plain, require_count, require_op, require_tensor
 from .catalog import largest_group_of
-from .launch.arguments import plain, require_count, require_op, require_tensor
-from .launch.resources import default_tile
-from .live_wire import bring_to_life, located
-from .packets import reference_unpack
+from .resources import default_tile
 from .stage_kernels import dequantize_into, quantize_rows, reduce_to_packets
-from .wire import AnyWire, Wire, wire_of
 
 
 @dataclass(frozen=True, eq=False)

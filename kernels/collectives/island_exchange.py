@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from .chunks import Cut, Message, in_turn, piece, slot
-from .live_wire import at_tile
-from .one_hop import one_hop
-from .packets import packet_at, store_packet
-from .signalling import Comm
-from .stages import copy_stage, encode_tile
+from ..chunks import Cut, Message, in_turn, piece, slot
+from ..live_wire import at_tile
+from ..one_hop import one_hop
+from ..packets import packet_at, store_packet
+from ..signalling import Comm
+from ..stages import copy_stage, encode_tile
 
 
 @triton.jit

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from types import MappingProxyType
 
-from ..configs.algorithm import Algorithm
-from ..configs.codec import Codec, has_context, sent_with_codes
-from ..configs.comm import CommConfig
-from .codecs.fp8 import FP8_E4M3, FP8_E5M2, NONE
-from .codecs.integer import INT3, INT4, INT5, INT6, INT8, INT8_HADAMARD
-from .codecs.microscaling import MXFP4, MXFP8
-from .hierarchical import HIERARCHICAL
-from .low_latency import LOW_LATENCY
-from .one_shot import ONE_SHOT
-from .two_shot import TWO_SHOT
-from .two_shot_pcie import TWO_SHOT_PCIE
+from ...configs.algorithm import Algorithm
+from ...configs.codec import Codec, has_context, sent_with_codes
+from ...configs.comm import CommConfig
+from ..all_reduce.hierarchical import HIERARCHICAL
+from ..all_reduce.low_latency import LOW_LATENCY
+from ..all_reduce.one_shot import ONE_SHOT
+from ..all_reduce.two_shot import TWO_SHOT
+from ..all_reduce.two_shot_pcie import TWO_SHOT_PCIE
+from ..codecs.fp8 import FP8_E4M3, FP8_E5M2, NONE
+from ..codecs.integer import INT3, INT4, INT5, INT6, INT8, INT8_HADAMARD
+from ..codecs.microscaling import MXFP4, MXFP8
 
 _LARGEST_PACKED_GROUP = 128  # Packing combines the quarters of a tile, so even the smallest needs four groups.
 _FEWEST_CODES_PER_VALUE = 8  # As tagged words, a run of 8 codes carries one of each of a group's values.

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
-from .channel_scaling import MOST_CHANNELS
-from .launch.channel_tables import LARGEST_EXPONENT
+from ..channel_scaling import MOST_CHANNELS
+from ..launch.channel_tables import LARGEST_EXPONENT
 
 # Dividing by the whole RMS would give each channel the same relative error, and so the large ones a large error.
 _POWER = 0.6

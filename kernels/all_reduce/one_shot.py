@@ -6,11 +6,11 @@ It waits once where two-shot waits twice, and sends W/2 times the bytes, so it s
 import triton
 import triton.language as tl
 
-from ..configs.algorithm import FEATURES, Algorithm
-from .chunks import RING_SLOTS, Cut, Message
-from .one_hop import broadcast, one_hop, sum_into
-from .reference_sums import flat_error_bound, flat_reference
-from .signalling import Comm, Waited
+from ...configs.algorithm import FEATURES, Algorithm
+from ..chunks import RING_SLOTS, Cut, Message
+from ..one_hop import broadcast, one_hop, sum_into
+from ..reference_sums import flat_error_bound, flat_reference
+from ..signalling import Comm, Waited
 
 
 @triton.jit

@@ -9,12 +9,12 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from ..configs.algorithm import FEATURES
-from .chunks import Cut, Message, in_turn, piece, slot
-from .live_wire import at_tile
-from .packets import packet_at, store_packet
-from .signalling import Comm, Waited
-from .stages import copy_stage, encode_tile, for_gather, reduce_stage
+from ...configs.algorithm import FEATURES
+from ..chunks import Cut, Message, in_turn, piece, slot
+from ..live_wire import at_tile
+from ..packets import packet_at, store_packet
+from ..signalling import Comm, Waited
+from ..stages import copy_stage, encode_tile, for_gather, reduce_stage
 from .two_shot import PIECES, SUMS, TWO_SHOT, two_shot_steps
 
 

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from .chunks import Cut, Message
-from .moves import gather
-from .one_hop import broadcast, one_hop
-from .signalling import Comm, Waited
+from ..chunks import Cut, Message
+from ..moves import gather
+from ..one_hop import broadcast, one_hop
+from ..signalling import Comm, Waited
 
 
 @triton.jit

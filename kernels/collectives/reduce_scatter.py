@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from .chunks import Cut, Message
-from .live_wire import advance
-from .moves import scatter_pieces
-from .one_hop import one_hop, sum_into
-from .signalling import Comm, Waited
+from ..chunks import Cut, Message
+from ..live_wire import advance
+from ..moves import scatter_pieces
+from ..one_hop import one_hop, sum_into
+from ..signalling import Comm, Waited
 
 
 @triton.jit

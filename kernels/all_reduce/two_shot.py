@@ -13,14 +13,14 @@ A gather and a scatter lie between each signal and the wait for it, which hides 
 import triton
 import triton.language as tl
 
-from ..configs.algorithm import FEATURES, Algorithm
-from .chunks import RING_SLOTS, Cut, Message, cut_message, piece, slot
-from .live_wire import at_tile
-from .moves import broadcast_tile, gather, scatter_pieces
-from .packets import packet_at
-from .reference_sums import flat_error_bound, flat_reference
-from .signalling import Comm, Waited, signal, wait
-from .stages import for_gather, reduce_stage
+from ...configs.algorithm import FEATURES, Algorithm
+from ..chunks import RING_SLOTS, Cut, Message, cut_message, piece, slot
+from ..live_wire import at_tile
+from ..moves import broadcast_tile, gather, scatter_pieces
+from ..packets import packet_at
+from ..reference_sums import flat_error_bound, flat_reference
+from ..signalling import Comm, Waited, signal, wait
+from ..stages import for_gather, reduce_stage
 
 PIECES = tl.constexpr(0)
 SUMS = tl.constexpr(1)

@@ -10,12 +10,12 @@ The lengths are run-time arguments, and the grid and the tile do not depend on t
 import triton
 import triton.language as tl
 
-from .chunks import Cut, in_turn, slot
-from .live_wire import at_tile
-from .one_hop import hop_chunks
-from .signalling import Comm, Waited, fail_on_lengths, signal, wait, workspace
-from .stages import dequantize_stage, poison, quantize_stage
-from .workspace_layout import LENGTHS_BYTES, MAX_RANKS
+from ..chunks import Cut, in_turn, slot
+from ..live_wire import at_tile
+from ..one_hop import hop_chunks
+from ..signalling import Comm, Waited, fail_on_lengths, signal, wait, workspace
+from ..stages import dequantize_stage, poison, quantize_stage
+from ..workspace_layout import LENGTHS_BYTES, MAX_RANKS
 
 LENGTHS_CHANNEL = tl.constexpr(1)
 
