@@ -28,7 +28,7 @@ from .configs.overlap.layer import (
 )
 from .configs.overlap.presets import OVERLAP_PRESETS, overlap_preset
 from .configs.sharding import ShardingConfigs, ShardingType
-from .experiments.harness.workload import WrongResultError
+from .experiments.harness.tolerance import WrongResultError
 from .experiments.model.predict import predict
 from .experiments.sweeps.accuracy import accuracy
 from .experiments.sweeps.bandwidth import sweep

@@ -11,15 +11,14 @@ import torch
 import triton
 
 from ...configs.comm import CODEC_NAMES, CommConfig
-from ...kernels.reference import reference_all_reduce
 from ...parallel.communicator import Communicator
 from ...parallel.run_ranks import run_ranks
 from ...parallel.transport.topology import gpu_islands
 from ...toolchain.errors import ToolchainError
 from ...toolchain.host.build import compiler_version, cpu_info, find_compiler
+from ..harness.checked_calls import CheckedCalls
 from ..harness.processes import on_processes
 from ..harness.provenance import package_version
-from ..harness.workload import WrongResultError
 
 Findings = list[tuple[str, Callable[[], str]]]
 
@@ -68,10 +67,7 @@ def self_test(comm: Communicator) -> Iterator[str]:
     inputs = torch.randn(comm.world_size, 300_001, generator=torch.Generator().manual_seed(0)).bfloat16()
     x, codecs = inputs[comm.rank].to(comm.device), CODEC_NAMES[:2]
     for codec in codecs:
-        result = comm.all_reduce(x, config=CommConfig(codec=codec))
-        comm.synchronize()
-        if not torch.equal(result.cpu(), reference_all_reduce(inputs, comm.explain(x, CommConfig(codec)).config)):
-            raise WrongResultError(f"{codec} differs from its reference on rank {comm.rank}: please report this")
+        CheckedCalls(comm).run("all_reduce", list(inputs), CommConfig(codec), x=x)
     yield f"transport {comm.explain(x).config.transport}; {' and '.join(codecs)} equal the reference bit for bit"
 
 

@@ -20,8 +20,8 @@ from ...toolchain.emulate.block import Block
 from ...toolchain.gpu import GPUS
 from ...toolchain.specialization import leaves
 from ..harness.arguments import parse_dtype
-from ..harness.checked_calls import FOR_EMULATOR, Sizes, all_collectives, checked_all_reduce
-from ..harness.tolerance import all_reduce_is_exact
+from ..harness.checked_calls import FOR_EMULATOR, CheckedCalls, Sizes, all_collectives
+from ..harness.collectives import all_reduce_is_exact
 from .check import add_target_arguments, load_target
 from .flags import architecture_list, comma_list, describe_config
 
@@ -66,7 +66,7 @@ def run(
             all_collectives, sizes=sizes_for(each_arch, world_size, element or torch.bfloat16)
         )
         if inputs:
-            fn = functools.partial(checked_all_reduce, inputs=inputs)
+            fn = functools.partial(_all_reduce, inputs=inputs)
         try:
             launches = run_emulated(fn, world_size, config, each_arch, each_seed, buffers=chosen.buffers)[1]
         except CheckError as error:
@@ -78,6 +78,10 @@ def run(
             print(f"GEMMs had at most {_MOST_GEMM_ROWS_ON_SM_100} rows, since tcgen05 is not emulated.")
         print(describe_counts(launches), end="\n\n")
     return 0
+
+
+def _all_reduce(comm: Communicator, inputs: list[torch.Tensor]) -> None:
+    CheckedCalls(comm).run("all_reduce", inputs, x=inputs[comm.rank].clone())
 
 
 def sizes_for(arch: int, world_size: int, dtype: torch.dtype) -> Sizes:

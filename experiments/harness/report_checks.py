@@ -4,17 +4,18 @@ import argparse
 import contextlib
 import subprocess
 import sys
+from typing import Any
 
 import torch
 
 from ...configs.comm import CommConfig
 from ...configs.formats.saved_tensors import load_inputs
-from ...kernels.reference import reference_all_reduce
 from ...parallel.communicator import Communicator
 from ...parallel.run_ranks import run_ranks
 from ...parallel.transport.topology import processor_name
 from ..cli.doctor import node_findings, print_findings
-from .workload import describe_difference
+from .checked_calls import CheckedCalls
+from .tolerance import WrongResultError, exact_sum
 
 _CODECS = ("fp8_e4m3", "int8")
 _TOOLS = (
@@ -40,24 +41,24 @@ def check_input(files: list[str], device: str) -> bool:
     inputs, name = load_inputs(files)
     if len(inputs) < 2:
         raise ValueError(f"{name} holds one rank's tensor, and a single rank quantizes nothing")
-    placed, exact = [x.to(device) for x in inputs], sum(x.double() for x in inputs)
+    placed, exact = [x.to(device) for x in inputs], exact_sum(inputs, "sum")
     hardware = f"{device} ({processor_name(placed[0].device)})"
     print(f"{name}: {len(inputs)} ranks of {len(inputs[0])} {inputs[0].dtype} elements, on {hardware}")
 
-    def rank(comm: Communicator) -> tuple[torch.Tensor, CommConfig]:
-        return comm.all_reduce(placed[comm.rank]), comm.explain(placed[comm.rank]).config
+    def verdict(comm: Communicator) -> Any:
+        try:
+            return CheckedCalls(comm).run("all_reduce", inputs, x=placed[comm.rank])
+        except WrongResultError as error:
+            return error
 
     all_equal = True
     for codec in _CODECS:
-        results, configs = zip(*run_ranks(rank, len(inputs), device, CommConfig(codec)), strict=True)
-        expected = reference_all_reduce(inputs, configs[0])
-        differences = [describe_difference(result.cpu(), expected) for result in results]
-        for index, difference in enumerate(differences):
-            if difference:
-                print(f"{codec}: WRONG on rank {index}: {difference}")
-                all_equal = False
-        if not any(differences):
-            error = (expected.double() - exact).norm() / torch.linalg.vector_norm(exact)
+        results = run_ranks(verdict, len(inputs), device, CommConfig(codec))
+        if wrong := [f"{codec}: WRONG: {each}" for each in results if isinstance(each, WrongResultError)]:
+            print(*wrong, sep="\n")
+            all_equal = False
+        else:
+            error = (exact - results[0]).norm() / exact.norm()
             print(f"{codec}: every rank equals the reference bit for bit; relative error {error:.3%}")
     return all_equal
 

@@ -1,21 +1,25 @@
-"""Checks a result that has no bit-exact reference, against the error that its codec makes on the same values."""
+"""Compares a result with its reference, or if it has none, with the error that its codec makes on the same values."""
 
 import contextvars
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from ...configs.algorithm import takes_shards
-from ...configs.codec import Codec
+from ...configs.codec import Codec, has_context
 from ...configs.comm import CommConfig
-from ...kernels.launch.catalog import algorithm_of, gather_config_of, largest_group_of
+from ...kernels.launch.catalog import gather_config_of, largest_group_of
 from ...kernels.launch.packed import dequantize, quantize
 from ...kernels.reference import reference_all_gather
 
 _WINDOW = 256  # Enough values for a steady error norm, and few enough that one wrong value stands out.
+
+
+class WrongResultError(RuntimeError):
+    """An all-reduce gave another result than it should, so its speed means nothing."""
 
 
 def codec_is_exact(config: CommConfig) -> bool:
@@ -23,18 +27,42 @@ def codec_is_exact(config: CommConfig) -> bool:
     return all(each.has_reference for each in (config.codec, config.gather_codec) if isinstance(each, Codec))
 
 
-def all_reduce_is_exact(config: CommConfig, world_size: int) -> bool:
-    return codec_is_exact(config) and algorithm_of(config, world_size).reference is not None
-
-
-def rmsnorm_is_exact(config: CommConfig, world_size: int) -> bool:
-    """Each of its programs cuts its own rows into shards, which a reference cannot follow."""
-    return all_reduce_is_exact(config, world_size) and not takes_shards(algorithm_of(config, world_size).reference)
+def uses_context(config: CommConfig) -> bool:
+    return any(has_context(each) for each in (config.codec, config.gather_codec) if isinstance(each, Codec))
 
 
 def exact_sum(inputs: Sequence[torch.Tensor], op: str) -> torch.Tensor:
     total = functools.reduce(torch.add, (x.double() for x in inputs))
     return total / len(inputs) if op == "avg" else total
+
+
+def rmsnorm(x: torch.Tensor) -> torch.Tensor:
+    """In fp64, without weights, and with the fused kernel's default epsilon."""
+    return torch.nn.functional.rms_norm(x.double(), x.shape[-1:], eps=1e-6)
+
+
+def rmsnorm_tolerance(expected: torch.Tensor) -> torch.Tensor:
+    """What the order of the fused RMSNorm's one sum can change."""
+    limits = torch.finfo(expected.dtype)
+    return max(limits.eps, 2.0**-19) * expected.abs().clamp(min=limits.tiny).double()
+
+
+def describe_difference(
+    found: torch.Tensor, expected: torch.Tensor, tolerance: torch.Tensor | float | None = None
+) -> str | None:
+    """None if they agree. Without a tolerance the sign of zero counts. The payload of a NaN never does."""
+    if found.shape != expected.shape:
+        return f"its shape is {tuple(found.shape)}, not {tuple(expected.shape)}"
+    same = found == expected
+    if tolerance is None:
+        same &= found.signbit() == expected.signbit()
+    elif not same.all():
+        same |= (found.double() - expected).abs().nan_to_num(math.inf, math.inf) <= tolerance
+    if not len(wrong := (~(same | (found.isnan() & expected.isnan()))).flatten().nonzero()):
+        return None
+    first = int(wrong[0])
+    values = [each.flatten()[first].item() for each in (found, expected)]
+    return f"{len(wrong)} elements differ; element {first} is {values[0]}, not {values[1]}"
 
 
 def describe_excess(found: torch.Tensor, inputs: Sequence[torch.Tensor], op: str, config: CommConfig) -> str | None:

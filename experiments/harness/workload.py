@@ -1,51 +1,34 @@
-"""The values that a point reduces, and the check that precedes its timing."""
+"""The values of a sweep's point, its call, and the check that precedes its timing."""
 
 import functools
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from ...configs.codec import Codec, has_context
 from ...configs.comm import CommConfig, name_codecs, name_of
-from ...kernels.launch.catalog import algorithm_of
+from ...kernels.launch.catalog import algorithm_of, codecs_of, largest_group_of
+from ...kernels.launch.collectives import REDUCE_SCATTER
 from ...kernels.launch.plan import Plan
-from ...kernels.reference import reference_all_reduce
 from ...parallel.communicator import Communicator, gather_values
-from .tolerance import all_reduce_is_exact, describe_excess, exact_sum
+from ...parallel.error_feedback import ErrorFeedback
+from . import timer
+from .collectives import Call, Tensors
+from .tolerance import WrongResultError, describe_difference, exact_sum, uses_context
 
 # Values are made and checked a block at a time, so that no rank holds every rank's message. Groups divide a block.
 _BLOCK = 1 << 18
+_HIDDEN = 4096
 
 
-class WrongResultError(RuntimeError):
-    """An all-reduce gave another result than it should, so its speed means nothing."""
-
-
-class Comparison(NamedTuple):
+class _Comparison(NamedTuple):
     found: torch.Tensor
     exact: torch.Tensor  # In fp64.
-    problem: str | None
-
-
-def against_reference(
-    found: torch.Tensor, expected: torch.Tensor, exact: torch.Tensor, tolerance: torch.Tensor | float = 0.0
-) -> Comparison:
-    same = (found == expected) | (found.isnan() & expected.isnan())
-    wrong = ~same & ~((found.double() - expected).abs().nan_to_num(math.inf, math.inf) <= tolerance)
-    problem = f"an element is {found[wrong][0].item()}, not {expected[wrong][0].item()}" if wrong.any() else None
-    return Comparison(found, exact, problem)
-
-
-def against_tolerance(found: torch.Tensor, inputs: Sequence[torch.Tensor], op: str, config: CommConfig) -> Comparison:
-    return Comparison(found, exact_sum(inputs, op), describe_excess(found, inputs, op, config))
-
-
-def uses_context(config: CommConfig) -> bool:
-    return any(has_context(each) for each in (config.codec, config.gather_codec) if isinstance(each, Codec))
+    error: str | None
 
 
 def needs_whole_tensors(config: CommConfig) -> bool:
@@ -59,71 +42,111 @@ class Workload:
         self._verified: dict[tuple[tuple[int, ...], str, CommConfig], float] = {}
         self.x = self._whole(comm.rank)
 
-    def verify_all_reduce(self, result: torch.Tensor, op: str, plan: Plan) -> float:
-        """Collective. Checks every rank's result, and returns the relative L2 error against the exact one."""
-        config, checksums = plan.config, gather_values(self._comm, _checksum(result))
+    def make_call(self, comm: Communicator, collective: str, op: str) -> tuple[Call, Plan]:
+        """Raises ValueError, on every rank and before any call, if the point is impossible."""
+        x = self._operand(collective, self.x)
+        if collective == "all_reduce_rmsnorm":
+            if op != "sum":
+                raise ValueError("the fused RMSNorm takes only sums")
+            call = Call(collective, comm, x, residual=torch.zeros_like(x), weight=torch.ones_like(x[0]))
+            return call, comm.explain(x)
+        out = torch.full_like(self._shard(x) if collective == "reduce_scatter" else self.x, torch.nan)
+        if collective != "all_reduce_feedback":
+            return Call(collective, comm, x, op=op, out=out), comm.explain(x, collective=collective)
+        # With feedback, an all-reduce is a reduce-scatter and an all-gather.
+        scatter, gather = comm.explain(x, None, "reduce_scatter"), comm.explain(self._shard(x), None, "all_gather")
+        config = replace(scatter.config, gather_codec=comm.config.gather_codec)
+        if len(self._shard(x)) % largest_group_of(config) or not any(codec.bits for codec in codecs_of(config)):
+            raise ValueError("the sweep measures feedback only for codecs that quantize, on shards of whole groups")
+        if uses_context(config):
+            raise ValueError("feedback cannot go with a codec that has a context")
+        plan = replace(scatter, config=config, wire_bytes=scatter.wire_bytes + gather.wire_bytes)
+        return Call(collective, comm, x, op=op, out=out, feedback=ErrorFeedback()), plan
+
+    def verify(self, call: Call, plan: Plan, graph: bool = False) -> tuple[float, str]:
+        """Collective. Makes the call, and returns its relative L2 error and how it was checked.
+
+        With a context or feedback, it must be the communicator's first call. Otherwise `graph` checks a replay too.
+        """
+        found = call.run()
+        call.comm.synchronize()
+        planned, label = replace(call, config=plan.config, shards=plan.shards), _label_of(plan.config)
+        if call.collective == "all_reduce":
+            error = self._verify_all_reduce(label, planned, found)
+        else:
+            error = self._compare(label, [_against_table(planned, found, self._inputs_of(call.collective))])
+        if graph and planned.is_exact and not uses_context(plan.config) and call.feedback is None:
+            self._compare(f"a graph's replay of {label}", _against_replay(call))
+        return error, "exact" if planned.is_exact else "tolerance"
+
+    def verify_baseline(self, name: str, found: torch.Tensor, collective: str, op: str) -> float:
+        """Collective. A baseline may round after every addition."""
+
+        def against(found: torch.Tensor, terms: Tensors) -> _Comparison:
+            exact, limits = exact_sum(terms, op), torch.finfo(self._dtype)
+            magnitude = exact_sum([x.abs() for x in terms], "sum") + limits.tiny
+            tolerance = torch.where(magnitude < limits.max, len(terms) * limits.eps * magnitude, math.inf)
+            difference = describe_difference(found, exact, tolerance)
+            return _Comparison(found, exact, difference and f"is outside its tolerance: {difference}")
+
+        if collective.startswith("all_reduce"):
+            return self._compare(name, (against(found[block], inputs) for block, inputs in self._blocks()))
+        parts = Call(collective, self._comm, self.x).terms(self._inputs_of(collective))
+        return self._compare(name, map(against, found.chunk(len(parts)), parts))
+
+    def _verify_all_reduce(self, label: str, call: Call, found: torch.Tensor) -> float:
+        checksums = gather_values(self._comm, zlib.crc32(found.view(torch.uint8).cpu().numpy().data))
         others = [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]
-        if others and algorithm_of(config, self._comm.world_size).reference:
-            raise WrongResultError(
-                f"{label_of(config)} is wrong at {self.x.nbytes} bytes: ranks 0 and {others[0]} differ"
-            )
+        if others and algorithm_of(call.config, self._comm.world_size).reference:
+            raise WrongResultError(f"{label} is wrong at {self.x.nbytes} bytes: ranks 0 and {others[0]} differ")
         # Other chunk sizes and SM counts mostly give the same bits, which need no second reference.
-        key = (tuple(checksums), op, replace(config, chunk_bytes=None, num_sm=None))
+        key = (tuple(checksums), call.op, replace(call.config, chunk_bytes=None, num_sm=None))
         if key not in self._verified:
-            self._verified[key] = self.compare(label_of(config), self._parts(result, op, plan, ranks_agree=not others))
+            self._verified[key] = self._compare(label, self._all_reduce_parts(call, found, ranks_agree=not others))
         return self._verified[key]
 
-    def _parts(self, result: torch.Tensor, op: str, plan: Plan, ranks_agree: bool) -> Iterator[Comparison]:
+    def _all_reduce_parts(self, call: Call, found: torch.Tensor, ranks_agree: bool) -> Iterator[_Comparison]:
         """Ranks that have the same result share out the work."""
-        config, ranks = plan.config, range(self._comm.world_size)
-        if not all_reduce_is_exact(config, len(ranks)):
+        if not (call.is_exact and needs_whole_tensors(call.config)):
             for block, inputs in self._blocks(shared_out=ranks_agree):
-                yield against_tolerance(result[block], inputs, op, config)
-        elif not needs_whole_tensors(config):
-            for block, inputs in self._blocks():
-                yield against_reference(result[block], reference_all_reduce(inputs, config, op), exact_sum(inputs, op))
+                yield _against_table(call, found[block], inputs, f" in the block at element {block.start}")
         elif self._comm.rank == 0:
-            expected = reference_all_reduce(map(self._whole, ranks), config, op, shards=plan.shards)
-            if not isinstance(expected, torch.Tensor) or expected.shape != result.shape:
-                raise ValueError(f"the reference of {config.algorithm} must return a tensor of the inputs' shape")
-            for block, inputs in self._blocks(shared_out=False):
-                yield against_reference(result[block], expected[block], exact_sum(inputs, op))
+            inputs = [self.x, *map(self._whole, range(1, self._comm.world_size))]
+            error = call.describe_error(found, inputs, signed_zeros=False)
+            for part, *terms in zip(*(each.split(_BLOCK) for each in (found, *inputs)), strict=True):
+                yield _Comparison(part, call.exact(terms), error)
 
-    def verify_baseline(self, name: str, result: torch.Tensor, op: str, collective: str) -> float:
-        """A baseline may round after every addition."""
-
-        def part(found: torch.Tensor, inputs: list[torch.Tensor]) -> Comparison:
-            exact, limits = exact_sum(inputs, op), torch.finfo(self._dtype)
-            magnitude = exact_sum([x.abs() for x in inputs], "sum") + limits.tiny
-            tolerance = torch.where(magnitude < limits.max, len(inputs) * limits.eps * magnitude, math.inf)
-            return against_reference(found, exact, exact, tolerance)
-
-        ranks = self._comm.world_size
-        if collective == "reduce_scatter":
-            return self.compare(name, [part(result, [x.chunk(ranks)[self._comm.rank] for x in self.all_inputs])])
-        if collective in ("all_gather", "all_to_all"):
-            index = self._comm.rank if collective == "all_to_all" else 0
-            return self.compare(name, [part(result, [torch.cat([x.chunk(ranks)[index] for x in self.all_inputs])])])
-        return self.compare(name, (part(result[block], inputs) for block, inputs in self._blocks()))
-
-    def compare(self, name: str, parts: Iterable[Comparison]) -> float:
+    def _compare(self, name: str, parts: Iterable[_Comparison]) -> float:
         """Collective. Returns the relative L2 error of all ranks' parts, over their finite elements."""
         squared_error = squared_norm = 0.0
-        first_problem = None
-        for found, exact, problem in parts:
-            first_problem = first_problem or problem
+        first_error = None
+        for found, exact, error in parts:
+            first_error = first_error or error
             finite = exact.isfinite() & found.isfinite()
             squared_error += torch.where(finite, found - exact, 0).square().sum().item()
             squared_norm += torch.where(finite, exact, 0).square().sum().item()
-        reports = gather_values(self._comm, [first_problem, squared_error, squared_norm])
-        for rank, (problem, _, _) in enumerate(reports):
-            if problem:
-                raise WrongResultError(f"{name} is wrong at {self.x.nbytes} bytes on rank {rank}: {problem}")
-        error, norm = (sum(report[index] for report in reports) for index in (1, 2))
-        return math.sqrt(error / norm) if norm else 0.0
+        errors, squared_errors, norms = zip(
+            *gather_values(self._comm, [first_error, squared_error, squared_norm]), strict=True
+        )
+        for rank, error in enumerate(errors):
+            if error:
+                raise WrongResultError(f"{name} is wrong at {self.x.nbytes} bytes on rank {rank}: it {error}")
+        return math.sqrt(sum(squared_errors) / sum(norms)) if sum(norms) else 0.0
+
+    def _operand(self, collective: str, x: torch.Tensor) -> torch.Tensor:
+        """The message's size is that of the input or the output, whichever is larger."""
+        if collective == "all_reduce_rmsnorm":
+            return x.view(-1, math.gcd(len(x), _HIDDEN))
+        return self._shard(x) if collective == "all_gather" else x
+
+    def _shard(self, x: torch.Tensor) -> torch.Tensor:
+        return x[: REDUCE_SCATTER.output_shape(x, self._comm.world_size)[0]]
+
+    def _inputs_of(self, collective: str) -> Tensors:
+        return [self._operand(collective, x) for x in self._all_inputs]
 
     @functools.cached_property
-    def all_inputs(self) -> list[torch.Tensor]:
+    def _all_inputs(self) -> list[torch.Tensor]:
         """For the collectives whose groups or rows do not line up with blocks."""
         return [self._whole(rank) for rank in range(self._comm.world_size)]
 
@@ -146,31 +169,27 @@ class Workload:
         return torch.randn(length, generator=generator, device=device).to(self._dtype)
 
 
-def label_of(config: CommConfig) -> str:
+def _against_table(call: Call, found: Any, inputs: Tensors, where: str = "") -> _Comparison:
+    error = call.describe_error(found, inputs, signed_zeros=False)
+    return _Comparison(tree_leaves(found)[0], call.exact(inputs), error and error + where)
+
+
+def _against_replay(call: Call) -> list[_Comparison]:
+    """Collective. A graph's replay must have the bits of the call that was verified."""
+    expected, found = [each.clone() for each in tree_leaves(call.run())], list[torch.Tensor]()
+
+    def run() -> None:
+        found[:] = tree_leaves(call.run())
+
+    replay = timer.as_graph(call.comm, run, 1)
+    for each in found:
+        each.fill_(torch.nan)
+    call.comm.barrier()
+    replay()
+    call.comm.synchronize()
+    differences = filter(None, map(describe_difference, found, expected))
+    return [_Comparison(call.x[:0], call.x[:0], f"differs from the plain call: {each}") for each in differences]
+
+
+def _label_of(config: CommConfig) -> str:
     return name_codecs(config) + ("" if isinstance(config.algorithm, str) else f" over {name_of(config.algorithm)}")
-
-
-def describe_difference(found: torch.Tensor, expected: torch.Tensor) -> str | None:
-    """The sign of zero counts, and the payload of a NaN does not."""
-    found, expected = found.flatten(), expected.flatten()
-    same = (found == expected) & (found.signbit() == expected.signbit()) | (found.isnan() & expected.isnan())
-    if same.all():
-        return None
-    wrong = (~same).nonzero()
-    first = int(wrong[0])
-    return f"{len(wrong)} elements differ; element {first} is {found[first].item()}, not {expected[first].item()}"
-
-
-def rmsnorm(x: torch.Tensor) -> torch.Tensor:
-    """In fp64, without weights, and with the fused kernel's default epsilon."""
-    return torch.nn.functional.rms_norm(x.double(), x.shape[-1:], eps=1e-6)
-
-
-def rmsnorm_tolerance(expected: torch.Tensor) -> torch.Tensor:
-    """What the order of the fused RMSNorm's one sum can change."""
-    limits = torch.finfo(expected.dtype)
-    return max(limits.eps, 2.0**-19) * expected.abs().clamp(min=limits.tiny).double()
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.view(torch.uint8).cpu().numpy().data)

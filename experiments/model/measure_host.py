@@ -20,14 +20,13 @@ from ...configs.comm import CommConfig
 from ...configs.formats.atomic_write import replace_file
 from ...kernels.launch.collectives import ALL_REDUCE
 from ...kernels.launch.resources import default_tile
-from ...kernels.reference import reference_all_reduce
 from ...parallel.communicator import Communicator, dispatcher_of, sibling
 from ...parallel.transport.process_group.pipeline import Pipeline, Scratch
 from ..harness.arguments import require_samples
+from ..harness.checked_calls import CheckedCalls
 from ..harness.processes import on_processes
 from ..harness.provenance import measured_row
 from ..harness.timer import Timed, time_round_robin
-from ..harness.workload import WrongResultError
 from .host_costs import RECORD, HostCosts
 
 _RANKS, _CHUNKS, _EXCHANGES_PER_CHUNK = 2, 8, 2
@@ -39,8 +38,7 @@ def measure(world: Communicator, iterations: int) -> Iterator[HostCosts]:
     length = _CHUNKS * _RANKS * default_tile(world.device.type, 1)
     x = torch.linspace(-1, 1, length, dtype=torch.bfloat16, device=world.device)
     with sibling(world, config, tuning=False) as comm:
-        if not torch.equal(comm.all_reduce(x).cpu(), reference_all_reduce([x.cpu()] * _RANKS, config)):
-            raise WrongResultError("the all-reduce differs from its reference")
+        CheckedCalls(comm).run("all_reduce", [x.cpu()] * _RANKS, x=x)
         calls = [Timed(functools.partial(comm.all_reduce, each)) for each in (x[:0], x)]
         timings = time_round_robin(comm, [*calls, Timed(_without_a_backend(comm, x))], x.nbytes, iterations, warmup=2)
         row = measured_row(comm, "host")

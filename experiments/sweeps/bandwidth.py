@@ -30,11 +30,10 @@ from ..harness.config_cells import codec_cells, config_cells, requested_cells
 from ..harness.provenance import measured_row
 from ..harness.runner import Experiment, choose_device, count_ranks, record_rows, run_experiment
 from ..harness.timer import Timed, on_one_stream, time_round_robin
-from ..harness.workload import Workload, needs_whole_tensors, uses_context
+from ..harness.workload import Workload, needs_whole_tensors
 from ..model.systems import System, load_system
 from .baselines import Baseline, library_baselines
 from .batches import Batch, make_batches
-from .collectives import make_case, verify_replay
 from .modelled import model_batches
 
 KINDS = ("size", "chunk", "sm")
@@ -240,17 +239,14 @@ def _prepare_ours(
     try:
         # A communicator of its own gives each config the workspace that it needs.
         own = communicators.enter_context(sibling(comm, config))
-        case = make_case(own, workload, blank["collective"], job.op)
+        call, plan = workload.make_call(own, blank["collective"], job.op)
     except (ValueError, CommSetupError) as error:
         return point.skip(str(error))
-    if job.graph and case.plan.config.transport == "process_group":
+    if job.graph and plan.config.transport == "process_group":
         return point.skip("a CUDA graph cannot capture the process_group transport")
-    point.row.update(config_cells(case.plan.config), wire_bytes=case.plan.wire_bytes)
-    point.row["relative_error"] = rounded(case.verify())
-    if job.graph and case.is_exact and not uses_context(case.plan.config) and "feedback" not in blank["collective"]:
-        verify_replay(own, workload, case)
-    point.row["check"] = "exact" if case.is_exact else "tolerance"
-    point.timed = Timed(case.run)
+    error, check = workload.verify(call, plan, job.graph)
+    point.row.update(config_cells(plan.config), wire_bytes=plan.wire_bytes, relative_error=rounded(error), check=check)
+    point.timed = Timed(call.run)
     return point
 
 
@@ -269,7 +265,7 @@ def _prepare_baselines(comm: Communicator, job: Job, workload: Workload, blank: 
         baseline.timed.reset()
         baseline.timed.run()
         if baseline.result is not None:
-            error = workload.verify_baseline(name, baseline.result, job.op, blank["collective"])
+            error = workload.verify_baseline(name, baseline.result, blank["collective"], job.op)
             point.row.update(relative_error=rounded(error), check="tolerance")
         point.timed = baseline.timed
         yield point

@@ -14,8 +14,8 @@ from ...parallel.layers.overlap import OverlappedGemm
 from ..harness.arguments import combinations, require_few_points, require_memory, workspace_bytes
 from ..harness.config_cells import codec_cells
 from ..harness.provenance import measured_row
+from ..harness.tolerance import WrongResultError
 from ..harness.traces import Traced, trace_round_robin
-from ..harness.workload import WrongResultError
 from .overlap_shapes import LayerShape
 
 METHODS = ("bulk", "pipeline", "ring_exchange", "atomic_gemm")

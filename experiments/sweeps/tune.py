@@ -24,11 +24,13 @@ from ..harness.arguments import (
     require_memory,
     require_samples,
 )
+from ..harness.collectives import Call
 from ..harness.config_cells import config_cells
 from ..harness.provenance import measured_row
 from ..harness.runner import Experiment, choose_device, count_ranks, is_first_rank, run_experiment, table_title
 from ..harness.timer import Timed, time_round_robin
-from ..harness.workload import Workload, WrongResultError
+from ..harness.tolerance import WrongResultError
+from ..harness.workload import Workload
 
 _CLOSE_ENOUGH = 1.025  # As in NCCL. The SMs that a collective leaves alone are worth more than this.
 _CHUNKS = {
@@ -132,11 +134,10 @@ def _search_size(comm: Communicator, job: TuneJob, workload: Workload, untuned: 
         return time_round_robin(comm, runs, x.nbytes, job.iterations, job.warmup)
 
     for config in untuned:
-        expected, candidates = comm.all_reduce(x, config=config), _candidates(comm, job, x, config)
-        comm.synchronize()
-        workload.verify_all_reduce(expected, "sum", comm.explain(x, config))
+        candidates = _candidates(comm, job, x, config)
+        workload.verify(Call("all_reduce", comm, x, config, out=out), comm.explain(x, config))
         for candidate in candidates:
-            if not torch.equal(comm.all_reduce(x, config=candidate), expected):
+            if not torch.equal(comm.all_reduce(x, config=candidate), out):
                 raise WrongResultError(f"{candidate} changes the result")
         defaults.append(candidates[0])
         winners.append(fewest_sms_near_the_best(candidates, [each.median_us for each in timings(candidates)]))

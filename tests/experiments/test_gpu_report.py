@@ -16,7 +16,7 @@ import torch
 
 import thinreduce as tr
 from thinreduce.experiments import gpu_report
-from thinreduce.experiments.harness import report_checks
+from thinreduce.experiments.harness import collectives, report_checks
 
 ROOT = Path(__file__).parent.parent.parent
 CALLER = """
@@ -168,12 +168,12 @@ def test_the_input_check_sees_one_wrong_bit(tmp_path, monkeypatch, capsys):
     torch.save(inputs, path := tmp_path / "sums.pt")
     assert report_checks.check_input([path], "cpu")
 
-    def with_a_negative_zero(*arguments):
-        return tr.reference_all_reduce(*arguments).index_fill(0, torch.tensor(7), -0.0)
+    def with_a_negative_zero(*arguments, **keywords):
+        return tr.reference_all_reduce(*arguments, **keywords).index_fill(0, torch.tensor(7), -0.0)
 
-    monkeypatch.setattr(report_checks, "reference_all_reduce", with_a_negative_zero)
+    monkeypatch.setattr(collectives, "reference_all_reduce", with_a_negative_zero)
     assert not report_checks.check_input([path], "cpu")
-    assert "int8: WRONG on rank 1: 1 elements differ; element 7 is 0.0, not -0.0" in capsys.readouterr().out
+    assert re.search("int8: WRONG.* rank 1 .* 1 elements differ; element 7 is 0.0, not -0.0", capsys.readouterr().out)
 
 
 INNER_TESTS = """

@@ -50,8 +50,8 @@ def test_only_the_phases_that_a_collective_has_decide_its_check(sweeps_on_thread
 
 
 def test_a_wrong_sum_with_a_codec_that_has_no_reference_is_never_timed(sweeps_on_threads, monkeypatch):
-    monkeypatch.setattr(tr.Communicator, "all_reduce", lambda comm, x, op, out: out.fill_(1))
-    with pytest.raises(tr.WrongResultError, match="bare is wrong at 16384 bytes on rank 0: a window"):
+    monkeypatch.setattr(tr.Communicator, "all_reduce", lambda comm, x, op, out, *_, **__: out.fill_(1))
+    with pytest.raises(tr.WrongResultError, match=r"bare is wrong at 16384 bytes on rank 0: .* a window"):
         tr.sweep(codec=BARE, max_bytes="16K", **QUICK)
 
 

@@ -86,12 +86,14 @@ def test_without_a_reference_the_rows_name_the_tolerance(sweeps_on_threads, caps
 def test_a_wrong_algorithm_without_a_reference_is_never_timed(sweeps_on_threads, monkeypatch):
     right = tr.Communicator.all_reduce
 
-    def loses_a_value(comm, x, op, out):
-        right(comm, x, op, out)[-1] *= comm.rank != 1
+    def loses_a_value(comm, *arguments, **keywords):
+        out = right(comm, *arguments, **keywords)
+        out[-1] *= comm.rank != 1
+        return out
 
     monkeypatch.setattr(tr.Communicator, "all_reduce", loses_a_value)
     unchecked = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="mine", reference=None)
-    with pytest.raises(tr.WrongResultError, match="none over mine is wrong at 16384 bytes on rank 1: a window of 256"):
+    with pytest.raises(tr.WrongResultError, match=r"none over mine is wrong at 16384 bytes on rank 1: .* a window"):
         tr.sweep(codec="none", algorithm=unchecked, input=torch.ones(2, 8192).bfloat16(), **QUICK)
 
 

@@ -12,7 +12,7 @@ from helpers import FLOATS, assert_same_bits, random_inputs
 from research_codecs import DITHERED, EXAMPLES
 
 import thinreduce as tr
-from thinreduce.experiments.harness.workload import rmsnorm_tolerance
+from thinreduce.experiments.harness.tolerance import rmsnorm_tolerance
 from thinreduce.kernels.launch.collectives import ALL_GATHER, REDUCE_SCATTER
 from thinreduce.kernels.reference import reference_permute
 from thinreduce.parallel import communicator

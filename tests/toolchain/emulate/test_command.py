@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from thinreduce.__main__ import main
-from thinreduce.experiments.harness import checked_calls
+from thinreduce.experiments.harness import collectives
 
 USER_FILE = """
 import torch, triton, triton.language as tl
@@ -60,7 +60,7 @@ def test_saved_tensors_are_compared_with_the_reference(files, capsys, monkeypatc
         row_of("low_latency_kernel", output)[-1] == f"rank 1: {2 * (8192 + 4 * 8192 // 128)}"
     )  # Codes, scales and their tags.
 
-    monkeypatch.setattr(checked_calls, "reference_all_reduce", lambda inputs, *rest, **keywords: inputs[0])
+    monkeypatch.setattr(collectives, "reference_all_reduce", lambda inputs, *rest, **keywords: inputs[0])
     assert main(["emulate", "--input", "two.pt"]) == 1
     assert "differs from its reference" in capsys.readouterr().err
 
