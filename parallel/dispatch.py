@@ -35,7 +35,7 @@ from ..kernels.launch.specializations import gemm_call, rmsnorm_arguments, speci
 from ..kernels.launch.splits import Splits, SplitSizes, bounds_of, input_sizes, row_length_of, split_sizes
 from ..kernels.live_wire import GATHER_PHASE, bring_to_life, located
 from ..kernels.wire import AnyWire
-from ..toolchain.launcher import device_of, full_grid, launch
+from ..toolchain.launcher import bind_launch, device_of, full_grid
 from ..toolchain.specialization import bind, leaves, source_digest, stand_in
 from .error_feedback import ErrorFeedback, all_reduce_with_feedback, attach, shard_length
 from .exactness import is_exact
@@ -50,31 +50,38 @@ from .tuning import Tuning
 BoundCall = tuple[Callable[[], None], Any, tuple[torch.Tensor, ...]]
 _Allocator = Callable[[torch.Tensor], torch.Tensor]  # Makes the output for an input.
 _Binder = TypeVar("_Binder", bound=Callable[..., Any])
-_Bound = TypeVar("_Bound")
 _MOST_CACHED = 8192  # With channel scales, each layer of a model has entries of its own.
 _UNEVEN_BYTES = 16 << 20  # The ranks of an all-to-all differ in size, so all settle `codec="auto"` for this one.
 
 
-def _cached(binder: _Binder) -> _Binder:
-    """The key holds all that a binder may ask of a tensor. What it returns must not refer to the tensor itself."""
+def _cached(tensors: int = 0) -> Callable[[_Binder], _Binder]:
+    """For a binder whose first arguments are so many tensors. What it returns must not refer to the tensors."""
 
-    @functools.wraps(binder)
-    def look_up(self: "Dispatcher", *arguments: Any) -> Any:
-        try:
-            key = (
-                binder,
-                is_exact(),
-                *[_describe(each) if isinstance(each, torch.Tensor) else each for each in arguments],
-            )
-            bound = self._cache.get(key)
-        except (RuntimeError, TypeError):
-            return binder(self, *arguments)  # It names the argument that cannot be described.
-        return bound or self._keep(key, binder(self, *arguments))
+    def decorate(binder: _Binder) -> _Binder:
+        @functools.wraps(binder)
+        def look_up(self: "Dispatcher", *arguments: Any) -> Any:
+            try:
+                key = binder, is_exact(), arguments[tensors:], *map(_describe, arguments[:tensors])
+                if bound := self._cache.get(key):
+                    return bound
+            except (AttributeError, RuntimeError, TypeError):
+                key = None  # The binder names the argument that cannot be described.
+            bound = binder(self, *arguments)
+            if len(self._cache) >= _MOST_CACHED:
+                self._cache.clear()
+            if key:
+                self._cache[key] = bound
+            return bound
 
-    return cast(_Binder, look_up)
+        return cast(_Binder, look_up)
+
+    return decorate
 
 
-def _describe(x: torch.Tensor) -> tuple[Any, ...]:
+def _describe(x: torch.Tensor | None) -> tuple[Any, ...] | None:
+    """All that a binder may ask of a tensor."""
+    if x is None:
+        return None
     address = x.data_ptr()
     return (
         x.shape,
@@ -128,16 +135,7 @@ class Dispatcher:
         """In a permute, rank r sends to `targets[r]`."""
         if feedback is None:
             scales = None if channel_scales is None else tables_of(channel_scales)
-            # What `_cached` does, spelled out, because its loop over the arguments would slow every warm call.
-            key: tuple[Any, ...] | None
-            try:
-                key = collective, op, config, targets, scales, is_exact(), _describe(x), out is None or _describe(out)
-                bound = self._cache.get(key)
-            except (AttributeError, RuntimeError, TypeError):
-                key = bound = None  # The binder names the argument that cannot be described.
-            allocate, run = bound or self._keep(
-                key, self._bind_collective(collective, x, op, out, config, targets, scales)
-            )
+            allocate, run = self._bind_collective(x, out, collective, op, config, targets, scales)
         elif channel_scales is not None:
             raise ValueError("feedback cannot go with channel_scales")
         else:
@@ -217,7 +215,7 @@ class Dispatcher:
         channel_scales: torch.Tensor | None,
     ) -> BoundCall:
         """An all-gather's result is the product and the gathered `a`. Only in an all-reduce may `a` be no matrix."""
-        shapes, is_transposed, run = self._bind_gemm(collective, a, b, config, tables_of(channel_scales))
+        shapes, is_transposed, run = self._bind_gemm(a, b, collective, config, tables_of(channel_scales))
         outputs = tuple(a.new_empty(shape) for shape in shapes)
 
         def action() -> None:
@@ -239,7 +237,7 @@ class Dispatcher:
         run = self.transport.bind_kernel(specialize_call(kernel, args, num_warps), signature, programs, self.timeout_s)
         return functools.partial(run, args), None, ()
 
-    @_cached
+    @_cached()
     def barrier(self) -> BoundCall:
         return self.transport.bind_barrier(make_signature("barrier", self._refusals), self.timeout_s), None, ()
 
@@ -285,22 +283,16 @@ class Dispatcher:
         plan = plan_gemm(config, math.prod(shape[:-1]), shape[-1], dtype, self.resources, collective, channels)
         return replace(plan, reasons=(*plan.reasons, *reasons))
 
-    def _keep(self, key: tuple[Any, ...] | None, bound: _Bound) -> _Bound:
-        if len(self._cache) >= _MOST_CACHED:
-            self._cache.clear()
-        if key:
-            self._cache[key] = bound
-        return bound
-
+    @_cached(tensors=2)
     def _bind_collective(
         self,
-        collective: Collective,
         x: torch.Tensor,
-        op: str,
         out: torch.Tensor | None,
+        collective: Collective,
+        op: str,
         config: CommConfig | None,
         targets: tuple[int, ...],
-        scales: ChannelTables | None = None,
+        scales: ChannelTables | None,
     ) -> tuple[_Allocator, BoundCollective]:
         shape = self.output_shape(collective, x, out)
         require_op(op)
@@ -309,7 +301,7 @@ class Dispatcher:
         run = self._bind_plan(self._live(plan, scales), op, signature, _alignments(x, out), targets)
         return _allocator(x, shape), _staged(run, x, out)
 
-    @_cached
+    @_cached()
     def _bind_all_to_all(
         self, dtype: torch.dtype, row_length: int, aligned: tuple[bool, ...], config: CommConfig | None
     ) -> tuple[int, BoundAllToAll]:
@@ -328,16 +320,16 @@ class Dispatcher:
     ) -> tuple[_Allocator, BoundCollective]:
         if not isinstance(feedback, ErrorFeedback):
             raise TypeError(f"feedback must be an ErrorFeedback, not {type(feedback).__name__}")
-        codecs, *halves = self._bind_feedback_halves(x, op, out, config)
+        codecs, *halves = self._bind_feedback_halves(x, out, op, config)
         if codecs is None:
             return halves[0]
         attach(feedback, x, self.rendezvous.rank, self.rendezvous.size, max(each.group_size for each in codecs))
         run = functools.partial(all_reduce_with_feedback, feedback, codecs, halves, self.transport.raise_if_failed)
         return _allocator(x, x.shape), _staged(run, x, out)
 
-    @_cached
+    @_cached(tensors=2)
     def _bind_feedback_halves(
-        self, x: torch.Tensor, op: str, out: torch.Tensor | None, config: CommConfig | None
+        self, x: torch.Tensor, out: torch.Tensor | None, op: str, config: CommConfig | None
     ) -> tuple[Any, ...]:
         """A config for each phase's codec, the reduce-scatter and the all-gather; or None and a plain all-reduce."""
         self.output_shape(ALL_REDUCE, x, out)
@@ -348,7 +340,7 @@ class Dispatcher:
         if wire.HAS_CONTEXT:
             raise ValueError("feedback cannot go with a codec that has a context")
         if ranks == 1 or not (wire.codec.bits or wire.gather.codec.bits):
-            return None, self._bind_collective(ALL_REDUCE, x, op, out, plain_config, ())
+            return None, self._bind_collective(x, out, ALL_REDUCE, op, plain_config, (), None)
         codecs = [CommConfig(each.codec, group_size=each.GROUP) for each in (wire, wire.gather)]
         shard, halves = shard_length(x.numel(), ranks, largest_group_of(config)), []
         for half, numel, half_op in ((REDUCE_SCATTER, shard * ranks, op), (ALL_GATHER, shard, "sum")):
@@ -360,7 +352,7 @@ class Dispatcher:
                 dequantize(quantize(torch.empty(0, dtype=torch.float32, device=self.device), each))
         return codecs, *halves
 
-    @_cached
+    @_cached(tensors=3)
     def _bind_rmsnorm(
         self,
         x: torch.Tensor,
@@ -389,25 +381,26 @@ class Dispatcher:
             fused = self.transport.bind_kernel(kernel, signature, max(1, cdiv(rows, share)), plan.config.timeout_s)
             return self._counted(plan, lambda *tensors: fused(arguments(*tensors)))
 
-        def normalize(rows: int, target: torch.Tensor, *tensors: torch.Tensor) -> None:
-            launch(rmsnorm_kernel, rows, target, Norm._make((*tensors, eps, hidden)))
+        def norm_arguments(target: torch.Tensor, *tensors: torch.Tensor) -> tuple[Any, ...]:
+            return target, Norm._make((*tensors, eps, hidden))
 
         with self.transport.compiling():
-            normalize(0, *(torch.empty(1, dtype=dtype, device=self.device) for dtype in dtypes))
+            empties = (torch.empty(1, dtype=dtype, device=self.device) for dtype in dtypes)
+            normalize = bind_launch(rmsnorm_kernel, norm_arguments(*empties))
         all_reduce = self._bind_plan(plan, "sum", signature)
 
         def in_two_steps(source: torch.Tensor, target: torch.Tensor, *tensors: torch.Tensor) -> None:
             all_reduce(source, target)
-            normalize(rows, target, *tensors)
+            normalize((rows, 1, 1), norm_arguments(target, *tensors))
 
         return in_two_steps
 
-    @_cached
+    @_cached(tensors=2)
     def _bind_gemm(
         self,
-        collective: Collective,
         a: torch.Tensor,
         b: torch.Tensor,
+        collective: Collective,
         config: CommConfig | None,
         scales: ChannelTables | None,
     ) -> tuple[list[tuple[int, ...]], bool, Callable[..., None]]:

@@ -99,24 +99,7 @@ class GpuExecutable:
         while_waiting: Callable[[], None] | None = None,
     ) -> None:
         """Enqueues the kernel on the device's current stream. The last two arguments concern only the CPU."""
-        self._enqueue(self._runner(grid), args)
-
-    def bind(
-        self,
-        grid: tuple[int, int, int],
-        arguments: Callable[[Any, Any], Sequence[Any]],
-        threads: int,
-        while_waiting: Callable[[], None],
-    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
-        """A quicker launch with `arguments(source, target)`, where both tensors are known to be on this device."""
-        run = self._runner(grid)
-        # Given a tensor in place of its address, Triton would ask the driver where it is.
-        return lambda source, target: self._enqueue(run, arguments(source.data_ptr(), target.data_ptr()))
-
-    def _runner(self, grid: tuple[int, int, int]) -> Callable[..., None]:
-        return self._compiled[grid[0] // self._cluster_size, grid[1], grid[2]]
-
-    def _enqueue(self, run: Callable[..., None], args: Sequence[Any]) -> None:
+        run = self._compiled[grid[0] // self._cluster_size, grid[1], grid[2]]
         if torch.cuda.current_device() == self._device.index:  # Switching costs microseconds even then.
             run(*args)
             return

@@ -1,6 +1,7 @@
 """Launches a Triton kernel wherever its tensors live."""
 
 import copy
+import functools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -45,7 +46,6 @@ replacement_loader: ContextVar[Callable[[Specialization], Executable] | None] = 
 emulated_gpu: ContextVar[Gpu | None] = ContextVar("emulated_gpu", default=None)
 
 _loaded: dict[tuple[Specialization, torch.device, str], Executable] = {}
-_recent: dict[Any, tuple[JITFunction, Executable]] = {}
 # So that no launch compiles a variant again only to pass over it. They are copies, since a traceback would keep
 # the launch's tensors alive.
 _failures: dict[Any, Exception] = {}
@@ -114,7 +114,8 @@ def launch(
         keywords, options = _split_options(function.arg_names[len(args) :], keywords)
         sizes = full_grid(grid(named_arguments(function, args, keywords)) if callable(grid) else grid)
         try:
-            executable, bound = _prepare(function, args, keywords, options)
+            bound = bind(function, args, keywords)
+            executable = _load_for(function, bound, options)
         except _MISFITS as error:
             misfits.append(error)
             continue
@@ -128,9 +129,12 @@ def launch(
 def bind_launch(
     kernel: JITFunction, examples: tuple[Any, ...], **options: Any
 ) -> Callable[[Grid, Sequence[Any]], None]:
-    """Loads the kernel now, for launches that check nothing. Their arguments must specialize as the examples do."""
+    """Loads the kernel now, for launches that check nothing. Their arguments must specialize as the examples do.
+
+    Specializing costs more than a small kernel, and `launch` does it every time.
+    """
     executable = load(specialize(kernel, bind(kernel, examples, {}), **options), device_of(examples))
-    return lambda grid, args: _run(executable, grid, args)
+    return functools.partial(_run, executable)
 
 
 def _run(executable: Executable, grid: Grid, args: Sequence[Any]) -> None:
@@ -154,24 +158,11 @@ def _split_options(parameters: Sequence[str], keywords: dict[str, Any]) -> tuple
     return own, options
 
 
-def _prepare(
-    kernel: JITFunction, args: tuple[Any, ...], keywords: dict[str, Any], options: dict[str, Any]
-) -> tuple[Executable, tuple[Any, ...]]:
-    # Binding and specializing cost more than a small kernel, so a launch like an earlier one skips them.
-    may_change = kernel.__module__ == "__main__"  # A notebook may have redefined what it calls.
-    key = None
-    if not (keywords or may_change or replacement_loader.get()) and len(args) == len(kernel.params):
-        key = (id(kernel), tuple(options.items()), *map(_likeness, args, kernel.params))
-        if recent := _recent.get(key):
-            return recent[1], args
-    args = bind(kernel, args, keywords)
+def _load_for(kernel: JITFunction, args: tuple[Any, ...], options: dict[str, Any]) -> Executable:
     general = specialize(kernel, args, **options)
     device = device_of(args)
     try:
-        executable = _load_unless_known_to_fail(general, device)
-        if key and None not in key[2:]:
-            _recent[key] = kernel, executable  # Holding the kernel keeps its id from being reused.
-        return executable, args
+        return _load_unless_known_to_fail(general, device)
     except CompilationError as error:
         # Triton makes a constant of every integer that is 1, and a descriptor's last stride has to be a constant.
         # Other kernels do without, which saves them a compile and keeps their arguments' types.
@@ -180,7 +171,7 @@ def _prepare(
             raise
     executable = _load_unless_known_to_fail(special, device)
     _failures[_failure_key(general, device)] = copy.copy(failure)
-    return executable, args
+    return executable
 
 
 def _load_unless_known_to_fail(specialization: Specialization, device: torch.device) -> Executable:
@@ -195,12 +186,3 @@ def _load_unless_known_to_fail(specialization: Specialization, device: torch.dev
 
 def _failure_key(specialization: Specialization, device: torch.device) -> Any:
     return specialization, repr(specialization.constants), device, emulated_gpu.get()
-
-
-def _likeness(arg: Any, param: Any) -> Any:
-    """Equal for arguments that specialize alike, or None if that is not quick to tell."""
-    if param.is_constexpr:
-        return (type(arg), arg) if isinstance(arg, int | str) else getattr(arg, "__dict__", {}).get("cache_key")
-    if isinstance(arg, torch.Tensor):
-        return arg.dtype, arg.device, arg.data_ptr() % 16 == 0
-    return (arg % 16 == 0, arg.bit_length() < 32) if type(arg) is int and 0 <= arg < 2**63 else None

@@ -23,7 +23,6 @@ from ...kernels.launch.specializations import (
 from ...kernels.launch.splits import Splits, possible_alignments
 from ...kernels.signalling import Call
 from ...toolchain.gpu import GpuExecutable
-from ...toolchain.host.executable import HostExecutable
 from ...toolchain.launcher import Executable, load
 from ...toolchain.specialization import Int32, Int64, Specialization
 from ..errors import CallMismatchError, CommError, aborted_by
@@ -82,17 +81,10 @@ class SymmetricMemoryTransport(Transport):
         _, rest = collective_kernel(plan, op, targets[self._rank] if targets else 0)
         assert programs and timeout_s
         cluster_size, _ = fit_clusters(plan.config, programs, self._device)
-        call = self._call(signature, timeout_s)
-        executable = self._load(specialize_collective(plan, op, aligned), cluster_size)
-        if self._shares_gpu or not isinstance(executable, HostExecutable | GpuExecutable):
-            launch = self._launcher(executable, call, programs, timeout_s)
-            return lambda source, target: launch((source, target, *rest))
-
-        def arguments(source: Any, target: Any) -> tuple[Any, ...]:
-            return call, (source, target, *rest), None
-
-        threads = min(programs, self._threads)
-        return self._counted(executable.bind((programs, 1, 1), arguments, threads, self._stop_if_failed))
+        launch = self.bind_kernel(
+            specialize_collective(plan, op, aligned), signature, programs, timeout_s, cluster_size
+        )
+        return lambda source, target: launch((source, target, *rest))
 
     def bind_all_to_all(
         self, plan: LaunchDescriptor, row_length: int, aligned: Sequence[bool], signature: Signature
@@ -121,10 +113,9 @@ class SymmetricMemoryTransport(Transport):
     def bind_kernel(
         self, kernel: Specialization, signature: Signature, programs: int, timeout_s: float, cluster_size: int = 1
     ) -> BoundKernel:
-        return self._launcher(self._load(kernel, cluster_size), self._call(signature, timeout_s), programs, timeout_s)
-
-    def _launcher(self, executable: Executable, call: Call, programs: int, timeout_s: float) -> BoundKernel:
+        executable, call = self._load(kernel, cluster_size), self._call(signature, timeout_s)
         grid, threads, while_waiting = (programs, 1, 1), min(programs, self._threads), self._stop_if_failed
+        words, finished = self._words[self._rank] if self._words else None, _finished_word(self._rank)
 
         def launch(args: tuple[Any, ...]) -> None:
             needs_barriers = self._shares_gpu and not torch.cuda.is_current_stream_capturing()
@@ -133,20 +124,10 @@ class SymmetricMemoryTransport(Transport):
             executable(grid, (call, args, None), threads, while_waiting)
             if needs_barriers:
                 self._host_barrier(timeout_s)
+            if words and self._are_processes:
+                words[finished] = words[_CALLS]  # Tells the peers which calls are finished, in case this process ends.
 
-        return self._counted(launch)
-
-    def _counted(self, launch: Callable[..., None]) -> Callable[..., None]:
-        """Leaves the peers a record of the calls that this rank has finished, in case its process ends."""
-        if not (self._words and self._are_processes):
-            return launch
-        words, finished = self._words[self._rank], _finished_word(self._rank)
-
-        def counted(*args: Any) -> None:
-            launch(*args)
-            words[finished] = words[_CALLS]
-
-        return counted
+        return launch
 
     def dependents(self) -> list[Dependent]:
         return [self]

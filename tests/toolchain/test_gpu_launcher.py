@@ -62,19 +62,10 @@ def launch_through_the_stand_in():
             self.emulated = EmulatedKernel(specialization, architecture)
 
         def __call__(self, grid, args, *others):
-            with self.comparing(args):
-                super().__call__(grid, args, *others)
-
-        def bind(self, grid, arguments, *others):
-            bound = super().bind(grid, arguments, *others)
-            return lambda *tensors: self.comparing(arguments(*tensors))(bound)(*tensors)
-
-        @contextlib.contextmanager
-        def comparing(self, args):
             declared = re.findall(r"\.param \.\w(\d+) ", self._compiled.asm["ptx"].split("{")[0])
             sizes[:] = parameters[:] = [0] * 64
             sizes[: len(declared)] = [int(bits) // 8 for bits in declared]
-            yield
+            super().__call__(grid, args, *others)
             self.seen = parameters[: len(declared)]
             assert self.seen == self.emulated.pack(args).tolist()
 

@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..descriptors import is_descriptor_type, parameter_types, parameter_values
 from ..frontend import lower
 from ..specialization import Specialization
@@ -30,23 +28,26 @@ def load_runtime() -> ctypes.CDLL:
 def argument_packer(specialization: Specialization, header_words: int = 0) -> Callable[..., bytes]:
     """A function `pack(args, *header)` that lays out a kernel's run-time arguments as 64-bit words."""
     formats: list[str] = []
+    words: list[str] = []
 
-    def expressions(types: Any, path: str) -> list[str]:
+    def pattern(types: Any, name: str) -> str:
+        """The target of an assignment that takes an argument apart."""
         if isinstance(types, tuple):
-            return [code for index, item in enumerate(types) for code in expressions(item, f"{path}[{index}]")]
-        if types == "constexpr":
-            return []
+            return "[" + ", ".join(pattern(item, f"{name}_{index}") for index, item in enumerate(types)) + "]"
         if is_descriptor_type(types):
-            return expressions(tuple(parameter_types(types)), f"parameter_values({path})")
-        formats.append(_WORD_FORMATS.get(types, "q"))
-        return [f"{path}.data_ptr()" if types.startswith("*") else path]
+            for index, kind in enumerate(parameter_types(types)):
+                pattern(kind, f"parameter_values({name})[{index}]")
+        elif types != "constexpr":
+            formats.append(_WORD_FORMATS.get(types, "q"))
+            words.append(f"{name}.data_ptr()" if types.startswith("*") else name)
+        return name
 
     # Generated, as Triton's own binder is, because walking the tuples would cost more than a small launch.
-    words = ", ".join(expressions(specialization.types, "args"))
+    target, header = pattern(specialization.types, "arg"), [f"header_{index}" for index in range(header_words)]
     layout = struct.Struct("=" + "q" * header_words + "".join(formats))
-    return eval(
-        f"lambda args, *header: pack(*header, {words})", {"pack": layout.pack, "parameter_values": parameter_values}
-    )
+    scope: dict[str, Any] = {"layout": layout.pack, "parameter_values": parameter_values}
+    exec(f"def pack(args, {', '.join(header)}): {target} = args; return layout({', '.join(header + words)})", scope)
+    return scope["pack"]
 
 
 def host_variant(specialization: Specialization) -> Specialization:
@@ -85,53 +86,15 @@ class HostExecutable:
         words = self._pack(args, self._address, self._frame_bytes, threads, *grid)
         launch = ctypes.c_void_p()
         try:
-            if outcome := self._runtime.tr_start(ctypes.byref(launch), words):
-                self._finish(outcome, launch, while_waiting)
+            outcome = self._runtime.tr_start(ctypes.byref(launch), words)
+            while outcome == _PENDING:
+                if while_waiting:
+                    while_waiting()
+                outcome = self._runtime.tr_resume(ctypes.byref(launch))
         finally:
             if launch:
                 self._runtime.tr_cancel(ctypes.byref(launch))
-
-    def bind(
-        self,
-        grid: tuple[int, int, int],
-        arguments: Callable[[Any, Any], Sequence[Any]],
-        threads: int,
-        while_waiting: Callable[[], None],
-    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
-        """A quicker launch in which only two arguments change, the source first. Its calls must not overlap."""
-        header = self._address, self._frame_bytes, threads, *grid
-        # Two stand-in addresses show which words to replace.
-        blank, marked = (self._pack(arguments(*map(_Address, pair)), *header) for pair in ((0, 0), (1, 1)))
-        first, second = (at // 8 * 8 for at in range(len(blank)) if blank[at] != marked[at])
-        before, between, after = blank[:first], blank[first + 8 : second], blank[second + 8 :]
-        pack = struct.Struct(f"={len(before)}sQ{len(between)}sQ{len(after)}s").pack
-        launch = ctypes.c_void_p()
-        start, handle = self._runtime.tr_start, ctypes.byref(launch)
-
-        def run(source: torch.Tensor, target: torch.Tensor) -> None:
-            words = pack(before, source.data_ptr(), between, target.data_ptr(), after)
-            try:
-                if outcome := start(handle, words):
-                    self._finish(outcome, launch, while_waiting)
-            finally:
-                if launch:
-                    self._runtime.tr_cancel(handle)
-
-        vars(run)["arguments"] = arguments  # It keeps the other tensors alive.
-        return run
-
-    def _finish(self, outcome: int, launch: ctypes.c_void_p, while_waiting: Callable[[], None] | None) -> None:
-        while outcome == _PENDING:
-            if while_waiting:
-                while_waiting()
-            outcome = self._runtime.tr_resume(ctypes.byref(launch))
         if outcome == _OUT_OF_MEMORY:
             raise MemoryError(f"no memory for a program's stack of {self._frame_bytes} bytes")
         if outcome:
             raise AssertionError(f"device assertion failed: {self._assertions[outcome - 1]}")
-
-
-class _Address(int):
-    """Takes a tensor's place while arguments are packed."""
-
-    data_ptr = int.__int__
