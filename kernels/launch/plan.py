@@ -116,6 +116,27 @@ class LaunchDescriptor:
         return [slice(min(shard * length, numel), min((shard + 1) * length, numel)) for shard in range(count)]
 
 
+class _Request(NamedTuple):
+    """What is settled about a call before its transport cuts it up."""
+
+    config: CommConfig
+    algorithm: Algorithm
+    collective: Collective
+    numel: int
+    dtype: torch.dtype
+    channel_alignment: int
+    shards: int
+    pieces: int  # Of a chunk.
+
+
+class _Schedule(NamedTuple):
+    wire: Wire
+    piece_tiles: int
+    message_bytes: int  # Of all shards, over all hops.
+    programs: int | None = None
+    workspace_bytes: int = 0
+
+
 def plan_call(
     config: CommConfig,
     numel: int,
@@ -132,7 +153,7 @@ def plan_call(
     With `keeps_tile`, a short message does not get a smaller tile. With `row_length`, each program takes whole rows as
     a message of its own. `channels` is the number of channel scales, if there are any.
     """
-    world_size, fused, defaults = resources.world_size, resources.can_signal, defaults_of(resources)
+    world_size = resources.world_size
     reasons = ["one rank returns its input unquantized"] if world_size == 1 else []
     if collective.is_one_hop:
         config = gather_config_of(config) if collective.gathers else replace(config, gather_codec=None)
@@ -146,69 +167,93 @@ def plan_call(
     shards = world_size if algorithm.sharded else 1
     # A chunk is counted in the larger tensor, which outside an all-reduce has a piece for every rank.
     pieces = world_size if collective.is_one_hop else shards
+    request = _Request(config, algorithm, collective, numel, dtype, alignment, shards, pieces)
+    if resources.can_signal:
+        schedule = _over_symmetric_memory(request, resources, keeps_tile, row_length, reasons)
+    else:
+        schedule = _over_process_group(request, resources, reasons)
+    wire, piece_tiles, message_bytes, programs, needed = schedule
 
-    wanted_bytes = config.chunk_bytes or (defaults.chunk_bytes if fused else defaults.network_chunk_bytes)
-    if collective.is_one_hop and not (fused or config.chunk_bytes or codec_of(config).bits):
-        wanted_bytes = _UNENCODED_CHUNK_BYTES
-    piece_values, group_size = wanted_bytes // (pieces * dtype.itemsize), largest_group_of(config)
-    programs_wanted, messages = wanted_programs(config, resources), None
-    share = cdiv(numel, programs_wanted)
-    if row_length and defaults.spreads_small_messages:
-        share = row_length * rows_per_program(numel // row_length, row_length, group_size, programs_wanted)
-        messages = max(1, cdiv(numel, share))
-    tile = default_tile(resources.device_type, group_size)
-    if fused and config.chunk_bytes:
-        tile = _halved(tile, piece_values, max(group_size, _SMALLEST_TILE))
-    elif fused and defaults.spreads_small_messages and not keeps_tile:
-        # A smaller tile is a whole piece, so that the resolved `chunk_bytes` leads back to it.
-        smaller = _halved(tile, 2 * cdiv(share, shards) - 1, max(group_size, SMALL_MESSAGE_TILE))
-        tile, piece_values = smaller, smaller if smaller < tile else piece_values
-    wire = wire_of(config, dtype, tile, resources.device_type, for_stage_kernels=not fused, channel_alignment=alignment)
-    if is_tagged := fused and algorithm.tagged:
-        wire = tagged_wire(config, dtype, resources, alignment)
-        tile = piece_values = wire.TILE
-    tiles, piece_tiles = cdiv(numel, tile), max(1, piece_values // tile)
-    shard_tiles = cdiv(tiles, shards)
-    if tiles > _MOST_TILES:
-        raise ValueError(f"{numel} elements are more than the kernels can index")
-
-    programs, needed = None, 0
-    if fused:
-        table_bytes = layout.LENGTHS_BYTES.value if collective.uneven else 0
-        unit_bytes = 0 if is_tagged else algorithm.slots * world_size * wire.PACKET_BYTES
-        if config.num_sm and programs_wanted < config.num_sm:
-            reasons.append(f"num_sm: capped at {programs_wanted}, because programs that spin must all be resident")
-        if is_tagged:
-            programs = _fit_tagged(config, resources, algorithm, wire, reasons)
-        else:
-            programs, piece_tiles = _fit(config, resources, unit_bytes, piece_tiles, table_bytes)
-        if config.chunk_bytes is None and defaults.spreads_small_messages:
-            piece_tiles = max(1, min(piece_tiles, cdiv(shard_tiles, min(programs, messages or programs))))
-        chunks = messages or max(1, cdiv(shard_tiles, piece_tiles))
-        if chunks < programs:
-            programs = chunks
-            reasons.append(f"num_sm: the message has only {chunks} chunk(s)")
-        if cdiv(shard_tiles, piece_tiles) > programs * _MOST_CHUNKS:
-            raise ValueError("the message has too many chunks to count: raise chunk_bytes or num_sm")
-        needed = workspace_bytes_for_half(programs * piece_tiles * unit_bytes + table_bytes)
-    elif config.num_sm:
-        reasons.append("num_sm: not used, because the stage kernels take one program per tile")
-    chunk_bytes = piece_tiles * tile * pieces * dtype.itemsize
+    chunk_bytes = piece_tiles * wire.TILE * pieces * dtype.itemsize
     if config.chunk_bytes not in (None, chunk_bytes):
-        reasons.append(f"chunk_bytes: rounded to {pieces} piece(s) of whole tiles of {tile} values")
+        reasons.append(f"chunk_bytes: rounded to {pieces} piece(s) of whole tiles of {wire.TILE} values")
     resolved = replace(config, group_size=group_size_of(config), chunk_bytes=chunk_bytes, num_sm=programs)
-
-    # A process group sends whole packets, and equal parts to every rank.
-    hops = (wire, wire.gather) if algorithm.sharded else (wire,)
-    sent = sum(
-        tiles * (hop.CODE_BYTES + hop.scale_bytes) if fused else shard_tiles * shards * hop.PACKET_BYTES for hop in hops
-    )
-    sent = len(hops) * tiles * 8 * wire.TAGGED_WORDS if is_tagged else sent
     receivers = min(1, world_size - 1) if collective.point_to_point else world_size - 1
-    wire_bytes = receivers * sent // shards
+    wire_bytes = receivers * message_bytes // shards
     return LaunchDescriptor(
         resolved, tuple(reasons), needed, wire_bytes, collective, numel, algorithm, wire, piece_tiles, world_size
     )
+
+
+def _over_symmetric_memory(
+    request: _Request, resources: Resources, keeps_tile: bool, row_length: int | None, reasons: list[str]
+) -> _Schedule:
+    """One launch, whose programs must all be resident and whose chunks must fit the workspace."""
+    config, algorithm, collective, numel, dtype, alignment, shards, pieces = request
+    defaults, group_size = defaults_of(resources), largest_group_of(config)
+    programs, messages = wanted_programs(config, resources), None
+    if config.num_sm and programs < config.num_sm:
+        reasons.append(f"num_sm: capped at {programs}, because programs that spin must all be resident")
+    share = cdiv(numel, programs)
+    if row_length and defaults.spreads_small_messages:
+        share = row_length * rows_per_program(numel // row_length, row_length, group_size, programs)
+        messages = max(1, cdiv(numel, share))
+
+    table_bytes = layout.LENGTHS_BYTES.value if collective.uneven else 0
+    if algorithm.tagged:
+        wire = tagged_wire(config, dtype, resources, alignment)
+        tiles, piece_tiles, unit_bytes = _count_tiles(numel, wire), 1, 0
+        programs = _fit_tagged(config, resources, algorithm, wire, reasons)
+        tile_bytes = len(_hops(algorithm, wire)) * 8 * wire.TAGGED_WORDS
+    else:
+        tile = default_tile(resources.device_type, group_size)
+        piece_values = (config.chunk_bytes or defaults.chunk_bytes) // (pieces * dtype.itemsize)
+        if config.chunk_bytes:
+            tile = _halved(tile, piece_values, max(group_size, _SMALLEST_TILE))
+        elif defaults.spreads_small_messages and not keeps_tile:
+            # A smaller tile is a whole piece, so that the resolved `chunk_bytes` leads back to it.
+            smaller = _halved(tile, 2 * cdiv(share, shards) - 1, max(group_size, SMALL_MESSAGE_TILE))
+            tile, piece_values = smaller, smaller if smaller < tile else piece_values
+        wire = wire_of(config, dtype, tile, resources.device_type, channel_alignment=alignment)
+        tiles, unit_bytes = _count_tiles(numel, wire), algorithm.slots * resources.world_size * wire.PACKET_BYTES
+        programs, piece_tiles = _fit(config, resources, unit_bytes, max(1, piece_values // tile), table_bytes)
+        tile_bytes = sum(hop.CODE_BYTES + hop.scale_bytes for hop in _hops(algorithm, wire))
+
+    shard_tiles = cdiv(tiles, shards)
+    if config.chunk_bytes is None and defaults.spreads_small_messages:
+        piece_tiles = max(1, min(piece_tiles, cdiv(shard_tiles, min(programs, messages or programs))))
+    chunks = messages or max(1, cdiv(shard_tiles, piece_tiles))
+    if chunks < programs:
+        programs = chunks
+        reasons.append(f"num_sm: the message has only {chunks} chunk(s)")
+    if cdiv(shard_tiles, piece_tiles) > programs * _MOST_CHUNKS:
+        raise ValueError("the message has too many chunks to count: raise chunk_bytes or num_sm")
+    needed = workspace_bytes_for_half(programs * piece_tiles * unit_bytes + table_bytes)
+    return _Schedule(wire, piece_tiles, tiles * tile_bytes, programs, needed)
+
+
+def _over_process_group(request: _Request, resources: Resources, reasons: list[str]) -> _Schedule:
+    """Stage kernels around exchanges, which carry whole packets, and equal parts to every rank."""
+    config, algorithm, collective, numel, dtype, alignment, shards, pieces = request
+    is_unencoded = collective.is_one_hop and not codec_of(config).bits
+    default_bytes = _UNENCODED_CHUNK_BYTES if is_unencoded else defaults_of(resources).network_chunk_bytes
+    tile = default_tile(resources.device_type, largest_group_of(config))
+    wire = wire_of(config, dtype, tile, resources.device_type, for_stage_kernels=True, channel_alignment=alignment)
+    piece_tiles = max(1, (config.chunk_bytes or default_bytes) // (pieces * dtype.itemsize * tile))
+    padded_tiles = cdiv(_count_tiles(numel, wire), shards) * shards
+    if config.num_sm:
+        reasons.append("num_sm: not used, because the stage kernels take one program per tile")
+    return _Schedule(wire, piece_tiles, padded_tiles * sum(hop.PACKET_BYTES for hop in _hops(algorithm, wire)))
+
+
+def _hops(algorithm: Algorithm, wire: Wire) -> tuple[Wire, ...]:
+    return (wire, wire.gather) if algorithm.sharded else (wire,)
+
+
+def _count_tiles(numel: int, wire: Wire) -> int:
+    if (tiles := cdiv(numel, wire.TILE)) > _MOST_TILES:
+        raise ValueError(f"{numel} elements are more than the kernels can index")
+    return tiles
 
 
 def _halved(tile: int, values: int, smallest: int) -> int:
