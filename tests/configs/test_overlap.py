@@ -180,7 +180,7 @@ def test_a_lookup_that_fails_says_what_there_is(query, message):
 
 
 def test_the_manual_lists_the_presets_that_exist():
-    page = (Path(__file__).parents[2] / "docs/configs.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/overlap.md").read_text()
     assert re.findall(r"^\| .* \| `(\w+_seqlen\w+)` \|$", page, re.MULTILINE) == [
         name.removeprefix("userbuffers_") for name in OVERLAP_PRESETS
     ]

@@ -1,4 +1,4 @@
-// What the parts of the stand-in share. docs/stand-in.md says what it is for.
+// What the parts of the stand-in share. docs/development.md says what it is for.
 #pragma once
 
 #include <cuda.h>
