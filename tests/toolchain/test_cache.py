@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import multiprocessing
 import os
 import re
 import shutil
@@ -76,8 +77,8 @@ def test_a_corrupt_gpu_kernel_is_compiled_again(name):
     assert not compile_store().src.was_lowered
 
 
-def test_a_lock_whose_holder_is_stopped_is_not_waited_for(cache, monkeypatch):
-    monkeypatch.setattr(build, "_STALE_LOCK_S", 0.1)
+def test_a_lock_whose_holder_is_stopped_is_not_waited_for_long(cache, monkeypatch):
+    monkeypatch.setattr(build, "_LOCK_WAIT_S", 0.1)
     load(builds := [])
     (notes,) = cache.glob("*/host.json")
     descriptor = os.open(notes.parent, os.O_RDONLY)
@@ -90,9 +91,21 @@ def test_a_lock_whose_holder_is_stopped_is_not_waited_for(cache, monkeypatch):
 def test_a_slow_holder_builds_for_everyone():
     builds, started = [], threading.Event()
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(load, builds, lambda: (started.set(), time.sleep(1.3 * build._STALE_LOCK_S)))
+        first = pool.submit(load, builds, lambda: (started.set(), time.sleep(1.3)))
         assert started.wait(60)
         assert load(builds) == first.result() and len(builds) == 1
+
+
+def test_a_process_forked_during_a_build_does_not_keep_the_lock(cache):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    load([], child.start)
+    descriptor = os.open(next(cache.glob("*/host.json")).parent, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        os.close(descriptor)
+        child.kill()
+        child.join()
 
 
 @pytest.mark.parametrize("compile_kernel", [lambda: load([]), compile_store], ids=["cpu", "gpu"])

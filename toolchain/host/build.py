@@ -13,7 +13,6 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -40,7 +39,8 @@ _OPTIMIZE = ["-O2", "-ftree-vectorize"]
 # The parts of -O3 that pay. Clang does these at -O2, and rejects the flags.
 _GCC_OPTIMIZE = ["-fvect-cost-model=dynamic", "-funswitch-loops", "-fpeel-loops"]
 _GCC_OPTIMIZE += ["-fschedule-insns", "-fsched-pressure"]  # A codec keeps more vectors alive than AVX2 has registers.
-_POLL_S, _STALE_LOCK_S = 0.02, 1.0
+_POLL_S = 0.02
+_LOCK_WAIT_S = 10.0  # Most kernels compile in less. The holder may have been stopped.
 _COMPILE_TIMEOUT_S = 600
 
 
@@ -135,40 +135,18 @@ def _no_garbage_collection() -> Iterator[None]:
 
 @contextmanager
 def _exclusive(folder: str | None) -> Iterator[None]:
-    """Lets one process compile while the other ranks wait. This only saves work, so it may fail to lock.
-
-    The holder keeps touching the folder. If it falls silent, as when it is stopped, the others compile for themselves.
-    """
-    done = threading.Event()
-
-    def keep_touching(descriptor: int) -> None:
-        with suppress(OSError):
-            while not done.wait(_STALE_LOCK_S / 10):
-                os.utime(descriptor)
-
+    """Lets one process compile while the other ranks wait. This only saves work, so it may fail to lock."""
     with ExitStack() as cleanup:
         with suppress(OSError):
-            descriptor = os.open(folder or "", os.O_RDONLY)
+            descriptor, deadline = os.open(folder or "", os.O_RDONLY), time.monotonic() + _LOCK_WAIT_S
             cleanup.callback(os.close, descriptor)
-            if _lock_unless_stale(descriptor):
-                heartbeat = threading.Thread(target=keep_touching, args=(descriptor,), daemon=True)
-                heartbeat.start()
-                cleanup.callback(heartbeat.join)
-                cleanup.callback(done.set)
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked child would keep it locked.
+                    break
+                time.sleep(_POLL_S)
         yield
-
-
-def _lock_unless_stale(descriptor: int) -> bool:
-    touched, deadline = None, 0.0
-    while True:
-        with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        if (latest := os.fstat(descriptor).st_mtime_ns) != touched:
-            touched, deadline = latest, time.monotonic() + _STALE_LOCK_S
-        elif time.monotonic() > deadline:
-            return False
-        time.sleep(_POLL_S)
 
 
 def _optimization_flags(optimize: bool) -> list[str]:
