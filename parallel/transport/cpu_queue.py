@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..errors import CommError
-from .threads import EXIT_GRACE_S, before_exit, urgent_worker
+from .threads import EXIT_GRACE_S, before_exit
 from .work import Action, Work
 
 
@@ -29,7 +29,7 @@ class CpuQueue:
         self._raise_if_failed()
 
     def submit(self, action: Action, result: Any, tensors: Sequence[torch.Tensor]) -> Work:
-        self._worker = self._worker or urgent_worker("thinreduce-async")
+        self._worker = self._worker or ThreadPoolExecutor(1, "thinreduce-async")
         _with_workers.add(self)
         # The context says whether launches are checked or emulated.
         self._last = self._worker.submit(contextvars.copy_context().run, action)

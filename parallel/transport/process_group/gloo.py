@@ -15,11 +15,12 @@ import torch.distributed as dist
 from ....kernels.wire import AnyWire
 from ...errors import CommSetupError, aborted_by
 from ..session import UNUSED_TAG
-from ..threads import JobQueue, become_patient, in_background
+from ..threads import in_background
 from ..watchdog import Watchdog, WatchedStore
 from .interfaces import gloo_devices
 from .receipts import RECEIPT_TAG, Receipts
 from .subgroups import BackendSubgroup, Pending, Send, SendParts, backend_timeout
+from .waiter import Waiter, never_preempt
 
 # Exchanges of packets count their tags up to the first of these.
 SIGNATURE_TAG, SPLITS_TAG = RECEIPT_TAG - 2, RECEIPT_TAG - 1
@@ -46,7 +47,7 @@ class GlooSubgroup(BackendSubgroup):
         def make_options() -> Any:
             # Gloo's thread takes after the one that starts it. It spins while a sender holds a connection's lock, so
             # if it preempted that sender, both would be stuck until the next tick.
-            become_patient()
+            never_preempt()
             try:
                 return gloo_options(loopback, like_nccl)
             except RuntimeError as error:
@@ -62,8 +63,7 @@ class GlooSubgroup(BackendSubgroup):
         self._store = WatchedStore(dist.PrefixStore(self._name, store), watchdog, timeout_s)
         connecting = in_background(lambda: gloo(self._store, self.rank, self.size, options))
         self._backend = self._result_of(connecting, timeout_s)
-        # A wait for Gloo cannot be interrupted, so a thread of its own does it.
-        self._waiter = JobQueue("thinreduce-gloo")
+        self._waiter = Waiter("thinreduce-gloo")
         # Each rank starts with its next neighbour, so that they do not all send to one.
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         self._tags = (count % SIGNATURE_TAG for count in itertools.count())

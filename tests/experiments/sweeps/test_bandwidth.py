@@ -68,9 +68,7 @@ def test_every_collective_algorithm_and_transport_is_swept_with_its_baseline():
 
 def test_a_wrong_result_is_never_timed(sweeps_on_threads):
     wrong = dataclasses.replace(OWN_INT8, reference_decode=lambda codes, scales: codes.float())
-    with pytest.raises(
-        tr.WrongResultError, match="mine is wrong at 16384 bytes on rank 0: it differs from its ref"
-    ):
+    with pytest.raises(tr.WrongResultError, match="mine is wrong at 16384 bytes on rank 0: it differs from its ref"):
         tr.sweep("size", max_bytes="16K", codec=wrong, **QUICK)
 
 
