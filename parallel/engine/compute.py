@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...configs.engine.plans import LINEAR_CONVERTER, QuantizeConfig
 from ..layers.mxfp8_linear import is_native, mxfp8_linear
-from .borders import Trusted, keeping_marks
+from .guard.borders import Trusted, keeping_marks
 from .parallel_dims import Layout
 from .steps import Planning, Step, is_within, outermost
 

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 
 from .all_to_all import Route, start_all_to_all, wait_for
-from .borders import released
+from .guard.borders import released
+from .guard.parts import Guard
 from .hooks import change_output
-from .parts import Guard
 
 
 def own_part(x: torch.Tensor, mesh: DeviceMesh, dim: int = 1) -> torch.Tensor:

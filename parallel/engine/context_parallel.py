@@ -15,15 +15,15 @@ from torch import nn
 
 from ...configs.comm import CommConfig, name_codecs
 from .all_to_all import Route, start_all_to_all, wait_for
-from .borders import Held, Trusted, across, attend_by_heads, restore_marks
-from .context_check import verify_context
 from .context_loss import ContextLoss, own_part
+from .guard.borders import Held, Trusted, across, attend_by_heads, restore_marks
+from .guard.parts import Guard, split_along
 from .hooks import change_input
 from .parallel_dims import Layout
-from .parts import Guard, split_along
-from .split_activations import NEEDS_INPUTS
-from .split_check import SplitError
 from .steps import Planning, Step, is_within, parent_of
+from .trial.context_check import verify_context
+from .trial.split_activations import NEEDS_INPUTS
+from .trial.split_check import SplitError
 
 _PREFIX = "thinreduce_ulysses_"
 

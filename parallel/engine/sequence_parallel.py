@@ -16,14 +16,14 @@ from torch.distributed.tensor import Replicate
 from ...configs.comm import CommConfig
 from ..communicator import Communicator
 from ..integrations.dtensor_styles import local_result
-from .borders import Held, Trusted, across, restore_marks
+from .guard.borders import Held, Trusted, across, restore_marks
+from .guard.parts import Guard
 from .hooks import change_input, change_output
 from .parallel_dims import Layout
-from .parts import Guard
 from .placement import SEQUENCE, distribute, moved
-from .split_activations import NEEDS_INPUTS, Pairs, most_that_pass
-from .split_check import Cut, SplitCheck, SplitError
 from .steps import Planning, Step, parent_of
+from .trial.split_activations import NEEDS_INPUTS, Pairs, most_that_pass
+from .trial.split_check import Cut, SplitCheck, SplitError
 
 
 def plan_sequence_parallel(

@@ -11,10 +11,10 @@ from torch import nn
 
 from ...configs.engine.config import ParallelEngineConfig
 from ...configs.engine.module_patterns import matches
-from .borders import close_after_call, watched
+from .guard.borders import close_after_call, watched
+from .guard.parts import Guard
 from .hooks import wrap_forward
 from .parallel_dims import Layout, Sizes
-from .parts import Guard
 
 
 class Step(NamedTuple):

@@ -12,16 +12,16 @@ from torch.distributed.tensor.parallel import parallelize_module
 from ...configs.comm import CommConfig, name_codecs
 from ...configs.engine.plans import TPPlanConfig
 from ..integrations.dtensor_styles import QuantizedRowwiseParallel
-from .borders import Held, Trusted, trust_attention_kernels
 from .declared_plan import declared_layers
+from .guard.borders import Held, Trusted, trust_attention_kernels
+from .guard.parts import with_summed_gradient
 from .hooks import change_input, substitute_parameters
 from .parallel_dims import Layout
-from .parts import with_summed_gradient
 from .placement import SEQUENCE, distribute, moved
 from .sequence_parallel import plan_sequence_parallel
-from .split_activations import proposed_by_shapes, verified_pairs
-from .split_check import SplitCheck
 from .steps import Planning, Step, is_within, outermost, parent_of, without_numbers
+from .trial.split_activations import proposed_by_shapes, verified_pairs
+from .trial.split_check import SplitCheck
 
 
 def plan_tensor_parallel(planning: Planning) -> None:

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from .hooks import change_input
+from ..hooks import change_input
+from ..steps import Planning
 from .split_check import SplitError, describe, is_close, trial_devices
 from .stand_in import Call, StandIn
-from .steps import Planning
 
 _IMPLEMENTATION = "thinreduce_trial"
 Record = list[tuple[torch.Tensor, int | None]]  # Each tensor, and the dimension that holds the tokens, if it is split.

@@ -21,13 +21,13 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .borders import DIMS, Held, arrived
+from ..guard.borders import DIMS, Held, arrived
+from ..guard.escapes import EscapeWatcher
+from ..guard.parts import Guard, plain, split_along
+from ..hooks import change_input
+from ..steps import Planning, parent_of
 from .dtensor_trace import DTensorTrace
-from .escapes import EscapeWatcher
-from .hooks import change_input
-from .parts import Guard, plain, split_along
 from .stand_in import Call, StandIn, Use
-from .steps import Planning, parent_of
 
 _TOLERANCE = 1e-4  # Both runs do the same arithmetic in fp32, but kernels may order it by the shape.
 

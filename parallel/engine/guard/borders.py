@@ -13,13 +13,13 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import _get_current_function_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..integrations.accumulation import is_in_backward
-from ..transport.streams import is_capturing
+from ...integrations.accumulation import is_in_backward
+from ...transport.streams import is_capturing
+from ..hooks import change_input
+from ..parallel_dims import Layout
+from ..randomness import own_random_numbers
 from .escapes import EscapeWatcher
-from .hooks import change_input
-from .parallel_dims import Layout
 from .parts import Guard, Part, Splits, marked, operands, plain, split_along, splits_of
-from .randomness import own_random_numbers
 from .split_rules import Place
 
 Apply = Callable[[Layout], object]

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from torch import nn
 
-from .borders import Held
-from .hooks import change_input, change_output
+from ..guard.borders import Held
+from ..hooks import change_input, change_output
+from ..steps import Planning, is_within, without_numbers
 from .split_check import Cut, SplitCheck, SplitError
-from .steps import Planning, is_within, without_numbers
 
 _Found = TypeVar("_Found")
 NEEDS_INPUTS = "Give parallelize example_inputs with which it runs"

@@ -19,9 +19,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from ..integrations.accumulation import is_in_backward
+from ...integrations.accumulation import is_in_backward
+from ..randomness import hooks_depth, own_random_numbers, require_repeatable
 from .part_length import refuse_lengths_in_formulas, require_whole_slices, with_part_lengths
-from .randomness import hooks_depth, own_random_numbers, require_repeatable
 from .split_rules import (
     ATTENTION,
     MATMULS,

@@ -17,8 +17,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...configs.units import cdiv
-from .hooks import substitute_parameters
+from ....configs.units import cdiv
+from ..hooks import substitute_parameters
 
 _POOL_SIZE = 1 << 20
 _WEIGHT_SCALE = 0.05

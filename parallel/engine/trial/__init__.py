@@ -1,0 +1,1 @@
+"""The trial run: a stand-in of the model shows whether its code is right on split activations, before it is changed."""
