@@ -19,13 +19,8 @@ from .configs.engine.plans import (
 )
 from .configs.formats.nccl_log import read_nccl_log
 from .configs.formats.results import read_results
-from .configs.overlap.layer import (
-    BulkOverlapCfg,
-    PipelineOverlapCfg,
-    RingExchangeOverlapCfg,
-    TPOverlapCfg,
-    TransformerLayerTPOverlapCfg,
-)
+from .configs.overlap.layer import TransformerLayerTPOverlapCfg
+from .configs.overlap.methods import BulkOverlapCfg, PipelineOverlapCfg, RingExchangeOverlapCfg, TPOverlapCfg
 from .configs.overlap.presets import OVERLAP_PRESETS, overlap_preset
 from .configs.sharding import ShardingConfigs, ShardingType
 from .experiments.harness.tolerance import WrongResultError

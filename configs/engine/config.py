@@ -80,12 +80,7 @@ class ParallelEngineConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, apart from any function or object that was given."""
-        data = _as_data(self)
-        # The first readers of this version raise on these keys, so a config that does not use them leaves them out.
-        for key in ("experts", "context", "exempt"):
-            if isinstance(data["comm_plan"], dict) and not data["comm_plan"].get(key):
-                data["comm_plan"].pop(key, None)
-        return {"format_version": FORMAT_VERSION, **data}
+        return {"format_version": FORMAT_VERSION, **_as_data(self)}
 
     def to_file(self, path: FilePath) -> None:
         """Writes YAML, or JSON if the name ends in .json."""

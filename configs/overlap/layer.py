@@ -20,29 +20,13 @@ from ..formats.config_files import (
 from ..formats.interpolation import Interpolator
 from .methods import (
     GEMMS,
-    BulkOverlapCfg,
-    PipelineOverlapCfg,
-    RingExchangeOverlapCfg,
     TPOverlapCfg,
     checked_entry,
     default_overlap,
     entry_from_dict,
     entry_to_dict,
     require_usable,
-    usable_methods,
 )
-
-__all__ = [
-    "GEMMS",
-    "BulkOverlapCfg",
-    "PipelineOverlapCfg",
-    "RingExchangeOverlapCfg",
-    "TPOverlapCfg",
-    "TransformerLayerTPOverlapCfg",
-    "default_overlap",
-    "require_usable",
-    "usable_methods",
-]
 
 _UPSTREAM_GEMMS = ("proj_wgrad", "fc2_wgrad")
 _NAMES = GEMMS + _UPSTREAM_GEMMS

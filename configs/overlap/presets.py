@@ -9,13 +9,8 @@ from types import MappingProxyType
 from typing import Any
 
 from ..checks import as_bool, require_positive_int
-from .layer import (
-    BulkOverlapCfg,
-    PipelineOverlapCfg,
-    RingExchangeOverlapCfg,
-    TPOverlapCfg,
-    TransformerLayerTPOverlapCfg,
-)
+from .layer import TransformerLayerTPOverlapCfg
+from .methods import BulkOverlapCfg, PipelineOverlapCfg, RingExchangeOverlapCfg, TPOverlapCfg
 
 _SUGGESTIONS = 3
 

@@ -12,7 +12,8 @@ import torch
 from ...configs.checks import require_choice
 from ...configs.comm import CommConfig, config_or_default, is_portable, name_codecs
 from ...configs.formats.results import PathLike, Row
-from ...configs.overlap.layer import GEMMS, TransformerLayerTPOverlapCfg
+from ...configs.overlap.layer import TransformerLayerTPOverlapCfg
+from ...configs.overlap.methods import GEMMS
 from ...configs.overlap.presets import OverlapPreset, find_preset
 from ...parallel.communicator import Communicator, sibling
 from ...plots.selection import name_of_row

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 
 from ...configs.formats.results import Row
-from ...configs.overlap.layer import GEMMS, TPOverlapCfg, TransformerLayerTPOverlapCfg, default_overlap
+from ...configs.overlap.layer import TransformerLayerTPOverlapCfg
+from ...configs.overlap.methods import GEMMS, TPOverlapCfg, default_overlap
 
 
 def best_overlap(rows: Iterable[Row], base: TransformerLayerTPOverlapCfg | None = None) -> TransformerLayerTPOverlapCfg:

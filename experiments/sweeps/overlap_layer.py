@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from ...configs.formats.results import Row
-from ...configs.overlap.layer import GEMMS, TransformerLayerTPOverlapCfg
+from ...configs.overlap.layer import TransformerLayerTPOverlapCfg
+from ...configs.overlap.methods import GEMMS
 from ...parallel.communicator import Communicator
 from ...parallel.layers.overlap import OverlappedGemm
 from ...parallel.layers.transformer import ParallelTransformerLayer

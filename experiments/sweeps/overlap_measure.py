@@ -8,7 +8,8 @@ import torch
 
 from ...configs.comm import CommConfig
 from ...configs.formats.results import Row, rounded
-from ...configs.overlap.layer import TPOverlapCfg, TransformerLayerTPOverlapCfg, default_overlap, usable_methods
+from ...configs.overlap.layer import TransformerLayerTPOverlapCfg
+from ...configs.overlap.methods import TPOverlapCfg, default_overlap, usable_methods
 from ...parallel.communicator import Communicator, gather_values
 from ...parallel.layers.overlap import OverlappedGemm
 from ..harness.arguments import combinations, require_few_points, require_memory, workspace_bytes

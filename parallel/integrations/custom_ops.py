@@ -14,7 +14,7 @@ from ...kernels.launch.channel_tables import require_scales_tensor
 from ...kernels.launch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, Collective
 from ...kernels.launch.splits import SplitSizes, split_sizes
 from ..communicator import Communicator, count_refusal, registered_as, registered_name
-from .ordered_ops import OpPair, can_be_ordered, constant_when_compiled, define_op
+from .ordered_ops import can_be_ordered, constant_when_compiled, define_op
 
 
 def all_reduce(
@@ -31,8 +31,7 @@ def all_reduce(
     `channel_scales` do not apply to the gradient.
     """
     name, ranks = _checked(comm, x, op, backward, channel_scales)
-    passes = backward == "identity"
-    return _call(_ALL_REDUCE, x, comm=name, ranks=ranks, op=op, passes_gradient=passes, scales=channel_scales)
+    return _ALL_REDUCE[can_be_ordered()](x, name, ranks, op, backward == "identity", channel_scales)
 
 
 def reduce_scatter(
@@ -40,13 +39,13 @@ def reduce_scatter(
 ) -> torch.Tensor:
     """`comm.reduce_scatter` with a gradient, which is all-gathered."""
     name, ranks = _checked(comm, x, op, scales=channel_scales)
-    return _call(_REDUCE_SCATTER, x, comm=name, ranks=ranks, op=op, scales=channel_scales)
+    return _REDUCE_SCATTER[can_be_ordered()](x, name, ranks, op, channel_scales)
 
 
 def all_gather(x: torch.Tensor, comm: Communicator) -> torch.Tensor:
     """`comm.all_gather` with a gradient, which is reduce-scattered."""
     name, ranks = _checked(comm, x)
-    return _call(_ALL_GATHER, x, comm=name, ranks=ranks)
+    return _ALL_GATHER[can_be_ordered()](x, name, ranks)
 
 
 def all_to_all(
@@ -60,12 +59,7 @@ def all_to_all(
     except Exception:
         count_refusal(comm)
         raise
-    return _call(_ALL_TO_ALL, x, comm=name, ranks=ranks, received=received, sent=sent)
-
-
-def _call(pair: OpPair, x: torch.Tensor, **keywords: Any) -> torch.Tensor:
-    """The compiler's disk cache ignores effects. Keywords keep it from reusing graphs of versions that had none."""
-    return pair[can_be_ordered()](x, **keywords)
+    return _ALL_TO_ALL[can_be_ordered()](x, name, ranks, received, sent)
 
 
 def _checked(

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ...configs.checks import require_choice, require_positive_int
-from ...configs.overlap.layer import BulkOverlapCfg, TPOverlapCfg, usable_methods
+from ...configs.overlap.methods import BulkOverlapCfg, TPOverlapCfg, usable_methods
 from ...kernels.launch.arguments import require_tensor
 from ...kernels.launch.collectives import REDUCE_SCATTER
 from ..communicator import Communicator, require_communicator

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ...configs.comm import AUTO_QUANTIZER, ClusteredConfig
-from ...configs.overlap.layer import PipelineOverlapCfg, RingExchangeOverlapCfg, TPOverlapCfg
+from ...configs.overlap.methods import PipelineOverlapCfg, RingExchangeOverlapCfg, TPOverlapCfg
 from ...configs.units import cdiv
 from ...kernels.launch.catalog import codecs_of
 from ...kernels.launch.collectives import ALL_GATHER, COLLECTIVES, REDUCE_SCATTER

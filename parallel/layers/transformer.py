@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from ...configs.checks import require_positive_int
-from ...configs.overlap.layer import GEMMS, TransformerLayerTPOverlapCfg
+from ...configs.overlap.layer import TransformerLayerTPOverlapCfg
+from ...configs.overlap.methods import GEMMS
 from ..communicator import Communicator, require_communicator
 from .linear import ColumnParallelLinear, RowParallelLinear, explanations_of, names_in, share_of
 from .linear_autograd import replicated

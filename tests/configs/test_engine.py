@@ -36,10 +36,6 @@ def test_format_version_1_opens_whole():
     assert tr.ParallelEngineConfig.from_file(RELEASED_FILES / "engine_v1.yaml") == VERSION_1
 
 
-def test_a_config_without_the_newer_keys_is_written_without_them():
-    assert set(VERSION_1.to_dict()["comm_plan"]) == {"activations", "gradients", "parameters"}
-
-
 @pytest.mark.parametrize("config", [VERSION_1, NEWER_KEYS, tr.ParallelEngineConfig()])
 def test_round_trips(config, tmp_path):
     for name in ("a.yaml", "a.json"):

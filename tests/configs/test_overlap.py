@@ -7,7 +7,8 @@ import pytest
 import yaml
 from omegaconf.basecontainer import BaseContainer
 
-from thinreduce.configs.overlap.layer import (
+from thinreduce.configs.overlap.layer import TransformerLayerTPOverlapCfg as Layer
+from thinreduce.configs.overlap.methods import (
     GEMMS,
     BulkOverlapCfg,
     PipelineOverlapCfg,
@@ -16,7 +17,6 @@ from thinreduce.configs.overlap.layer import (
     default_overlap,
     usable_methods,
 )
-from thinreduce.configs.overlap.layer import TransformerLayerTPOverlapCfg as Layer
 from thinreduce.configs.overlap.presets import OVERLAP_PRESETS, overlap_preset
 
 pytestmark = pytest.mark.filterwarnings("error")
