@@ -270,6 +270,15 @@ class Dispatcher:
             plan = plan_call(config, numel, dtype, self.resources, collective, row_length=row_length, channels=channels)
         return replace(plan, reasons=(*reasons, *plan.reasons))
 
+    @_cached()
+    def message_plan(
+        self, collective: Collective, numel: int, dtype: torch.dtype, config: CommConfig
+    ) -> LaunchDescriptor:
+        """For a count of every call's bytes. `numel` is the larger tensor's length, and an all-to-all ignores it."""
+        if collective.uneven:
+            return self._uneven_plan(dtype, config)
+        return self.plan(collective, numel // self.resources.world_size if collective.gathers else numel, dtype, config)
+
     def gemm_plan(
         self,
         collective: Collective,

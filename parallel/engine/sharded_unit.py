@@ -15,7 +15,7 @@ from ...configs.comm import CommConfig
 from ...configs.engine.plans import CommPlanConfig
 from ...kernels.wire import DTYPES
 from ..integrations.exemptions import BufferLayout, send_buffer
-from ..integrations.fsdp import send_gradients, send_parameters
+from ..integrations.fsdp import quantize_unit
 from ..integrations.fsdp_buffers import gradient_layout
 from .parallel_dims import Layout
 from .unused_gradients import GradientUse, reduced_among
@@ -46,10 +46,8 @@ class Unit:
         module, others = self.module, set(self.module.parameters()) - set(parameters_in(self.slots))
         fully_shard(module, mesh=layout.axis(self.shards), ignored_params=others, **self.keywords)
         exempt = parameters_in(self.exempt)
-        if comm := layout.communicator(self.shards, self.traffic.gradients):
-            send_gradients(module, comm, exempt=exempt)
-        if comm := layout.communicator(self.shards, self.traffic.parameters):
-            send_parameters(module, comm, exempt=exempt)
+        gradients = layout.communicator(self.shards, self.traffic.gradients)
+        quantize_unit(module, gradients, layout.communicator(self.shards, self.traffic.parameters), exempt)
         if self.slots:
             self.use.watch_sharded(group := module._get_fsdp_state()._fsdp_param_group)
             self._average_replicas(layout, group.fsdp_params, set(exempt))

@@ -98,10 +98,10 @@ def local_result(x: DTensor) -> torch.Tensor:
     local = x.to_local()
     if not local.requires_grad:
         return local
-    return local.clone() if torch.compiler.is_compiling() else _Unviewed.apply(local)
+    return local.clone() if torch.compiler.is_compiling() else Unviewed.apply(local)
 
 
-class _Unviewed(torch.autograd.Function):
+class Unviewed(torch.autograd.Function):
     """Autograd forbids changing a function's result in place if that is a view, as `to_local`'s is."""
 
     @staticmethod

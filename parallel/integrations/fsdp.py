@@ -64,16 +64,11 @@ def quantize_fsdp(
         collective.install()
 
 
-def send_gradients(module: Any, comm: Communicator, config: CommConfig | None = None, exempt: Exempt = ()) -> None:
-    """For one sharded module, without those inside it."""
-    if _is_split(module):
-        _ReduceScatter(module, comm, config, Exemptions(exempt)).install()
-
-
-def send_parameters(module: Any, comm: Communicator, config: CommConfig | None = None, exempt: Exempt = ()) -> None:
-    """For one sharded module, without those inside it."""
-    if _is_split(module):
-        _AllGather(module, comm, config, Exemptions(exempt)).install()
+def quantize_unit(module: Any, gradients: Communicator | None, parameters: Communicator | None, exempt: Exempt) -> None:
+    """For one sharded module, without those inside it. None leaves a collective to PyTorch."""
+    for kind, comm in ((_ReduceScatter, gradients), (_AllGather, parameters)):
+        if comm and _is_split(module):
+            kind(module, comm, None, Exemptions(exempt)).install()
 
 
 def _groups(module: Any) -> list[Any]:

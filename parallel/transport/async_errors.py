@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from .threads import before_exit, in_background
+from .threads import at_exit, in_background
 
 _VARIABLE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _EXPLAIN_WITHIN_S = 2.0
@@ -72,12 +72,6 @@ def _print(*lines: str) -> None:
     print(*lines, sep="", end="", file=sys.stderr, flush=True)
 
 
-def _run_exit_checks_in_child() -> None:
-    if multiprocessing.parent_process():  # It may skip `atexit`.
-        _run_exit_checks()
-
-
 # Last, let go. Python may not flush the open files of a module that a check keeps alive.
 atexit.register(_exit_checks.clear)
-atexit.register(_run_exit_checks)  # That is after the program's other threads have ended.
-before_exit(_run_exit_checks_in_child)
+at_exit(_run_exit_checks)  # That is after the program's other threads have ended.

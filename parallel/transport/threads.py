@@ -70,8 +70,14 @@ def before_exit(hook: Callable[[], None]) -> None:
     threading._register_atexit(hook)  # type: ignore[attr-defined]
 
 
+def at_exit(hook: Callable[[], None]) -> None:
+    """Like `atexit.register`, which the children of multiprocessing may skip."""
+    atexit.register(hook)
+    before_exit(lambda: hook() if multiprocessing.parent_process() else None)
+
+
 def last_at_exit(hook: Callable[[], None]) -> None:
-    """It runs after this package's other hooks, and in the children of multiprocessing too."""
+    """It runs after this package's other hooks."""
     _last_hooks.append(hook)
 
 
@@ -80,12 +86,6 @@ def _run_last_hooks() -> None:
         hook()
 
 
-def _run_last_hooks_in_child() -> None:
-    if multiprocessing.parent_process():  # It may skip `atexit`.
-        _run_last_hooks()
-
-
 _last_hooks: list[Callable[[], None]] = []
-atexit.register(_run_last_hooks)
-before_exit(_run_last_hooks_in_child)
+at_exit(_run_last_hooks)
 before_exit(_join_background)

@@ -14,6 +14,7 @@ from torch.overrides import _get_current_function_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...integrations.accumulation import is_in_backward
+from ...integrations.dtensor_styles import Unviewed
 from ...transport.streams import is_capturing
 from ..hooks import change_input
 from ..parallel_dims import Layout
@@ -56,7 +57,7 @@ def left(guard: Guard | None, held: Held, others: Splits, x: torch.Tensor) -> to
     return split_along(guard, DIMS[held], x) if guard and held in DIMS else x
 
 
-class _Alias(torch.autograd.Function):
+class _Alias(Unviewed):
     """The same memory in a tensor that is not a view, on which FSDP could lose its hook, and is not pending.
 
     A collective's pending result cannot be marked, and compiled code that takes one gives it no gradient.
@@ -65,10 +66,6 @@ class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         return (x.wait() if isinstance(x, AsyncCollectiveTensor) else x).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
-        return grad
 
 
 @_eager

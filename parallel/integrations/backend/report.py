@@ -9,11 +9,9 @@ import torch
 from ....configs.comm import CommConfig, name_codecs
 from ....configs.units import format_bytes
 from ....kernels.launch.collectives import COLLECTIVES
-from ....kernels.launch.plan import LaunchDescriptor
 from ...communicator import Communicator, dispatcher_of
 from .calls import Call
 
-_MOST_PLANS = 1024
 _NOTHING_RECOGNISED = (
     "nothing was quantized, because this process ran no DDP model, FSDP2 model or row-parallel layer on NCCL or Gloo.\n"
     "The launcher does not reach processes that were started with spawn. For a framework's own DDP, see --every-sum."
@@ -91,7 +89,6 @@ class Ledger:
     exact_calls: int = 0
     rows: dict[tuple[Any, ...], QuantizedCalls] = field(default_factory=dict)
     reasons: dict[str, None] = field(default_factory=dict)  # An ordered set.
-    _plans: dict[tuple[Any, ...], LaunchDescriptor] = field(default_factory=dict)
 
     def record(
         self,
@@ -104,7 +101,7 @@ class Ledger:
         parts: Sequence[tuple[CommConfig, int]],
     ) -> None:
         """A part is a config, and the values in the whole message that was sent with it. The first is quantized."""
-        plans = [self._plan(comm, collective, dtype, *part) for part in parts]
+        plans = [dispatcher_of(comm).message_plan(COLLECTIVES[collective], numel, dtype, own) for own, numel in parts]
         exact = size * (len(ranks) - 1) * (2 if collective == "all_reduce" else 1) // len(ranks)
         sent = sum(plan.wire_bytes for plan in plans)
         self._add(
@@ -118,7 +115,7 @@ class Ledger:
             self.record(ranks, comm, "unknown", name, dtype, size, [(config, size // dtype.itemsize)])
             return
         parts = [length for peer, length in enumerate(call.settings["input_split_sizes"]) if peer != comm.rank]
-        plan = self._plan(comm, name, dtype, config, 0).for_parts(parts)
+        plan = dispatcher_of(comm).message_plan(COLLECTIVES[name], 0, dtype, config).for_parts(parts)
         amounts = size, size, plan.wire_bytes, sum(parts) * dtype.itemsize
         self._add(QuantizedCalls(ranks, name, dtype, name_codecs(plan.config), 1, *amounts, "unknown"))
 
@@ -134,22 +131,6 @@ class Ledger:
                 exact_bytes=row.exact_bytes + call.exact_bytes,
             )
         self.rows[key] = call
-
-    def _plan(
-        self, comm: Communicator, name: str, dtype: torch.dtype, config: CommConfig, numel: int
-    ) -> LaunchDescriptor:
-        if (key := (name, dtype, config, numel, comm.device)) not in self._plans:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            collective, dispatcher = COLLECTIVES[name], dispatcher_of(comm)
-            if collective.uneven:
-                plan = dispatcher.all_to_all_plan(torch.empty(0, dtype=dtype, device=comm.device), None, config)
-            else:
-                plan = dispatcher.plan(
-                    collective, numel // (comm.world_size if name == "all_gather" else 1), dtype, config
-                )
-            self._plans[key] = plan
-        return self._plans[key]
 
 
 LEDGERS: list[Ledger] = []
