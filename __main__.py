@@ -12,8 +12,8 @@ from triton.errors import TritonError
 
 from .experiments.cli import accuracy, audit, check, doctor, emulate, mapping, plot, predict, sweep, tune
 from .experiments.cli.flags import describe_error, place_in_users_file
-from .experiments.harness.processes import is_launched_rank
 from .experiments.harness.provenance import package_version
+from .experiments.harness.ranks import is_launched_rank
 
 _EXPECTED_ERRORS = (ValueError, TypeError, OSError, RuntimeError, MemoryError, OverflowError, TritonError)
 _COMMANDS = {

@@ -49,7 +49,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # The ranks' processes look `time_calls` up by module name, which must not be __main__.
-    from thinreduce.experiments import backend_overhead
-
-    backend_overhead.main()
+    main()

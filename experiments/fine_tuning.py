@@ -7,8 +7,6 @@ Each run is examples/launcher/fine_tune.py on 2 ranks. The launcher's has the fi
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,10 +16,12 @@ from matplotlib.figure import Figure
 
 from thinreduce.__main__ import run_command
 from thinreduce.configs.checks import require_positive_int
-from thinreduce.configs.formats.results import ResultsFile, make_row
 from thinreduce.configs.meanings import DEFAULT_CODECS, GRADIENTS
 from thinreduce.experiments.cli.flags import new_results_path
-from thinreduce.experiments.harness.provenance import describe_versions
+from thinreduce.experiments.harness.processes import run_program
+from thinreduce.experiments.harness.provenance import row_measured_on
+from thinreduce.experiments.harness.ranks import choose_device
+from thinreduce.experiments.harness.recorder import Recorder
 from thinreduce.parallel.transport.topology import processor_name
 
 _SCRIPT = Path(__file__).parent.parent / "examples" / "launcher" / "fine_tune.py"
@@ -30,13 +30,8 @@ _RANKS, _SEEDS, _CODEC = 2, (0, 1, 2), DEFAULT_CODECS[GRADIENTS]
 
 def fine_tune(launcher: Sequence[str], model: str, steps: int, seed: int) -> dict[int, float]:
     """The held-out loss, by step."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={_RANKS}", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [*torchrun, *launcher, str(_SCRIPT), model, str(steps), str(seed)]
-    done = subprocess.run(command, env={"GLOO_SOCKET_IFNAME": "lo", **os.environ}, stdout=subprocess.PIPE, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{_SCRIPT.name} failed with exit status {done.returncode}, for the reason above")
-    lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    output = run_program([*launcher, str(_SCRIPT), model, str(steps), str(seed)], _RANKS)
+    lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     print(
         f"{_CODEC if launcher else 'exact'}, seed {seed}: the held-out loss ends at {lines[-1]['loss']:.5f}", flush=True
     )
@@ -63,17 +58,16 @@ def draw(steps: list[int], exact: torch.Tensor, quantized: torch.Tensor, title: 
 def run(model: str, steps: int, out: Path | None) -> None:
     require_positive_int("steps", steps)
     out = out or new_results_path("fine_tuning")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = choose_device(None)
     hardware = f"{_RANKS} x {processor_name(device)}" if device.type == "cuda" else f"CPU: {processor_name(device)}"
     runs = [(_CODEC, ["-m", "thinreduce.run"], _SEEDS[0]), *(("none", [], seed) for seed in _SEEDS)]
-    common = {"experiment": "training", "status": "ok", "source": "measured", "ranks": _RANKS, "model": model}
-    common |= {"hardware": hardware, "versions": describe_versions(device), "size_bytes": 0, "device": device.type}
+    common = row_measured_on(device, "training", hardware=hardware, ranks=_RANKS, model=model, size_bytes=0)
     curves = []
-    with ResultsFile(out) as file:
+    with Recorder(out) as recorder:
         for codec, launcher, seed in runs:
             curves.append(fine_tune(launcher, model, steps, seed))
-            for step, loss in curves[-1].items():
-                file.write(make_row(**common, codec=codec, input=f"Python's manual, seed {seed}", step=step, loss=loss))
+            row = common | {"codec": codec, "input": f"Python's manual, seed {seed}"}
+            recorder.add([row | {"step": step, "loss": loss} for step, loss in curves[-1].items()])
     losses = torch.tensor([[*curve.values()] for curve in curves], dtype=torch.float64)
     quantized, exact = losses[0], losses[1:]
     gaps, spreads = (quantized - exact[0]).abs()[1:], (exact.amax(0) - exact.amin(0))[1:]

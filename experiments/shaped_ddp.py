@@ -73,7 +73,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # The ranks' processes look `time_steps` up by module name, which must not be __main__.
-    from thinreduce.experiments import shaped_ddp
-
-    shaped_ddp.main()
+    main()

@@ -6,17 +6,14 @@ Like shaped_link.py, it needs root and iproute2.
 """
 
 import argparse
-import os
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
 from thinreduce.configs.meanings import DEFAULT_CODECS, GRADIENTS
+from thinreduce.experiments.harness.processes import run_program
 from thinreduce.experiments.shaped_link import run_script, shaped_pair
 from thinreduce.parallel.transport.topology import processor_name
 
@@ -26,20 +23,10 @@ _TIMEOUT_S = 600
 
 def step_ms(launcher: Sequence[str], rate: str, steps: int) -> float:
     """The median that the script itself prints."""
-    with ExitStack() as cleanup:
-        ranks = []
-        for rank, prefix in enumerate(cleanup.enter_context(shaped_pair(rate))):
-            place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500"}
-            environment = {**os.environ, **place, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-            command = [*prefix, sys.executable, *launcher, str(_SCRIPT), str(steps)]
-            ranks.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True))
-            cleanup.callback(ranks[-1].wait)
-            cleanup.callback(ranks[-1].kill)
-        output = ranks[0].communicate(timeout=_TIMEOUT_S)[0]
-        if not (found := re.search(r"median step (\S+) ms", output)):
-            raise RuntimeError(f"{_SCRIPT.name} failed with exit status {ranks[0].returncode}")
-        ranks[1].wait(_TIMEOUT_S)
-        return float(found[1])
+    with shaped_pair(rate) as ends:
+        prefixes = [[*end, "env", "OMP_NUM_THREADS=1", "CUDA_VISIBLE_DEVICES="] for end in ends]
+        output = run_program([*launcher, str(_SCRIPT), str(steps)], 2, prefixes, "10.0.0.1", _TIMEOUT_S)
+    return float(re.findall(r"median step (\S+) ms", output)[0])
 
 
 def compare(options: argparse.Namespace) -> None:

@@ -18,11 +18,13 @@ import torch
 
 from thinreduce.__main__ import run_command
 from thinreduce.configs.comm import CODEC_NAMES, CommConfig
-from thinreduce.configs.formats.results import ResultsFile, Row
+from thinreduce.configs.formats.results import Row
 from thinreduce.configs.units import format_bytes, parse_bytes
 from thinreduce.experiments.harness.arguments import require_memory, require_samples
 from thinreduce.experiments.harness.processes import Task, on_processes
-from thinreduce.experiments.sweeps.bandwidth import Batch, Job, measure
+from thinreduce.experiments.harness.recorder import Recorder
+from thinreduce.experiments.sweeps.batches import Batch, Job
+from thinreduce.experiments.sweeps.measured import measure
 
 _DEVICE = "shaped"
 _COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
@@ -57,16 +59,10 @@ def _run(command: str, *more: str) -> None:
 
 def shaped_rows(task: Task, rate: str, out: str | None = None) -> list[Row]:
     """Runs `task` at both ends of a link, and returns the rows that it yields. They are saved to `out` too."""
-    rows = []
-    with ExitStack() as cleanup:
-        file = cleanup.enter_context(ResultsFile(out)) if out else None
-        prefixes = cleanup.enter_context(shaped_pair(rate))
-        for batch in cleanup.enter_context(closing(on_processes(task, 2, "cpu", prefixes))):
-            for row in batch:
-                rows.append({**row, "hardware": f"{row['hardware']}, {rate} link shaped by tc"})
-                if file:
-                    file.write(rows[-1])
-    return rows
+    with Recorder(out) as recorder, shaped_pair(rate) as ends, closing(on_processes(task, 2, "cpu", ends)) as batches:
+        for batch in batches:
+            recorder.add([row | {"hardware": f"{row['hardware']}, {rate} link shaped by tc"} for row in batch])
+    return recorder.rows
 
 
 def link_parser(description: str | None, iterations: int) -> argparse.ArgumentParser:
@@ -91,7 +87,7 @@ def compare(options: argparse.Namespace) -> None:
         raise ValueError("--size is less than one element")
     require_memory((2 + len(configs)) * options.size, 2, torch.device("cpu"), "--size")
     batch = Batch(options.size, torch.bfloat16, configs, with_baselines=True, collective=options.collective)
-    job = Job("size", (batch,), "sum", options.iterations, warmup=2, graph=False, inputs=None, input_name="gaussian")
+    job = Job("size", (batch,), iterations=options.iterations, warmup=2)
     *_, baseline = rows = shaped_rows(functools.partial(measure, job=job), options.rate, options.out)
     if skipped := [row["note"] for row in rows if row["status"] != "ok"]:
         raise ValueError(skipped[0])

@@ -6,6 +6,7 @@ Like shaped_link.py, it needs root and iproute2.
 """
 
 import argparse
+import functools
 from dataclasses import replace
 
 import torch
@@ -13,8 +14,9 @@ import torch
 from thinreduce.configs.checks import require_positive_int
 from thinreduce.configs.comm import CommConfig
 from thinreduce.configs.overlap.layer import TransformerLayerTPOverlapCfg
+from thinreduce.experiments.harness.recorder import describe_origin
 from thinreduce.experiments.shaped_link import link_parser, run_script, shaped_rows
-from thinreduce.experiments.sweeps.overlap import overlap_experiment
+from thinreduce.experiments.sweeps.overlap import measure_overlap, overlap_table
 from thinreduce.experiments.sweeps.overlap_measure import METHODS, OverlapJob, make_trials
 from thinreduce.experiments.sweeps.overlap_shapes import LayerShape
 
@@ -31,15 +33,18 @@ def compare(options: argparse.Namespace) -> None:
     job = OverlapJob("defaults", shape, torch.float32, config, trials, options.iterations, warmup=1)
     job.require_memory(2, torch.device("cpu"))
 
-    probe = overlap_experiment(replace(job, trials=trials[:1], iterations=3))
-    first = shaped_rows(probe.measure, options.rate)[0]
+    probe = replace(job, trials=trials[:1], iterations=3)
+    first = shaped_rows(functools.partial(measure_overlap, job=probe), options.rate)[0]
     balanced = 32 * max(1, round(shape.ffn_hidden * first["collective_us"] / first["gemm_us"] / 32))
-    experiment = overlap_experiment(replace(job, shape=replace(shape, ffn_hidden=balanced)))
-    rows = shaped_rows(experiment.measure, options.rate, options.out)
-    print(experiment.header(rows[0]))
+    job = replace(job, shape=replace(shape, ffn_hidden=balanced))
+    rows, table = (
+        shaped_rows(functools.partial(measure_overlap, job=job), options.rate, options.out),
+        overlap_table(job),
+    )
+    print(describe_origin(rows[0]), table.header(rows[0]), sep="\n")
     for row in rows:
         alone = f"  GEMM alone {row['gemm_us']:.0f} us, collective alone {row['collective_us']:.0f} us"
-        print(experiment.line(row) + (alone if row["method"] == "none" else ""))
+        print(table.line(row) + (alone if row["method"] == "none" else ""))
 
 
 if __name__ == "__main__":

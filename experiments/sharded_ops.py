@@ -149,12 +149,17 @@ def _without_partial_sums(x: DTensor) -> DTensor:
     return DTensor.from_local(total, mesh, [Replicate()] * mesh.ndim)
 
 
+def _lines(comm: Communicator) -> Iterator[tuple[str, bool]]:
+    for outcome in run_table(comm):
+        verdict = "ok" if outcome.ok else f"WRONG: expected {outcome.expected}, error {outcome.error:.1e}"
+        yield f"{outcome.label:<66}{outcome.counts} {outcome.nbytes:6} bytes  {verdict}", outcome.ok
+
+
 def run(ranks: int) -> int:
     failures = 0
-    for outcome in on_processes(run_table, ranks, "cuda" if torch.cuda.device_count() >= ranks else "cpu"):
-        verdict = "ok" if outcome.ok else f"WRONG: expected {outcome.expected}, error {outcome.error:.1e}"
-        print(f"{outcome.label:<66}{outcome.counts} {outcome.nbytes:6} bytes  {verdict}")
-        failures += not outcome.ok
+    for line, ok in on_processes(_lines, ranks, "cuda" if torch.cuda.device_count() >= ranks else "cpu"):
+        print(line)
+        failures += not ok
     return 1 if failures else 0
 
 
@@ -165,7 +170,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # The ranks' processes look `run_table` up by module name, which must not be __main__.
-    from thinreduce.experiments import sharded_ops
-
-    sharded_ops.main()
+    main()

@@ -9,26 +9,24 @@ import argparse
 import contextlib
 import functools
 import itertools
-import multiprocessing
 import os
 import random
 import signal
 import sys
-import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 import thinreduce as tr
 from thinreduce.__main__ import run_command
+from thinreduce.experiments.harness.collectives import Call
+from thinreduce.experiments.harness.processes import Rank, Task, start_ranks
 
 RANKS = 4
 # Each pair is a kernel to compile, so these cover every algorithm and every kind of packet, and not every pairing.
@@ -65,12 +63,6 @@ class Answers:
         tail = tr.reference_all_reduce(self.inputs[:, whole:stop], case.config)
         return torch.cat([self._sums[case.config.codec, case.config.algorithm][start:whole], tail])
 
-    def exchanged(self, case: Case, sizes: list[list[int]], rank: int) -> torch.Tensor:
-        """From the parts that come to this rank alone, since no part depends on another."""
-        parts = [x[case.part].split(sent)[rank] for x, sent in zip(self.inputs, sizes, strict=True)]
-        alone = [[len(part) if peer == rank else 0 for peer in range(RANKS)] for part in parts]
-        return tr.reference_all_to_all(parts, case.config, alone)[rank]
-
 
 def random_case(choose: random.Random, timeout_s: float | None = None) -> Case:
     length = int(2 ** choose.uniform(0, 18)) - 1
@@ -105,7 +97,7 @@ def run_case(comm: tr.Communicator, answers: Answers, case: Case) -> None:
         sizes = random_splits(case)
         received = [sent[comm.rank] for sent in sizes]
         result = comm.all_to_all(x, received, sizes[comm.rank], config=case.config, async_op=case.async_op)
-        expected = answers.exchanged(case, sizes, comm.rank)
+        expected = Call("all_to_all", comm, x, case.config, rows=sizes).reference(list(answers.inputs[:, case.part]))
     if not torch.equal(result.wait() if case.async_op else result, expected):
         raise tr.WrongResultError(f"rank {comm.rank} got a wrong result for {case}")
 
@@ -125,28 +117,24 @@ def usage() -> dict[str, int]:
     }
 
 
-def many_calls(comm: tr.Communicator, report: Connection, answers: Answers, seed: int, calls: int) -> None:
+def many_calls(comm: tr.Communicator, answers: Answers, seed: int, calls: int) -> Iterator[Any]:
     shared = random.Random(seed)
-    warm_up(comm)
-    report.send(os.getpid())
     for call in range(1, calls + 1):
         run_case(comm, answers, random_case(shared))
         if call % _REPORT_EVERY == 0 or call == calls:
-            report.send((call, usage()))
+            yield call, usage()
 
 
-def until_killed(comm: tr.Communicator, report: Connection, answers: Answers, seed: int) -> None:
+def until_killed(comm: tr.Communicator, answers: Answers, seed: int) -> Iterator[Any]:
     shared = random.Random(seed)
-    warm_up(comm)
-    report.send(os.getpid())
     try:
         while True:
             run_case(comm, answers, random_case(shared, _KILL_TIMEOUT_S))
     except tr.CommTimeoutError as error:
-        report.send(error.ranks)
+        yield error.ranks
 
 
-def until_fault(comm: tr.Communicator, report: Connection, answers: Answers, seed: int) -> None:
+def until_fault(comm: tr.Communicator, answers: Answers, seed: int) -> Iterator[Any]:
     """A timer raises somewhere inside one rank's call. That rank carries on, as an out-of-memory handler does."""
     shared = random.Random(seed)
     victim, error = shared.randrange(RANKS), shared.choice([MemoryError, KeyboardInterrupt])
@@ -158,8 +146,6 @@ def until_fault(comm: tr.Communicator, report: Connection, answers: Answers, see
             raise error
         signal.setitimer(signal.ITIMER_REAL, 1e-3)
 
-    warm_up(comm)
-    report.send(os.getpid())
     case, delay_s = random_case(shared, _FAULT_TIMEOUT_S), shared.uniform(1e-3, 0.1)
     if comm.rank == victim:
         signal.signal(signal.SIGALRM, raise_inside_a_call)
@@ -171,51 +157,39 @@ def until_fault(comm: tr.Communicator, report: Connection, answers: Answers, see
             with contextlib.suppress(error):
                 run_case(comm, answers, case._replace(part=slice(start, start + 5000)))
     except tr.CommError as ending:
-        report.send(type(ending).__name__)
+        yield type(ending).__name__
 
 
 @contextlib.contextmanager
-def ranks_running(
-    task: Callable[[tr.Communicator, Connection], None], transport: str = "auto"
-) -> Iterator[list[tuple[Any, Connection]]]:
+def ranks_running(task: Task, transport: str = "auto") -> Iterator[list[Rank]]:
     """Forks the ranks, since importing PyTorch anew would take longer than most runs. It waits until they are warm."""
 
+    def warm_then_run(comm: tr.Communicator) -> Iterator[Any]:
+        warm_up(comm)
+        yield "warm"
+        yield from task(comm)
+
     islands = 2 if transport == "process_group" else None  # A process group has to know them from the start.
-
-    def rank_main(rank: int, store: str, report: Connection) -> None:
-        dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
-        with tr.Communicator(device="cpu", config=tr.CommConfig(transport=transport, ranks_per_numa=islands)) as comm:
-            task(comm, report)
-
-    context, ranks = multiprocessing.get_context("fork"), []
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            for rank in range(RANKS):
-                receiver, sender = context.Pipe(duplex=False)
-                process = context.Process(target=rank_main, args=(rank, f"{folder}/store", sender), daemon=True)
-                process.start()
-                sender.close()
-                ranks.append((process, receiver))
-            for rank, (_, receiver) in enumerate(ranks):
-                receive(receiver, rank)
-            yield ranks
-        finally:
-            for process, receiver in ranks:
-                process.kill()
-                process.join()
-                receiver.close()
+    config = tr.CommConfig(transport=transport, ranks_per_numa=islands)
+    with start_ranks(warm_then_run, RANKS, "cpu", config, fork=True) as ranks:
+        for rank in ranks:
+            receive(rank)
+        yield ranks
 
 
-def receive(receiver: Connection, rank: int, meanwhile: Callable[[], None] = lambda: None) -> Any:
+def receive(rank: Rank, meanwhile: Callable[[], None] = lambda: None) -> Any:
+    """Its next report, or None at its end."""
     deadline = time.monotonic() + _SILENCE_S
-    while not receiver.poll(0.02):
+    while not rank.connection.poll(0.02):
         if time.monotonic() > deadline:
-            sys.exit(f"rank {rank} hangs")
+            sys.exit(f"rank {rank.number} hangs")
         meanwhile()
-    try:
-        return receiver.recv()
-    except EOFError:
-        sys.exit(f"rank {rank} failed")
+    return next(rank, None)
+
+
+def require_clean_end(rank: Rank, run: int) -> None:
+    if receive(rank) is not None or rank.process.wait(_SILENCE_S) != 0:
+        sys.exit(f"run {run}: rank {rank.number} did not close cleanly")
 
 
 def soak_calls(answers: Answers, seed: int, calls: int) -> None:
@@ -226,18 +200,18 @@ def soak_calls(answers: Answers, seed: int, calls: int) -> None:
         def stall() -> None:
             """Stopping a process catches it anywhere, in the middle of a kernel too."""
             nonlocal stalls
-            pid, stalls = choose.choice(ranks)[0].pid, stalls + 1
+            pid, stalls = choose.choice(ranks).process.pid, stalls + 1
             os.kill(pid, signal.SIGSTOP)
             time.sleep(choose.expovariate(200))
             os.kill(pid, signal.SIGCONT)
 
         while done < calls:
-            for rank, (_, receiver) in enumerate(ranks):
-                done, now = receive(receiver, rank, stall)
-                growth = {name: count - first_usage.setdefault(rank, now)[name] for name, count in now.items()}
+            for rank in ranks:
+                done, now = receive(rank, stall)
+                growth = {name: count - first_usage.setdefault(rank.number, now)[name] for name, count in now.items()}
                 # The allocator and the cache of plans settle within some tens of MiB.
                 if growth["descriptors"] > 0 or growth["threads"] > 0 or growth["MiB"] > 64:
-                    sys.exit(f"rank {rank} leaks: it has grown by {growth}")
+                    sys.exit(f"rank {rank.number} leaks: it has grown by {growth}")
     print(f"{calls} calls on {RANKS} processes with {stalls} stalls: all exact; the last rank grew by {growth}")
 
 
@@ -247,15 +221,12 @@ def soak_kills(answers: Answers, seed: int, runs: int) -> None:
         with ranks_running(functools.partial(until_killed, answers=answers, seed=seed + run)) as ranks:
             victim = choose.randrange(RANKS)
             time.sleep(choose.uniform(0, 0.3))
-            ranks[victim][0].kill()
+            ranks[victim].process.kill()
             killed_at = time.monotonic()
-            for rank, (process, receiver) in enumerate(ranks):
-                if rank != victim:
-                    if victim not in (named := receive(receiver, rank)):
-                        sys.exit(f"run {run}: rank {rank} named {named}, but rank {victim} was killed")
-                    process.join(_SILENCE_S)
-                    if process.exitcode != 0:
-                        sys.exit(f"run {run}: rank {rank} did not close cleanly")
+            for rank in ranks[:victim] + ranks[victim + 1 :]:
+                if victim not in (named := receive(rank)):
+                    sys.exit(f"run {run}: rank {rank.number} named {named}, but rank {victim} was killed")
+                require_clean_end(rank, run)
             slowest_s = max(slowest_s, time.monotonic() - killed_at)
     print(
         f"{runs} kills: every survivor named the rank and closed within {slowest_s:.1f} s (timeout {_KILL_TIMEOUT_S} s)"
@@ -266,12 +237,10 @@ def soak_faults(answers: Answers, seed: int, runs: int) -> None:
     for run in range(runs):
         transport = ("symmetric_memory", "process_group")[run % 2]
         with ranks_running(functools.partial(until_fault, answers=answers, seed=seed + run), transport) as ranks:
-            for rank, (process, receiver) in enumerate(ranks):
-                if (ending := receive(receiver, rank)) not in ("CommAbortedError", "CallMismatchError"):
-                    sys.exit(f"run {run}: rank {rank} was not told of the fault, and got a {ending}")
-                process.join(_SILENCE_S)
-                if process.exitcode != 0:
-                    sys.exit(f"run {run}: rank {rank} did not close cleanly")
+            for rank in ranks:
+                if (ending := receive(rank)) not in ("CommAbortedError", "CallMismatchError"):
+                    sys.exit(f"run {run}: rank {rank.number} was not told of the fault, and got a {ending}")
+                require_clean_end(rank, run)
     print(f"{runs} exceptions inside a call, on both transports: no wrong sum, and every rank was told")
 
 
@@ -282,7 +251,6 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)  # A thread pool would not survive the forks.
     shared_files = set(os.listdir("/dev/shm"))
     answers = Answers(options.seed)

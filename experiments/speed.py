@@ -28,12 +28,13 @@ from thinreduce.__main__ import run_command
 from thinreduce.configs.formats.results import ResultsFile, Row
 from thinreduce.configs.units import format_bytes
 from thinreduce.experiments.harness.processes import on_processes
-from thinreduce.experiments.harness.runner import Experiment, is_first_rank, run_experiment
+from thinreduce.experiments.harness.ranks import is_first_rank, run_on_ranks
+from thinreduce.experiments.harness.recorder import Recorder
 from thinreduce.experiments.harness.timer import Timed, time_round_robin
-from thinreduce.experiments.sweeps.bandwidth import Job, measure
-from thinreduce.experiments.sweeps.baselines import Baseline
-from thinreduce.experiments.sweeps.batches import make_batches
+from thinreduce.experiments.sweeps.baselines import Baseline, library_baselines
+from thinreduce.experiments.sweeps.batches import Job, make_batches
 from thinreduce.experiments.sweeps.deepspeed_baseline import build_deepspeed, deepspeed_baseline
+from thinreduce.experiments.sweeps.measured import measure
 from thinreduce.parallel.communicator import gather_values
 from thinreduce.toolchain.host import executable
 
@@ -42,21 +43,21 @@ _CODECS = ("int8", "fp8_e4m3", "int8_hadamard", "none")
 _SIZES = (16 << 10, 1 << 20, 16 << 20)
 
 
-def more_baselines(comm: tr.Communicator, x: torch.Tensor, deepspeed: Path | str) -> dict[str, Baseline | str]:
+def peers_of(comm: tr.Communicator, x: torch.Tensor, *call: str, deepspeed: Path | str) -> dict[str, Baseline | str]:
     """A copy is the limit for a separate output, since each rank must at least read its input and write that."""
     out = torch.empty_like(x)
-    return {"deepspeed": deepspeed_baseline(comm, x, deepspeed), "copy": Baseline(Timed(lambda: out.copy_(x)), None)}
+    others = {"deepspeed": deepspeed_baseline(comm, x, deepspeed), "copy": Baseline(Timed(lambda: out.copy_(x)), None)}
+    return library_baselines(comm, x, *call) | others
 
 
 def against_peers(out: str | None, deepspeed: Path | str) -> None:
     """Joins the ranks that there are, or else starts two."""
     batches = make_batches("size", "cpu", {torch.bfloat16: list(_SIZES)}, {"codec": _CODECS}, ["all_reduce"])
-    more = functools.partial(more_baselines, deepspeed=deepspeed)
-    job = Job("size", batches, "sum", 60, 3, graph=False, inputs=None, input_name="gaussian", more_baselines=more)
-    experiment = Experiment("size", functools.partial(measure, job=job), len(batches))
-    rows = run_experiment(experiment, 2, torch.device("cpu"), out, progress=False)
+    job, peers = Job("size", batches, iterations=60), functools.partial(peers_of, deepspeed=deepspeed)
+    with Recorder(out) as recorder:
+        run_on_ranks(functools.partial(measure, job=job, baselines=peers), 2, torch.device("cpu"), recorder.add)
     if is_first_rank():
-        print(*describe(rows), sep="\n")
+        print(*describe(recorder.rows), sep="\n")
 
 
 def describe(rows: list[Row]) -> Iterator[str]:
@@ -152,7 +153,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # The ranks' processes look these functions up by module name, which must not be __main__.
-    from thinreduce.experiments import speed
-
-    speed.main()
+    main()

@@ -27,14 +27,8 @@ from thinreduce.configs.formats.results import Row, rounded
 from thinreduce.configs.formats.text_files import MAX_PROSE_BYTES, read_bytes
 from thinreduce.experiments.cli.flags import add_rank_flags, new_results_path
 from thinreduce.experiments.harness.provenance import measured_row
-from thinreduce.experiments.harness.runner import (
-    Experiment,
-    choose_device,
-    count_ranks,
-    is_first_rank,
-    run_experiment,
-    table_title,
-)
+from thinreduce.experiments.harness.ranks import choose_device, count_ranks, is_first_rank, run_on_ranks
+from thinreduce.experiments.harness.recorder import Recorder, Table
 from thinreduce.parallel.communicator import sibling
 from thinreduce.parallel.integrations.ddp import layout_of_bucket
 from thinreduce.parallel.integrations.exemptions import split_buffer
@@ -124,17 +118,17 @@ def run(codec: str, steps: int, text: Path | None, ranks: int | None, device: st
         raise ValueError(f"{text} has {len(data)} bytes, and training needs at least {least}")
     job, place = TrainingJob(data, text.name if text else "Python's manual", runs, steps), choose_device(device)
     out = out or new_results_path("training")
-    experiment = Experiment("training", functools.partial(train_each, job=job), len(runs), True, table_title, _line)
     ranks = count_ranks(ranks, place)
     if place.type == "cuda" and ranks > torch.cuda.device_count():
         raise ValueError(f"DDP needs a GPU for each of its {ranks} ranks: pass --device cpu")
-    rows = run_experiment(experiment, ranks, place, out)
+    with Recorder(out, table=Table("training", len(runs), lambda row: "", _line)) as recorder:
+        run_on_ranks(functools.partial(train_each, job=job), ranks, place, recorder.add)
     if is_first_rank():
-        exact, *others = (row for row in rows if row["step"] == steps)
+        exact, *others = (row for row in recorder.rows if row["step"] == steps)
         for row in others:
             change, share = row["loss"] / exact["loss"] - 1, row["sent_bytes"] / exact["sent_bytes"]
             print(f"{_label(row)}: the final held-out loss is {change:+.3%} from exact, with {share:.1%} of the bytes")
-        tr.plot(rows, out=out.with_name(f"{out.stem}.png"))
+        tr.plot(recorder.rows, out=out.with_name(f"{out.stem}.png"))
         print(f"Saved {out}, and its figure")
 
 
@@ -158,7 +152,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # The ranks' processes look `train_each` up by module name, which must not be __main__.
-    from thinreduce.experiments import training
-
-    training.main()
+    main()

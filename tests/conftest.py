@@ -221,7 +221,7 @@ def edited(tmp_path, monkeypatch):
 @pytest.fixture
 def sweeps_on_threads(monkeypatch):
     """Threads start at once, where processes take seconds."""
-    monkeypatch.setattr("thinreduce.experiments.harness.runner._task_for_processes", lambda experiment: None)
+    monkeypatch.setattr("thinreduce.experiments.harness.ranks._each_has_a_device", lambda ranks, device: False)
 
 
 @pytest.fixture(params=["symmetric_memory", "process_group"])

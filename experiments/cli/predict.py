@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.comm import CommConfig
-from ...configs.formats.results import ResultsFile, Row
+from ...configs.formats.results import Row
 from ...configs.units import format_bytes, parse_bytes
 from ...plots.selection import split
+from ..harness.recorder import Recorder
 from ..model.host_costs import recorded_host_costs
 from ..model.predict import predict
 from ..model.systems import SYSTEMS
@@ -37,10 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(out: Path | None, **flags: Any) -> None:
     config = CommConfig(**given({name: flags.pop(name) for name in ("algorithm", "chunk_bytes", "num_sm")}))
     rows = predict(config=config, **given(flags))
-    if out:
-        with ResultsFile(out) as file:
-            for row in rows:
-                file.write(row)
+    with Recorder(out) as recorder:
+        recorder.add(rows)
     for group in split(rows, ["ranks"]):
         _show(split(group, ["size_bytes"]))
     if any(row["transport"] == "process_group" for row in rows):

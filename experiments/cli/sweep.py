@@ -9,7 +9,7 @@ from typing import Any
 from ...configs.comm import CommConfig
 from ...configs.formats.results import CONFIG_COLUMNS, Row, read_results
 from ...plots.figures import plot
-from ..harness.runner import is_first_rank
+from ..harness.ranks import is_first_rank
 from ..model.systems import SYSTEMS
 from ..sweeps.bandwidth import KINDS, sweep
 from ..sweeps.batches import COLLECTIVES

@@ -7,7 +7,7 @@ from typing import Any
 from ...configs.comm import CommConfig
 from ...configs.formats.tuning_table import default_table_path
 from ...configs.units import parse_bytes
-from ..harness.runner import is_first_rank
+from ..harness.ranks import is_first_rank
 from ..sweeps.tune import advice_on_islands, tune
 from .flags import add_rank_flags, add_size_flags, comma_list, given
 

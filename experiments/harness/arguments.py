@@ -17,7 +17,7 @@ from ...configs.units import format_bytes, parse_bytes
 from ...kernels.launch.plan import workspace_for
 from ...kernels.launch.resources import Resources
 from ...kernels.workspace_layout import MAX_PROGRAMS
-from .processes import is_launched_rank
+from .ranks import is_launched_rank
 
 MOST_POINTS = 100_000
 MOST_SAMPLES = 1_000_000

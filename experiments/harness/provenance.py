@@ -18,17 +18,14 @@ from ...toolchain.host.build import compiler_version
 
 
 def measured_row(comm: Communicator, experiment: str, **cells: Any) -> Row:
-    return make_row(
-        experiment=experiment,
-        status="ok",
-        ranks=comm.world_size,
-        device=comm.device.type,
-        hardware=describe_hardware(dispatcher_of(comm).rendezvous, comm.device, dispatcher_of(comm).resources),
-        versions=describe_versions(comm.device),
-        date=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-        source="measured",
-        **cells,
-    )
+    hardware = describe_hardware(dispatcher_of(comm).rendezvous, comm.device, dispatcher_of(comm).resources)
+    return row_measured_on(comm.device, experiment, ranks=comm.world_size, hardware=hardware, **cells)
+
+
+def row_measured_on(device: torch.device, experiment: str, **cells: Any) -> Row:
+    date = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    origin = {"source": "measured", "device": device.type, "versions": describe_versions(device), "date": date}
+    return make_row(experiment=experiment, status="ok", **origin, **cells)
 
 
 @functools.cache

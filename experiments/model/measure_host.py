@@ -79,7 +79,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # The ranks' processes look `measure` up by module name, which must not be __main__.
-    from thinreduce.experiments.model import measure_host
-
-    measure_host.main()
+    main()

@@ -12,8 +12,9 @@ from ...configs.comm import MOST_LOCAL_RANKS, CommConfig, config_or_default
 from ...configs.formats.results import PathLike, Row
 from ...configs.units import parse_bytes
 from ..harness.arguments import as_list, message_sizes, parse_dtype
+from ..harness.cells import message_cells
 from .cost import count_nodes, estimate
-from .rows import baseline_row, our_row
+from .rows import baseline_row, modelled_row, our_row
 from .systems import SYSTEMS, System, load_system, system_for_gpu, system_from_log
 
 
@@ -94,7 +95,8 @@ def _with_changes(system: System, node_size: int | None, gbps: float | None, lat
 
 
 def _rows(system: System, ranks: int, size: int, dtype: torch.dtype, configs: list[CommConfig]) -> list[Row]:
-    nodes, rows = count_nodes(system, ranks), [baseline_row(system, ranks, size, dtype)]
+    blank = modelled_row(system, ranks) | message_cells(size // dtype.itemsize, dtype)
+    nodes, rows = count_nodes(system, ranks), [baseline_row(blank, system)]
     for config in configs:
         # On a node with islands, a user would set them.
         choices = [config]
@@ -102,5 +104,5 @@ def _rows(system: System, ranks: int, size: int, dtype: torch.dtype, configs: li
         if has_islands and config.algorithm == "auto" and not config.ranks_per_numa:
             choices.append(replace(config, algorithm="hierarchical"))
         best = min((estimate(system, ranks, size, dtype, each) for each in choices), key=lambda each: each.time_us)
-        rows.append(our_row(system, ranks, size, dtype, best))
+        rows.append(our_row(blank, best))
     return rows

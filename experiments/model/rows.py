@@ -1,12 +1,7 @@
 """The model's times as rows of results."""
 
-from typing import Any
-
-import torch
-
-from ...configs.comm import name_of
-from ...configs.formats.results import Row, bandwidths, make_row, rounded
-from ..harness.config_cells import codec_cells
+from ...configs.formats.results import Row, make_row
+from ..harness.cells import config_cells, speed_cells
 from .cost import Estimate, baseline_us, count_nodes
 from .systems import System
 
@@ -14,32 +9,24 @@ from .systems import System
 KNOWN_ERROR = "The model is off by up to 18% on 5 published H200 times, and is untested against these kernels."
 
 
-def baseline_row(system: System, ranks: int, size_bytes: int, dtype: torch.dtype) -> Row:
-    name = "nccl" if system.device_type == "cuda" else "gloo"
-    return point_row(system, ranks, size_bytes, dtype, baseline_us(system, ranks, size_bytes), implementation=name)
-
-
-def our_row(system: System, ranks: int, size_bytes: int, dtype: torch.dtype, estimate: Estimate) -> Row:
-    config = estimate.plan.config
-    cells = {name: getattr(config, name) for name in ("transport", "group_size", "chunk_bytes", "num_sm")}
-    cells |= codec_cells(config) | {"algorithm": name_of(config.algorithm), "implementation": "thinreduce"}
-    cells |= {"wire_bytes": estimate.plan.wire_bytes, "note": f"bound by {estimate.bound_by}"}
-    return point_row(system, ranks, size_bytes, dtype, estimate.time_us, **cells)
-
-
-def point_row(
-    system: System, ranks: int, size_bytes: int, dtype: torch.dtype, time_us: float | None, **cells: Any
-) -> Row:
-    """Without a time, the point is skipped."""
+def modelled_row(system: System, ranks: int) -> Row:
+    """It lacks a message and a time."""
     nodes = count_nodes(system, ranks)
     network = f", on {nodes} machines with {system.network_gbps:.3g} GB/s per rank" if nodes > 1 else ""
-    cells |= {"experiment": "size", "source": "modelled", "collective": "all_reduce", "op": "sum"}
-    cells |= {"size_bytes": size_bytes, "count": size_bytes // dtype.itemsize}
-    cells |= {"dtype": str(dtype).removeprefix("torch."), "status": "skipped" if time_us is None else "ok"}
-    cells |= {"ranks": ranks, "device": system.device_type, "hardware": f"{ranks} x {system.name}{network}"}
-    if system.device_type == "cuda":
-        cells["versions"] = KNOWN_ERROR
-    if time_us is not None:
-        speed = time_us, *bandwidths(size_bytes, time_us, ranks)
-        cells |= dict(zip(("time_us", "algbw_gbps", "busbw_gbps"), map(rounded, speed), strict=True))
-    return make_row(**cells)
+    origin = {"source": "modelled", "device": system.device_type, "hardware": f"{ranks} x {system.name}{network}"}
+    versions = KNOWN_ERROR if system.device_type == "cuda" else None
+    return make_row(
+        experiment="size", status="ok", collective="all_reduce", op="sum", ranks=ranks, versions=versions, **origin
+    )
+
+
+def baseline_row(blank: Row, system: System) -> Row:
+    name = "nccl" if system.device_type == "cuda" else "gloo"
+    time_us = baseline_us(system, blank["ranks"], blank["size_bytes"])
+    return blank | speed_cells(blank, time_us) | {"implementation": name}
+
+
+def our_row(blank: Row, estimate: Estimate) -> Row:
+    plan, note = estimate.plan, f"bound by {estimate.bound_by}"
+    cells = {"implementation": "thinreduce", "wire_bytes": plan.wire_bytes, "note": note}
+    return blank | config_cells(plan.config) | speed_cells(blank, estimate.time_us) | cells

@@ -1,11 +1,9 @@
 """`thinreduce.accuracy`: what each codec's all-reduce does to a language model's predictions."""
 
 import collections
-import datetime
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,16 +14,17 @@ import torch
 from ...configs.checks import require_positive_int
 from ...configs.codec import has_context
 from ...configs.comm import CODEC_NAMES, MOST_LOCAL_RANKS, CommConfig
-from ...configs.formats.results import PathLike, ResultsFile, Row, make_row
+from ...configs.formats.results import PathLike, Row
 from ...kernels.codecs.calibration import ChannelStatistics
 from ...kernels.launch.catalog import CODECS, algorithm_of, codecs_of, require_features
 from ...kernels.launch.packed import stage_wire
 from ...kernels.reference_sums import quantized_sum
 from ...parallel.run_ranks import run_ranks
-from ...parallel.transport.topology import resolve_device
 from ...toolchain.host.build import cpu_info
 from ..harness.arguments import parse_dtype
-from ..harness.provenance import describe_versions
+from ..harness.provenance import row_measured_on
+from ..harness.ranks import choose_device
+from ..harness.recorder import Recorder
 from ..row_parallel import Reduce, row_parallel_layers, split_over_ranks
 from .accuracy_texts import default_texts, read_texts, require_held_out, tokenize
 
@@ -62,29 +61,16 @@ def accuracy(
         raise ValueError(f"ranks must be at most {MOST_LOCAL_RANKS}, not {ranks}")
     if ranks < 2:
         raise ValueError("one rank does not quantize: ranks must be 2 or more")
-    place, dtype = resolve_device(device, "cuda" if torch.cuda.is_available() else "cpu"), parse_dtype(dtype)
+    place, dtype = choose_device(device), parse_dtype(dtype)
     texts = default_texts() if text is None else read_texts("text", text, tokens)
     samples = {} if calibrate is None else read_texts("calibrate", calibrate, _CALIBRATION_TOKENS)
     configs = configs or [CommConfig(codec) for codec in CODEC_NAMES]
     scales: _Scales = {}  # Filled once the model is loaded, which a bad config should not have to wait for.
     candidates = list(_candidates(configs, ranks, dtype, place, scales if samples else None))
-    common = {
-        "experiment": "accuracy",
-        "status": "ok",
-        "collective": "all_reduce",
-        "source": "measured",
-        "op": "sum",
-        "model": Path(model).name,
-        "ranks": ranks,
-        "dtype": str(dtype).removeprefix("torch."),
-        "device": place.type,
-        "hardware": torch.cuda.get_device_name(place) if place.type == "cuda" else f"CPU: {cpu_info('model name')}",
-        "versions": describe_versions(place),
-        "date": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-    }
-    rows: list[Row] = []
-    with ExitStack() as cleanup, torch.no_grad():
-        file = cleanup.enter_context(ResultsFile(out)) if out else None
+    hardware = torch.cuda.get_device_name(place) if place.type == "cuda" else f"CPU: {cpu_info('model name')}"
+    common = row_measured_on(place, "accuracy", hardware=hardware, ranks=ranks, model=Path(model).name)
+    common |= {"collective": "all_reduce", "op": "sum", "dtype": str(dtype).removeprefix("torch.")}
+    with Recorder(out) as recorder, torch.no_grad():
         network, tokenizer = _load(model, dtype, place)
         row_parallel_layers(network, ranks)
         longest = getattr(network.config, "max_position_embeddings", max(tokens, _CALIBRATION_TOKENS))
@@ -96,10 +82,10 @@ def accuracy(
             exact = _log_probabilities(network, ids)
             for cells, all_reduce in candidates:
                 for results in _evaluate(network, ids, exact, ranks, all_reduce):
-                    rows.append(make_row(**common, **cells, **results, input=name))
-                    for sink in filter(None, (file.write if file else None, on_row)):
-                        sink(rows[-1])
-    return rows
+                    recorder.add([row := common | cells | results | {"input": name}])
+                    if on_row:
+                        on_row(row)
+    return recorder.rows
 
 
 def _candidates(

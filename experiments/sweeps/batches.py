@@ -1,6 +1,6 @@
 """The points of a sweep, in the groups that are compared with each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,11 +8,13 @@ import torch
 
 from ...configs.checks import require_choice
 from ...configs.comm import CommConfig
+from ...configs.formats.results import Row
 from ...configs.units import parse_bytes
+from ..harness import collectives
 from ..harness.arguments import as_list, combinations, require_few_points
-from ..harness.config_cells import gather_name
+from ..harness.cells import gather_name, message_cells, requested_cells, skipped
 
-COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "all_reduce_rmsnorm", "all_reduce_feedback")
+COLLECTIVES = [name for name in collectives.COLLECTIVES if name != "ring_hop"]  # The overlap sweep times that one.
 _DEFAULT_CODECS = ("fp8_e4m3", "int8")
 _LARGEST_BATCH = 12  # Each point of a batch holds a workspace and an output.
 _DEFAULT_AXES = {
@@ -36,16 +38,47 @@ class Batch:
     with_baselines: bool
     collective: str = "all_reduce"
 
+    @property
+    def count(self) -> int:
+        return self.size_bytes // self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: str
+    batches: tuple[Batch, ...]
+    op: str = "sum"
+    iterations: int = 20
+    warmup: int = 3
+    graph: bool = False
+    inputs: list[torch.Tensor] | None = None  # Flat, one per rank. None: Gaussian values.
+    input_name: str = "gaussian"
+
+    def reason_to_skip(self, batch: Batch) -> str | None:
+        if not batch.count:
+            return "that is less than one element"
+        return "the input is smaller than that" if self.inputs and batch.count > self.inputs[0].numel() else None
+
+    def rows(self, origin: Callable[[], Row], timed: Callable[[Batch, Row], list[Row]]) -> Iterator[list[Row]]:
+        """Each batch's, from a source of times. `timed` completes a row that describes the `origin` and the message."""
+        for batch in self.batches:
+            blank = origin() | message_cells(batch.count, batch.dtype)
+            blank |= {"experiment": self.experiment, "collective": batch.collective, "op": self.op}
+            if reason := self.reason_to_skip(batch):
+                yield [skipped(blank | requested_cells(config), reason) for config in batch.configs]
+            else:
+                yield timed(batch, blank)
+
 
 def make_batches(
     kind: str,
     target: str,
     sizes: Mapping[torch.dtype, list[int]],
     fields: Mapping[str, Any],
-    collectives: list[str],
+    names: list[str],
 ) -> tuple[Batch, ...]:
-    """`target` is "cpu", "cuda" or "model"."""
-    for collective in collectives:
+    """`target` is "cpu", "cuda" or "model", and `names` are those of collectives."""
+    for collective in names:
         require_choice("collective", collective, COLLECTIVES)
     axes = {name: as_list(name, value) for name, value in fields.items() if value is not None}
     if kind != "size":
@@ -53,11 +86,12 @@ def make_batches(
     if "chunk_bytes" in axes:
         axes["chunk_bytes"] = [size and parse_bytes(size) for size in axes["chunk_bytes"]]
     codecs = _codec_pairs(axes.pop("codec", _DEFAULT_CODECS), axes.pop("gather_codec", [None]))
-    require_few_points(len(collectives), sum(map(len, sizes.values())), len(codecs), *map(len, axes.values()))
+    require_few_points(len(names), sum(map(len, sizes.values())), len(codecs), *map(len, axes.values()))
     settings = combinations(axes)
 
     def groups(collective: str) -> list[Sequence[CommConfig]]:
-        pairs = dict.fromkeys(_used_by(collective, pair) for pair in codecs)
+        # A collective of one phase has one codec, so several pairs may be the same point.
+        pairs = dict.fromkeys(map(collectives.COLLECTIVES[collective].used_config, codecs))
         grid = [[replace(pair, **setting) for setting in settings] for pair in pairs]
         # A size sweep compares codecs, and the other sweeps compare settings. What is compared is timed together.
         lines = list(zip(*grid, strict=True)) if kind == "size" else grid
@@ -65,17 +99,11 @@ def make_batches(
 
     return tuple(
         Batch(size, dtype, tuple(configs), index == 0, collective)
-        for collective in collectives
+        for collective in names
         for dtype, dtype_sizes in sizes.items()
         for size in dtype_sizes
         for index, configs in enumerate(groups(collective))
     )
-
-
-def _used_by(collective: str, pair: CommConfig) -> CommConfig:
-    """A collective of one phase has one codec, so several pairs may be the same point."""
-    codecs = {"reduce_scatter": pair.codec, "all_gather": pair.gather_codec or pair.codec, "all_to_all": pair.codec}
-    return CommConfig(codecs[collective]) if collective in codecs else pair
 
 
 def _codec_pairs(codec: Sequence[Any], gather_codec: Sequence[Any]) -> list[CommConfig]:

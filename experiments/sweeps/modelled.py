@@ -1,7 +1,6 @@
 """A sweep's points on a system that is not here, from the cost model and the counts of the compiled kernels."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import triton
 
@@ -9,15 +8,16 @@ from ...configs.comm import CommConfig
 from ...configs.formats.results import Row
 from ...kernels.launch.catalog import codecs_of
 from ...kernels.launch.plan import LaunchDescriptor
-from ..harness.config_cells import codec_cells, requested_cells
+from ..harness.cells import requested_cells, skipped
 from ..model.cost import estimate
 from ..model.counts import RANKS, KernelCounts, count_kernel
-from ..model.rows import KNOWN_ERROR, baseline_row, our_row, point_row
+from ..model.rows import KNOWN_ERROR, baseline_row, modelled_row, our_row
 from ..model.systems import System
-from .batches import Batch
+from .batches import Batch, Job
 
 
-def model_batches(system: System, ranks: int, experiment: str, batches: Sequence[Batch]) -> Iterator[list[Row]]:
+def model(system: System, ranks: int, job: Job) -> Iterator[list[Row]]:
+    """Yields each batch's rows."""
     counted: dict[tuple[object, ...], KernelCounts] = {}
 
     def counts_of(plan: LaunchDescriptor) -> KernelCounts:
@@ -27,20 +27,16 @@ def model_batches(system: System, ranks: int, experiment: str, batches: Sequence
             counted[key] = count_kernel(plan, on_ranks, system.architecture)
         return counted[key]
 
-    def our_point(batch: Batch, config: CommConfig) -> Row:
-        point = system, ranks, batch.size_bytes, batch.dtype
-        skipped = functools.partial(point_row, *point, None, implementation="thinreduce", **codec_cells(config))
-        if batch.size_bytes < batch.dtype.itemsize:
-            return skipped(note="that is less than one element")
+    def our_point(batch: Batch, blank: Row, config: CommConfig) -> Row:
+        row = blank | requested_cells(config)
         try:
-            found = estimate(*point, config, counts_of)
+            return our_row(row, estimate(system, ranks, batch.size_bytes, batch.dtype, config, counts_of))
         except ValueError as error:
-            return skipped(note=str(error))
-        return our_row(*point, found) | {"ranks_per_numa": found.plan.config.ranks_per_numa}
+            return skipped(row, str(error))
 
-    for batch in batches:
-        rows = [our_point(batch, config) | requested_cells(config) for config in batch.configs]
-        if batch.with_baselines and batch.size_bytes >= batch.dtype.itemsize:
-            rows.append(baseline_row(system, ranks, batch.size_bytes, batch.dtype))
-        versions = f"Counted with Triton {triton.__version__}. {KNOWN_ERROR}"
-        yield [row | {"experiment": experiment, "versions": versions} for row in rows]
+    def timed(batch: Batch, blank: Row) -> list[Row]:
+        rows = [our_point(batch, blank, config) for config in batch.configs]
+        return [*rows, baseline_row(blank, system)] if batch.with_baselines else rows
+
+    versions = f"Counted with Triton {triton.__version__}. {KNOWN_ERROR}"
+    return job.rows(lambda: modelled_row(system, ranks) | {"versions": versions}, timed)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...configs.checks import require_choice
-from ...configs.comm import CommConfig, config_or_default, is_portable, name_codecs
+from ...configs.comm import CommConfig, config_or_default, name_codecs
 from ...configs.formats.results import PathLike, Row
 from ...configs.overlap.layer import TransformerLayerTPOverlapCfg
 from ...configs.overlap.methods import GEMMS
@@ -18,8 +18,8 @@ from ...configs.overlap.presets import OverlapPreset, find_preset
 from ...parallel.communicator import Communicator, sibling
 from ...plots.selection import name_of_row
 from ..harness.arguments import as_list, parse_dtype, require_samples
-from ..harness.processes import is_launched_rank
-from ..harness.runner import Experiment, choose_device, count_ranks, is_first_rank, run_experiment, table_title
+from ..harness.ranks import choose_device, count_ranks, is_first_rank, is_launched_rank, run_on_ranks
+from ..harness.recorder import Recorder, Table
 from .overlap_best import best_overlap
 from .overlap_layer import measure_layer
 from .overlap_measure import LAYER, METHODS, OverlapJob, make_trials, measure_trial
@@ -80,12 +80,13 @@ def sweep_overlap(
     job.require_memory(ranks, place)
     for caveat in _caveats(job, preset, ranks) if is_first_rank() else ():
         warnings.warn(caveat, stacklevel=2)
-    return run_experiment(overlap_experiment(job), ranks, place, out, append, overwrite, progress)
+    with Recorder(out, append, overwrite, overlap_table(job) if progress else None) as recorder:
+        run_on_ranks(functools.partial(measure_overlap, job=job), ranks, place, recorder.add)
+    return recorder.rows
 
 
-def overlap_experiment(job: OverlapJob) -> Experiment:
-    measure, header = functools.partial(measure_overlap, job=job), functools.partial(_header, job)
-    return Experiment("overlap", measure, len(job.trials) + bool(job.layer), is_portable(job.config), header, _line)
+def overlap_table(job: OverlapJob) -> Table:
+    return Table("overlap", len(job.trials) + bool(job.layer), functools.partial(_header, job), _line)
 
 
 def measure_overlap(world: Communicator, job: OverlapJob) -> Iterator[list[Row]]:
@@ -142,7 +143,7 @@ def _header(job: OverlapJob, row: Row) -> str:
     titles = _LAYOUT.format(
         "# gemm", "M x K x N", "collective", "method", "splits", "sm", "time (us)", "hidden", "GEMM time", ""
     )
-    return f"{table_title(row)}\n# {job.name}, {row['dtype']}: {job.shape}\n{titles.rstrip()}"
+    return f"# {job.name}, {row['dtype']}: {job.shape}\n{titles.rstrip()}"
 
 
 def _line(row: Row) -> str:

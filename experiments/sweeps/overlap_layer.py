@@ -11,7 +11,7 @@ from ...configs.overlap.methods import GEMMS
 from ...parallel.communicator import Communicator
 from ...parallel.layers.overlap import OverlappedGemm
 from ...parallel.layers.transformer import ParallelTransformerLayer
-from ..harness.config_cells import codec_cells
+from ..harness.cells import codec_cells
 from ..harness.traces import trace_round_robin
 from .overlap_measure import LAYER, OverlapJob, Run, common_cells, result_cells, verified_errors
 

@@ -13,7 +13,7 @@ from ...configs.overlap.methods import TPOverlapCfg, default_overlap, usable_met
 from ...parallel.communicator import Communicator, gather_values
 from ...parallel.layers.overlap import OverlappedGemm
 from ..harness.arguments import combinations, require_few_points, require_memory, workspace_bytes
-from ..harness.config_cells import codec_cells
+from ..harness.cells import codec_cells, message_cells
 from ..harness.provenance import measured_row
 from ..harness.tolerance import WrongResultError
 from ..harness.traces import Traced, trace_round_robin
@@ -185,9 +185,7 @@ def common_cells(comm: Communicator, job: OverlapJob, gemm: OverlappedGemm, x: t
         "overlap",
         implementation="thinreduce",
         collective=collective,
-        size_bytes=count * job.dtype.itemsize,
-        count=count,
-        dtype=str(job.dtype).removeprefix("torch."),
+        **message_cells(count, job.dtype),
         **codec_cells(config),
         transport=config.transport,
         iterations=job.iterations,

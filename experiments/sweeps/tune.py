@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...configs.comm import AUTO_QUANTIZER, CommConfig, config_or_default, is_portable
-from ...configs.formats.results import PathLike, Row, bandwidths, rounded
+from ...configs.formats.results import PathLike, Row
 from ...configs.formats.tuning_table import Machine, Tuned, default_table_path, merge_into_table, read_table
 from ...configs.units import format_bytes, parse_bytes
 from ...kernels.launch.resources import Resources
@@ -24,10 +24,11 @@ from ..harness.arguments import (
     require_memory,
     require_samples,
 )
+from ..harness.cells import config_cells, message_cells, speed_cells
 from ..harness.collectives import Call
-from ..harness.config_cells import config_cells
 from ..harness.provenance import measured_row
-from ..harness.runner import Experiment, choose_device, count_ranks, is_first_rank, run_experiment, table_title
+from ..harness.ranks import choose_device, count_ranks, is_first_rank, run_on_ranks
+from ..harness.recorder import Recorder, Table
 from ..harness.timer import Timed, time_round_robin
 from ..harness.tolerance import WrongResultError
 from ..harness.workload import Workload
@@ -101,11 +102,14 @@ def tune(
     job = TuneJob(config, codecs, tuple(sizes), element, chunks, sms, iterations, warmup)
 
     def save(rows: list[Row]) -> None:
-        machine = Machine(*(rows[0][name] for name in Machine._fields))
-        merge_into_table(table, machine, [Tuned(*(row[name] for name in Tuned._fields)) for row in rows])
+        recorder.add(rows)
+        if is_first_rank():
+            machine = Machine(*(rows[0][name] for name in Machine._fields))
+            merge_into_table(table, machine, [Tuned(*(row[name] for name in Tuned._fields)) for row in rows])
 
-    experiment = Experiment("tune", functools.partial(search, job=job), len(sizes), True, _header, _line, save)
-    return run_experiment(experiment, ranks, place, progress=progress)
+    with Recorder(None, table=Table("tune", len(sizes), _header, _line) if progress else None) as recorder:
+        run_on_ranks(functools.partial(search, job=job), ranks, place, save)
+    return recorder.rows
 
 
 def search(world: Communicator, job: TuneJob) -> Iterator[list[Row]]:
@@ -152,11 +156,10 @@ def _search_size(comm: Communicator, job: TuneJob, workload: Workload, untuned: 
         cells = config_cells(config) | timing.cells()
         cells["ranks_per_numa"] = config.ranks_per_numa if config.algorithm == "hierarchical" else None
         cells["requested_ranks_per_numa"] = cells["ranks_per_numa"]
-        cells["algbw_gbps"], cells["busbw_gbps"] = map(rounded, bandwidths(x.nbytes, timing.median_us, comm.world_size))
-        point = {"size_bytes": x.nbytes, "count": x.numel(), "dtype": str(x.dtype).removeprefix("torch."), "op": "sum"}
         note = f"{before.median_us / timing.median_us:.2f}x the untuned speed"
-        point |= {"implementation": "thinreduce", "collective": "all_reduce", "note": note, "check": "exact"}
-        rows.append(measured_row(comm, "tune", **point, **cells))
+        cells |= {"implementation": "thinreduce", "collective": "all_reduce", "op": "sum", "check": "exact"}
+        row = measured_row(comm, "tune", note=note, **message_cells(x.numel(), x.dtype), **cells)
+        rows.append(row | speed_cells(row, timing.median_us))
     return rows
 
 
@@ -202,7 +205,7 @@ def advice_on_islands(rows: Sequence[Row]) -> list[str]:
 
 def _header(row: Row) -> str:
     titles = _LAYOUT.format("size", "codec", "algorithm", "chunk", "sm", "time (us)", "")
-    return f"{table_title(row)}\n#{titles[1:].rstrip()}"
+    return f"#{titles[1:].rstrip()}"
 
 
 def _line(row: Row) -> str:

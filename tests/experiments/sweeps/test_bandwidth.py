@@ -16,7 +16,7 @@ from helpers import torchrun
 import thinreduce as tr
 from thinreduce.__main__ import main
 from thinreduce.configs.formats.saved_tensors import load_inputs
-from thinreduce.experiments.harness import arguments, runner
+from thinreduce.experiments.harness import arguments, ranks
 from thinreduce.experiments.sweeps.batches import COLLECTIVES
 
 QUICK = {"iterations": 2, "warmup": 0, "device": "cpu", "progress": False}
@@ -150,16 +150,16 @@ def test_a_stopped_sweep_keeps_its_rows_and_leaves_nothing_behind(tmp_path, vict
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment) as sweep:
         try:
             next(line for line in sweep.stdout if "gloo" in line)
-            ranks = [int(pid) for pid in Path(f"/proc/{sweep.pid}/task/{sweep.pid}/children").read_text().split()]
-            target = ranks[1] if victim == "a rank killed" else sweep.pid
+            pids = [int(pid) for pid in Path(f"/proc/{sweep.pid}/task/{sweep.pid}/children").read_text().split()]
+            target = pids[1] if victim == "a rank killed" else sweep.pid
             os.kill(target, {"interrupted": signal.SIGINT, "terminated": signal.SIGTERM}.get(victim, signal.SIGKILL))
             _, errors = sweep.communicate(timeout=60)
         finally:
             sweep.kill()
     assert sweep.returncode == {"interrupted": 130, "terminated": 143, "killed": -9, "a rank killed": 1}[victim]
-    assert "Traceback" not in errors and len(tr.read_results(out)) >= 3 and len(ranks) == 2
+    assert "Traceback" not in errors and len(tr.read_results(out)) >= 3 and len(pids) == 2
     deadline = time.monotonic() + 30
-    while any(map(is_running, ranks)):
+    while any(map(is_running, pids)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert not list(tmp_path.glob("thinreduce*")) and not list(tmp_path.glob("tmp*"))
@@ -200,7 +200,7 @@ def test_a_sweep_on_gpus(graph):
     ],
 )
 def test_too_much_is_rejected_before_any_rank_starts(monkeypatch, sweep, options, message):
-    monkeypatch.delattr(runner, "_run_on_ranks")
+    monkeypatch.delattr(ranks, "on_processes")
     with pytest.raises(ValueError, match=message):
         sweep(**QUICK | options)
 

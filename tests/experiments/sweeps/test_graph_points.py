@@ -10,7 +10,8 @@ from helpers import in_processes
 import thinreduce as tr
 from thinreduce.__main__ import main
 from thinreduce.experiments.harness import timer
-from thinreduce.experiments.sweeps.bandwidth import Batch, Job, measure
+from thinreduce.experiments.sweeps.batches import Batch, Job
+from thinreduce.experiments.sweeps.measured import measure
 
 
 def test_points_that_a_graph_cannot_capture_are_skipped():

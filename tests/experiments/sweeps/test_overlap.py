@@ -67,7 +67,7 @@ def test_a_preset_is_measured_with_its_ranks_and_its_whole_layer(sweeps_on_threa
     ],
 )
 def test_a_sweep_warns_of_what_it_does_not_measure(monkeypatch, recwarn, preset, options, expected):
-    monkeypatch.setattr("thinreduce.experiments.harness.runner._run_on_ranks", lambda *arguments: None)
+    monkeypatch.setattr("thinreduce.experiments.sweeps.overlap.run_on_ranks", lambda *arguments: None)
     tr.sweep_overlap(preset, device="cpu", progress=False, **options)
     assert all(text in str(warning.message) for text, warning in zip(expected, recwarn, strict=True))
 
