@@ -25,17 +25,7 @@ endif
 # Flags for every measured sweep go in ARGS, as in: make sweep ARGS="--ranks 4"
 # Without a GPU, it adds modelled sweeps of an NVLink and a PCIe system.
 sweep: .venv/installed
-	$(BIN)/thinreduce sweep size --out $(RUN)/size.csv $(ARGS)
-	$(BIN)/thinreduce sweep chunk --out $(RUN)/chunk.csv $(ARGS)
-	$(BIN)/thinreduce sweep sm --out $(RUN)/sm.csv $(ARGS)
-	$(BIN)/thinreduce sweep sm --chunk-bytes 32K,128K,512K --num-sm 1,4,16,32 --codec int8 -n 5 -w 1 \
-		--out $(RUN)/chunk_by_sm.csv $(ARGS)
-	@$(BIN)/python -c "import torch; exit(not torch.cuda.is_available())" || \
-	for kind in size chunk sm; do \
-		model="$(BIN)/thinreduce sweep $$kind --codec fp8_e4m3"; \
-		$$model --system h100_sxm --out $(RUN)/$${kind}_nvlink.csv && \
-		$$model --system rtx_pro_6000_server --ranks 4 --out $(RUN)/$${kind}_pcie.csv || exit 1; \
-	done
+	$(BIN)/python experiments/sweep_all.py $(RUN) $(ARGS)
 	@echo "Tables and figures are in $(RUN)"
 
 test: .venv/installed

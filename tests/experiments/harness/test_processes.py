@@ -1,0 +1,46 @@
+"""Ranks that are processes."""
+
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from thinreduce.experiments.harness.processes import run_program, start_ranks
+
+PROGRAM = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
+print(total.item())
+"""
+
+
+def test_forked_ranks_yield_raise_and_take_their_children_with_them():
+    def task(comm):
+        yield comm.rank, subprocess.Popen(["sleep", "100"]).pid
+        raise KeyError(comm.rank)
+
+    with start_ranks(task, 2, "cpu", fork=True) as ranks:
+        numbers, children = zip(*map(next, ranks), strict=True)
+        with pytest.raises(KeyError, match="1"):
+            next(ranks[1])
+    assert numbers == (0, 1)
+    deadline = time.monotonic() + 10
+    while any(map(is_sleeping, children)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_sleeping(pid):
+    try:
+        return b"sleep" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
+@pytest.mark.integration
+def test_a_program_runs_as_under_torchrun():
+    assert run_program(["-c", PROGRAM], 2) == "3\n"
+    with pytest.raises(RuntimeError, match="rank 1 failed with exit status 7"):
+        run_program(["-c", "import os, time; os._exit(7) if os.environ['RANK'] == '1' else time.sleep(500)"], 2)
