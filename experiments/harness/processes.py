@@ -188,6 +188,7 @@ def _pickled(request: object) -> bytes:
 def _serve_forked(descriptor: int, inherited: list[Connection], environment: dict[str, str]) -> None:
     os.setsid()
     os.environ.update(environment)
+    torch.set_num_threads(1)  # Rebuilds the thread pool, before two of Gloo's threads race to.
     for connection in inherited:
         connection.close()  # Otherwise no rank would see the parent go.
     _serve(os.dup(descriptor))

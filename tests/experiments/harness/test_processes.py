@@ -1,5 +1,7 @@
 """Ranks that are processes."""
 
+import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -18,11 +20,14 @@ print(total.item())
 
 def test_forked_ranks_yield_raise_and_take_their_children_with_them():
     def task(comm):
-        yield comm.rank, subprocess.Popen(["sleep", "100"]).pid
+        child = subprocess.Popen(["sleep", "100"])
+        yield comm.rank, child.pid
+        child.wait()
         raise KeyError(comm.rank)
 
     with start_ranks(task, 2, "cpu", fork=True) as ranks:
         numbers, children = zip(*map(next, ranks), strict=True)
+        os.kill(children[1], signal.SIGKILL)
         with pytest.raises(KeyError, match="1"):
             next(ranks[1])
     assert numbers == (0, 1)
