@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
@@ -35,7 +35,7 @@ from .error_feedback import ErrorFeedback
 from .errors import CommAbortedError, CommError, aborted_by
 from .tracing import OBSERVERS, IssuedCall, observed
 from .transport.async_errors import cancel_check, check_at_exit, may_end_process
-from .transport.connect import connect
+from .transport.connect import Connector
 from .transport.cpu_queue import CpuQueue
 from .transport.cuda_queue import CudaQueue
 from .transport.liveness import PeerWatcher
@@ -89,7 +89,8 @@ class Communicator:
             self._config = config_or_default(config)
 
         all_or_none(rendezvous, check_arguments, timeout_s, "refused its arguments", patience_s=_PATIENCE_S)
-        resources, self._transport = connect(rendezvous, self._device, self._config, workspace_bytes, timeout_s)
+        connector = Connector(rendezvous, self._device, self._config, workspace_bytes, timeout_s)
+        resources, self._transport = connector.connect()
         table = load_tuning(rendezvous, self._device, resources, tuning, timeout_s)
         self._dispatcher = Dispatcher(rendezvous, self._device, self._config, timeout_s, self._transport, table)
         on_cpu = self._device.type == "cpu"
@@ -167,9 +168,8 @@ class Communicator:
         self, x: torch.Tensor, out: torch.Tensor | None = None, config: CommConfig | None = None, async_op: bool = False
     ) -> Any:
         """Every rank's `x`, joined along dim 0. This rank's own part is quantized too, so all ranks agree."""
-        return self._call(
-            ALL_GATHER.name, self._dispatcher.collective, (ALL_GATHER, x, "sum", out, config), async_op, out
-        )
+        arguments = ALL_GATHER, x, "sum", out, config
+        return self._call(ALL_GATHER.name, self._dispatcher.collective, arguments, async_op, out)
 
     def all_to_all(
         self,
@@ -504,9 +504,8 @@ def permute(
     comm: Communicator, x: torch.Tensor, out: torch.Tensor, targets: tuple[int, ...], config: CommConfig
 ) -> Work:
     """Starts sending `x` from each rank r into `out` on rank `targets[r]`."""
-    return comm._call(
-        PERMUTE.name, comm._dispatcher.collective, (PERMUTE, x, "sum", out, config, None, targets), True, out
-    )
+    arguments = PERMUTE, x, "sum", out, config, None, targets
+    return comm._call(PERMUTE.name, comm._dispatcher.collective, arguments, True, out)
 
 
 def matmul(
@@ -519,9 +518,8 @@ def matmul(
     channel_scales: torch.Tensor | None = None,
 ) -> Any:
     """`a @ b` with a collective. An all-gather of `a` comes first, and its result is returned too."""
-    return comm._call(
-        WITH_GEMM[collective], comm._dispatcher.gemm, (collective, a, b, config, channel_scales), async_op
-    )
+    arguments = collective, a, b, config, channel_scales
+    return comm._call(WITH_GEMM[collective], comm._dispatcher.gemm, arguments, async_op)
 
 
 def leave(comm: Communicator) -> None:
@@ -534,10 +532,15 @@ def end_process_on_failure(comm: Communicator) -> None:
     comm._end_process_on_failure()
 
 
-def count_refusal(comm: Communicator) -> None:
-    """For a wrapper that raises before it reaches the call that its peers are making."""
-    with comm._lock:
-        comm._dispatcher.count_refusal()
+@contextlib.contextmanager
+def counting_refusal(comm: Communicator) -> Iterator[None]:
+    """For a wrapper that may raise before it reaches the call that its peers are making."""
+    try:
+        yield
+    except BaseException:
+        with comm._lock:
+            comm._dispatcher.count_refusal()
+        raise
 
 
 def dispatcher_of(comm: Communicator) -> Dispatcher:
@@ -553,9 +556,7 @@ def gather_values(comm: Communicator, value: Any) -> list[Any]:
 def sibling(comm: Communicator, config: CommConfig, tuning: bool = True) -> Communicator:
     """A new communicator between the same ranks."""
     rendezvous: Any = comm._dispatcher.rendezvous
-    return Communicator(
-        rendezvous if rendezvous.group is None else rendezvous.group, comm.device, config, tuning=tuning
-    )
+    return Communicator(rendezvous.group or rendezvous, comm.device, config, tuning=tuning)
 
 
 def registered_name(comm: Communicator) -> str:

@@ -2,24 +2,31 @@
 
 import copy
 import math
+import threading
+import weakref
 from collections.abc import Callable
-from dataclasses import KW_ONLY, asdict, dataclass, fields
-from typing import Any, Self
+from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
+from typing import Any, Self, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..configs.checks import require_choice, require_positive_int
-from ..configs.comm import CommConfig
+from ..configs.comm import CommConfig, config_or_default
 from ..configs.formats.config_files import FilePath, errors_in
 from ..configs.formats.tensorrt_llm import arguments_of, read_block, warn_if_order_is_open, with_world_size
 from ..configs.mapping.rank_axis import Placement, RankAxis
 from ..configs.mapping.sizes import resolve_sizes
 from .communicator import Communicator
-from .mapping_groups import device_mesh_of, process_group_of, with_islands
+from .errors import CallMismatchError
+from .transport.rendezvous import ProcessRendezvous, all_or_none
+from .transport.topology import equal_runs
 
 AXES = ("tp", "pp", "cp", "moe_tp", "moe_ep", "moe_cluster")
+# PyTorch keeps a group alive until it is destroyed, and the cache must not hold its sockets open after that.
+_groups: weakref.WeakValueDictionary[RankAxis, dist.ProcessGroup] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
 
 
 def _views(axis: str) -> tuple[property, property, property, Callable[["Mapping"], bool]]:
@@ -145,11 +152,17 @@ class Mapping:
 
     def process_group(self, axis: str) -> dist.ProcessGroup:
         """The process group of `<axis>_group`. The first call for an axis is collective over the whole world."""
-        return process_group_of(axis_of(self, axis), self.rank)
+        return _process_group_of(axis_of(self, axis), self.rank)
 
     def device_mesh(self, device_type: str | None = None, *, moe: bool = False) -> DeviceMesh:
         """The world as a mesh over pp, cp and tp, outermost first. With `moe`, the three MoE axes replace tp."""
-        return device_mesh_of(digits_of(self, moe), self.rank, device_type)
+        if device_type is None:
+            device_type = "cuda" if torch.cuda.is_available() else "cpu"
+        require_choice("device_type", device_type, ("cpu", "cuda"))
+        axes = digits_of(self, moe)
+        groups = [_process_group_of(axis, self.rank) for axis in axes.values()]
+        ranks = torch.arange(self.world_size, device="cpu").view([axis.size for axis in axes.values()])
+        return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=tuple(axes))
 
     def communicator(
         self,
@@ -219,3 +232,41 @@ def axis_of(mapping: Mapping, axis: str) -> RankAxis:
 def _digit_of(mapping: Mapping, axis: str) -> RankAxis:
     require_choice("axis", axis, AXES)
     return digits_of(mapping, moe=axis.startswith("moe"))[axis]
+
+
+def with_islands(config: CommConfig | None, group: range, ranks_per_numa: int | None) -> CommConfig:
+    """A communicator counts only its own ranks: a group of every second rank has islands of half the size."""
+    config = config_or_default(config)
+    if ranks_per_numa is None or config.ranks_per_numa is not None:
+        return config
+    return replace(config, ranks_per_numa=equal_runs([rank // ranks_per_numa for rank in group]))
+
+
+def _process_group_of(axis: RankAxis, rank: int) -> dist.ProcessGroup:
+    """This process's group. Axes with the same groups share one, whichever mapping they belong to."""
+    if not dist.is_initialized():
+        raise RuntimeError("torch.distributed is not initialized: call init_process_group first")
+    if axis.size == 1:
+        axis = axis._replace(stride=1)
+
+    def check_and_describe() -> str:
+        if (rank, axis.world_size) != (dist.get_rank(), dist.get_world_size()):
+            raise ValueError(
+                f"the mapping is for rank {rank} of {axis.world_size}, "
+                f"but this process is rank {dist.get_rank()} of {dist.get_world_size()}"
+            )
+        return f"{axis.size} ranks, {axis.stride} apart"
+
+    with _lock:
+        if (group := _groups.get(axis)) in dist.distributed_c10d._world.pg_map:  # Unless it has been destroyed.
+            check_and_describe()
+        else:
+            # Ranks that make different groups would wait for each other in vain, so all of them raise instead.
+            world = ProcessRendezvous(None)
+            asked = all_or_none(world, check_and_describe, world.default_timeout_s, "refused its mapping")
+            for peer, groups in enumerate(asked):
+                if groups != asked[0]:
+                    raise CallMismatchError(f"rank 0 asked for groups of {asked[0]}, and rank {peer} of {groups}")
+            group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in axis.groups()])
+            _groups[axis] = group
+    return cast(dist.ProcessGroup, group)

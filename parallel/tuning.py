@@ -80,14 +80,9 @@ def load_tuning(
     """Collective."""
     settings: list[Tuned] = []
     path, problem = default_table_path() if isinstance(tuning, bool) else tuning, None
+    has_table = os.path.exists(path) if tuning is True else bool(tuning)
     is_emulated = resources.device_type != device.type  # What was measured on the CPU says nothing about a GPU.
-    if (
-        rendezvous.rank == 0
-        and rendezvous.size > 1
-        and not is_emulated
-        and tuning
-        and (tuning is not True or os.path.exists(path))
-    ):
+    if has_table and rendezvous.rank == 0 and rendezvous.size > 1 and not is_emulated:
         machine = Machine(describe_hardware(rendezvous, device, resources), rendezvous.size, resources.transport)
         try:
             table = read_table(path)

@@ -13,7 +13,7 @@ from ...kernels.launch.arguments import require_op
 from ...kernels.launch.channel_tables import require_scales_tensor
 from ...kernels.launch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, Collective
 from ...kernels.launch.splits import SplitSizes, split_sizes
-from ..communicator import Communicator, count_refusal, registered_as, registered_name
+from ..communicator import Communicator, counting_refusal, registered_as, registered_name
 from .ordered_ops import can_be_ordered, constant_when_compiled, define_op
 
 
@@ -53,12 +53,9 @@ def all_to_all(
 ) -> torch.Tensor:
     """`comm.all_to_all` with a gradient, each row of which returns to the rank that sent it."""
     name, ranks = _checked(comm, x)
-    try:
+    with counting_refusal(comm):
         received = _as_list(output_split_sizes, x, ranks, "output_split_sizes")
         sent = _as_list(input_split_sizes, x, ranks, "input_split_sizes")
-    except Exception:
-        count_refusal(comm)
-        raise
     return _ALL_TO_ALL[can_be_ordered()](x, name, ranks, received, sent)
 
 
@@ -67,16 +64,13 @@ def _checked(
 ) -> tuple[str, int]:
     """The communicator's name and size. PyTorch would reject these arguments before the call could be counted."""
     name = registered_name(comm)
-    try:
+    with counting_refusal(comm):
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x must be a tensor, not {type(x).__name__}")
         require_op(op)
         require_choice("backward", backward, ("all_reduce", "identity"))
         if scales is not None:
             require_scales_tensor(scales)
-    except Exception:
-        count_refusal(comm)
-        raise
     return name, _world_size(name)
 
 

@@ -13,7 +13,7 @@ from ...configs.codec import has_context
 from ...configs.comm import CommConfig, overlapped
 from ...kernels.launch.catalog import codecs_of
 from ...kernels.wire import DTYPES
-from ..communicator import Communicator, count_refusal, dispatcher_of, end_process_on_failure, require_communicator
+from ..communicator import Communicator, counting_refusal, dispatcher_of, end_process_on_failure, require_communicator
 from ..error_feedback import ErrorFeedback, require_scaler, reset_unless
 from ..exactness import exact
 from ..transport.work import future_of
@@ -79,7 +79,7 @@ def _average(
 ) -> torch.futures.Future[torch.Tensor]:
     """`index` says whose residuals to use, and is None without error feedback."""
     comm, config = state.comm, overlapped(state.comm.config)
-    try:
+    with counting_refusal(comm):
         is_finite = None if index is None else state._residuals.begin_bucket(index, comm.device)
         is_exact = [each in state._exemptions for each in parameters]
         if index is None and not buffer.is_sparse:  # Error feedback already keeps what rounding drops from a sum.
@@ -91,9 +91,6 @@ def _average(
         feedback = None
         if index is not None and layout and not (first := split_buffer(layout, config)[0]).is_exact:
             feedback = state._residuals.feedback_for(index, parameters, (first, comm.rank, comm.world_size))
-    except BaseException:
-        count_refusal(comm)
-        raise
     if layout:
         future = average_bucket(comm, config, layout, buffer, feedback)
     else:
@@ -128,11 +125,8 @@ def average_bucket(
     exact_group: dist.ProcessGroup | None = None,
 ) -> torch.futures.Future[torch.Tensor]:
     """Given `exact_group`, the exact message travels there, overlapped with the quantized one instead of after it."""
-    try:
+    with counting_refusal(comm):
         calls = [(message, message.pack(buffer)) for message in split_buffer(layout, config)]
-    except BaseException:
-        count_refusal(comm)
-        raise
     overlapping = None
     for message, values in calls:
         if message.is_exact and not message.is_whole and exact_group:

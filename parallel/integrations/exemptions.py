@@ -12,7 +12,7 @@ from ...configs.comm import AUTO_QUANTIZER, CommConfig, exact_config
 from ...configs.meanings import SMALL_PARAMETER
 from ...configs.units import cdiv
 from ...kernels.launch.catalog import codecs_of, largest_group_of
-from ..communicator import Communicator, count_refusal
+from ..communicator import Communicator, counting_refusal
 
 # For each tensor in a buffer, its length there, and whether it must be exact.
 BufferLayout = tuple[tuple[int, bool], ...]
@@ -162,16 +162,13 @@ def send_buffer(
     **keywords: Any,
 ) -> None:
     """Runs a collective on one of FSDP's buffers. `layout` is that of a shard, and the larger side has one per rank."""
-    try:
+    with counting_refusal(comm):
         length = min(source.numel(), target.numel())
         require_layout(layout, length, "FSDP")
         if not length:
             return
         source, target = source.view(-1, length), target.view(-1, length)
         calls = [(each, each.pack(source), each.room_for(target)) for each in split_buffer(layout, config)]
-    except BaseException:
-        count_refusal(comm)
-        raise
     for message, sent, received in calls:
         getattr(comm, collective)(sent.view(-1), out=received.view(-1), config=message.config_from(config), **keywords)
         message.unpack(received, target)

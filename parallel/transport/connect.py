@@ -36,13 +36,7 @@ _LONG_MESSAGE = 1 << 27  # A short one may get smaller tiles, and so fit a small
 _NCCL_DEVICES = ("cuda",)
 
 
-def connect(
-    rendezvous: Rendezvous, device: torch.device, config: CommConfig, workspace_bytes: int | None, timeout_s: float
-) -> tuple[Resources, Transport]:
-    return _Connector(rendezvous, device, config, workspace_bytes, timeout_s).connect()
-
-
-class _Connector:
+class Connector:
     def __init__(
         self, rendezvous: Rendezvous, device: torch.device, config: CommConfig, nbytes: int | None, timeout_s: float
     ) -> None:
@@ -75,7 +69,7 @@ class _Connector:
                 if config.transport != "auto" or isinstance(rendezvous, ThreadRendezvous) or rendezvous.size == 1:
                     raise
                 obstacle = str(error)
-                warnings.warn(f"falling back to the process_group transport: {obstacle}", stacklevel=4)
+                warnings.warn(f"falling back to the process_group transport: {obstacle}", stacklevel=3)
         elif config.transport == "symmetric_memory":
             raise CommSetupError(f"the ranks cannot share memory: {obstacle}")
         return self._over_process_groups(replace(resources, transport="process_group", workspace_bytes=0), obstacle)

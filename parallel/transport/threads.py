@@ -4,7 +4,7 @@ import atexit
 import multiprocessing
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
@@ -40,12 +40,10 @@ def poll(is_done: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def _join_background() -> None:
-    """A thread that returns from C++ while the interpreter is being torn down aborts the process."""
-    deadline = time.monotonic() + EXIT_GRACE_S
-    for thread in threading.enumerate():
-        if thread.name == _BACKGROUND and thread.is_alive():
-            thread.join(max(0.0, deadline - time.monotonic()))
+def join_all(threads: Iterable[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in filter(threading.Thread.is_alive, threads):
+        thread.join(max(0.0, deadline - time.monotonic()))
 
 
 @contextmanager
@@ -88,4 +86,5 @@ def _run_last_hooks() -> None:
 
 _last_hooks: list[Callable[[], None]] = []
 at_exit(_run_last_hooks)
-before_exit(_join_background)
+# A thread that returns from C++ while the interpreter is being torn down aborts the process.
+before_exit(lambda: join_all([each for each in threading.enumerate() if each.name == _BACKGROUND], EXIT_GRACE_S))

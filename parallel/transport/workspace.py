@@ -45,13 +45,13 @@ def allocate(
     rendezvous: Rendezvous, device: torch.device, nbytes: int, timeout_s: float, island_size: int
 ) -> SymmetricMemory:
     """Connects each run of `island_size` ranks. It succeeds on all ranks, or raises on all with a rank's reason."""
-    island, words = _island_of(rendezvous, island_size), cdiv(nbytes + TAGGED_BYTES, 8)
-    together = functools.partial(_together, rendezvous, island, timeout_s)
+    island, words = _Island(rendezvous, island_size, timeout_s), cdiv(nbytes + TAGGED_BYTES, 8)
     if not isinstance(rendezvous, ProcessRendezvous) or rendezvous.size == 1:
-        return _between_threads(together, rendezvous, device, words)
+        create = functools.partial(_private_memory, device, words)
+        return SymmetricMemory(island.together("allocate its workspace", create) if rendezvous.size > 1 else [create()])
     if device.type == "cuda":
-        return _between_gpus(rendezvous, device, words, timeout_s, island_size)
-    return _between_processes(together, island_size, words)
+        return _between_gpus(island, device, allocate_on_gpus(rendezvous, device, words, timeout_s, island_size))
+    return _between_processes(island, words)
 
 
 def mailbox(workspace: torch.Tensor, writer: int) -> torch.Tensor:
@@ -86,20 +86,16 @@ def _free_left_memory() -> None:
                 left_memory.append(each)
 
 
-def _island_of(rendezvous: Rendezvous, island_size: int) -> range:
-    first = rendezvous.rank // island_size * island_size
-    return range(first, first + island_size)
+class _Island:
+    def __init__(self, rendezvous: Rendezvous, size: int, timeout_s: float) -> None:
+        self._rendezvous, self._timeout_s = rendezvous, timeout_s
+        self.own = rendezvous.rank % size  # This rank's position.
+        self.ranks = range(rendezvous.rank - self.own, rendezvous.rank - self.own + size)
 
-
-_Together = Callable[[str, Callable[[], Any]], list[Any]]
-
-
-def _together(
-    rendezvous: Rendezvous, island: range, timeout_s: float, action: str, attempt: Callable[[], Any]
-) -> list[Any]:
-    """What `attempt` returned on the island's ranks, if it succeeded on the ranks of every island."""
-    outcomes = all_or_none(rendezvous, attempt, timeout_s, f"could not {action}", is_setup=True)
-    return [outcomes[rank] for rank in island]
+    def together(self, action: str, attempt: Callable[[], Any]) -> list[Any]:
+        """What `attempt` returned on the island's ranks, if it succeeded on the ranks of every island."""
+        outcomes = all_or_none(self._rendezvous, attempt, self._timeout_s, f"could not {action}", is_setup=True)
+        return [outcomes[rank] for rank in self.ranks]
 
 
 def _cleared(workspace: torch.Tensor) -> torch.Tensor:
@@ -113,23 +109,20 @@ def _finish_writes(workspace: torch.Tensor) -> None:
         torch.cuda.current_stream(workspace.device).synchronize()
 
 
-def _between_threads(together: _Together, rendezvous: Rendezvous, device: torch.device, words: int) -> SymmetricMemory:
-    def create() -> torch.Tensor:
-        if device.type == "cpu":  # Fresh pages are zero, and cost nothing until they are touched.
-            return torch.frombuffer(mmap.mmap(-1, 8 * words, mmap.MAP_PRIVATE), dtype=torch.int64)
-        return _cleared(torch.empty(words, dtype=torch.int64, device=device))
-
-    return SymmetricMemory(together("allocate its workspace", create) if rendezvous.size > 1 else [create()])
+def _private_memory(device: torch.device, words: int) -> torch.Tensor:
+    if device.type == "cpu":  # Fresh pages are zero, and cost nothing until they are touched.
+        return torch.frombuffer(mmap.mmap(-1, 8 * words, mmap.MAP_PRIVATE), dtype=torch.int64)
+    return _cleared(torch.empty(words, dtype=torch.int64, device=device))
 
 
-def _between_processes(together: _Together, ranks: int, words: int) -> SymmetricMemory:
+def _between_processes(island: _Island, words: int) -> SymmetricMemory:
     """Uses files without a name, which peers open through /proc. Not even SIGKILL can leave one behind."""
     descriptors: list[int] = []
     workspaces: list[torch.Tensor] = []
 
     def create() -> tuple[str, str]:
         # The kernel would kill a process before it refused such a file.
-        if 8 * words * ranks > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
+        if 8 * words * (ranks := len(island.ranks)) > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
             raise MemoryError(f"{ranks} workspaces of {8 * words} bytes would take over half the node's memory")
         name = f"thinreduce-{os.urandom(16).hex()}"
         descriptors.append(os.memfd_create(name))
@@ -146,40 +139,36 @@ def _between_processes(together: _Together, ranks: int, words: int) -> Symmetric
                 workspaces.append(torch.frombuffer(mmap.mmap(file.fileno(), 8 * words), dtype=torch.int64))
 
     try:
-        files = together("allocate its workspace", create)
-        together("map its peers' memory (ranks must share a node, a user and a process namespace)", map_all)
+        files = island.together("allocate its workspace", create)
+        island.together("map its peers' memory (ranks must share a node, a user and a process namespace)", map_all)
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
     return SymmetricMemory(workspaces)
 
 
-def _between_gpus(
-    rendezvous: ProcessRendezvous, device: torch.device, words: int, timeout_s: float, island_size: int
-) -> SymmetricMemory:
-    allocation = allocate_on_gpus(rendezvous, device, words, timeout_s, island_size)
-    island, handle = _island_of(rendezvous, island_size), allocation.handle
-    own = island.index(rendezvous.rank)
+def _between_gpus(island: _Island, device: torch.device, allocation: GpuAllocation) -> SymmetricMemory:
+    handle, own, shape = allocation.handle, island.own, allocation.tensor.shape
     # A pooled tensor need not start its allocation, and `get_buffer` does not add that offset.
     offset = (allocation.tensor.data_ptr() - handle.buffer_ptrs[own]) // 8
     workspaces: list[torch.Tensor] = []
 
     def write_to_all() -> None:
-        workspaces.extend(handle.get_buffer(rank, (words,), torch.int64, offset) for rank in range(island_size))
+        workspaces.extend(handle.get_buffer(rank, shape, torch.int64, offset) for rank in range(len(island.ranks)))
         for workspace in workspaces:
             mailbox(workspace, own)[PROBE.value].fill_(1)
         _finish_writes(workspaces[own])
 
     def read_from_all() -> None:
-        if lost := [rank for at, rank in enumerate(island) if not mailbox(workspaces[own], at)[PROBE.value]]:
+        if lost := [rank for at, rank in enumerate(island.ranks) if not mailbox(workspaces[own], at)[PROBE.value]]:
             raise RuntimeError(
                 f"a test write from {name_ranks(lost)} did not arrive, although the driver reports peer access. PCIe "
                 "ACS or an IOMMU can cause that, and NCCL then needs NCCL_P2P_DISABLE=1"
             )
 
     with torch.cuda.device(device):
-        _together(rendezvous, island, timeout_s, "write to its peers' memory", write_to_all)
-        _together(rendezvous, island, timeout_s, "be reached", read_from_all)
+        island.together("write to its peers' memory", write_to_all)
+        island.together("be reached", read_from_all)
     return SymmetricMemory(workspaces, allocation)
 
 
@@ -192,10 +181,9 @@ def allocate_on_gpus(
     """
     import torch.distributed._symmetric_memory as symmetric_memory
 
-    island, store = _island_of(rendezvous, island_size), rendezvous.new_store(timeout_s)
-    together = functools.partial(_together, rendezvous, island, timeout_s)
+    island, store = _Island(rendezvous, island_size, timeout_s), rendezvous.new_store(timeout_s)
     watchdog = Watchdog(rendezvous, store, rendezvous.ended_ranks)
-    island_store = _RendezvousStore(dist.PrefixStore(f"island {island.start}", store), watchdog, timeout_s)
+    island_store = _RendezvousStore(dist.PrefixStore(f"island {island.ranks[0]}", store), watchdog, timeout_s)
     allocation = GpuAllocation(torch.empty(0), None, rendezvous.group)
 
     def create() -> None:
@@ -209,7 +197,7 @@ def allocate_on_gpus(
             allocation.tensor = _cleared(empty())
         # The NCCL and NVSHMEM backends need more of a group than its store.
         if island_size < rendezvous.size or symmetric_memory.get_backend(device) == "CUDA":
-            allocation.group = _group_around(island_store, island.index(rendezvous.rank), island_size, device)
+            allocation.group = _group_around(island_store, island.own, island_size, device)
 
     def map_all() -> None:
         try:
@@ -228,8 +216,8 @@ def allocate_on_gpus(
         if folder != folders[first := rank // island_size * island_size]:
             raise CommSetupError(f"ranks {first} and {rank} need the same TMPDIR, not {folders[first]} and {folder}")
     with torch.cuda.device(device), watchdog.setting_up():
-        together("allocate symmetric memory", create)
-        together("map its peers' memory", map_all)
+        island.together("allocate symmetric memory", create)
+        island.together("map its peers' memory", map_all)
     return allocation
 
 

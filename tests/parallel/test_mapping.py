@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 import thinreduce as tr
 from thinreduce.__main__ import main
-from thinreduce.parallel.mapping import AXES, Mapping, axis_of, placement_of
-from thinreduce.parallel.mapping_groups import with_islands
+from thinreduce.parallel.mapping import AXES, Mapping, axis_of, placement_of, with_islands
 from thinreduce.plots.mapping_diagram import draw_layout
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

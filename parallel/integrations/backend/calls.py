@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ....configs.comm import CommConfig
 from ....kernels.wire import DTYPES
-from ...communicator import Communicator, count_refusal
+from ...communicator import Communicator, counting_refusal
 from ...transport.work import Work
 
 _OPS = {dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "avg"}
@@ -109,12 +109,9 @@ class Call(NamedTuple):
 
     def start(self, comm: Communicator, config: CommConfig, async_op: bool) -> Work | None:
         """Returns None if there is nothing left to wait for."""
-        try:
+        with counting_refusal(comm):
             parts = [_values(each).reshape(-1) for each in self.inputs]
             x = parts[0] if len(parts) == 1 else torch.cat(parts)
-        except BaseException:
-            count_refusal(comm)
-            raise
         collective = functools.partial(getattr(comm, self.collective), x, config=config, **self.settings)
         if self.is_direct:
             work = collective(out=_values(self.outputs[0]).view(-1), async_op=async_op)
