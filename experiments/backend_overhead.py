@@ -3,7 +3,6 @@
 python experiments/backend_overhead.py
 """
 
-import argparse
 import functools
 import statistics
 import time
@@ -14,7 +13,7 @@ import torch.distributed as dist
 
 import thinreduce as tr
 from thinreduce.experiments.harness.processes import on_processes
-from thinreduce.experiments.shaped_link import run_script
+from thinreduce.experiments.harness.script import Script
 from thinreduce.parallel.transport.topology import processor_name
 
 
@@ -36,17 +35,11 @@ def time_calls(world: tr.Communicator, iterations: int) -> Iterator[tuple[str, f
         yield name, issue, complete
 
 
-def compare(options: argparse.Namespace) -> None:
+def compare(iterations: int) -> None:
     print(f"Measured on {processor_name(torch.device('cpu'))}, with 2 processes")
-    for name, issue, complete in on_processes(functools.partial(time_calls, iterations=options.iterations), 2, "cpu"):
+    for name, issue, complete in on_processes(functools.partial(time_calls, iterations=iterations), 2, "cpu"):
         print(f"{name:<12}{issue:6.1f} us to issue, {complete:6.1f} us to complete")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("-n", "--iterations", type=int, default=5000)
-    run_script(compare, parser)
-
-
 if __name__ == "__main__":
-    main()
+    Script(__doc__, iterations=5000).run(compare)

@@ -5,16 +5,13 @@
 Each run is examples/launcher/fine_tune.py on 2 ranks. The launcher's has the first seed, and default flags.
 """
 
-import argparse
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 
-from thinreduce.__main__ import run_command
 from thinreduce.configs.checks import require_positive_int
 from thinreduce.configs.meanings import DEFAULT_CODECS, GRADIENTS
 from thinreduce.experiments.cli.flags import new_results_path
@@ -22,6 +19,7 @@ from thinreduce.experiments.harness.processes import run_program
 from thinreduce.experiments.harness.provenance import row_measured_on
 from thinreduce.experiments.harness.ranks import choose_device
 from thinreduce.experiments.harness.recorder import Recorder
+from thinreduce.experiments.harness.script import Script
 from thinreduce.parallel.transport.topology import processor_name
 
 _SCRIPT = Path(__file__).parent.parent / "examples" / "launcher" / "fine_tune.py"
@@ -32,20 +30,16 @@ def fine_tune(launcher: Sequence[str], model: str, steps: int, seed: int) -> dic
     """The held-out loss, by step."""
     output = run_program([*launcher, str(_SCRIPT), model, str(steps), str(seed)], _RANKS)
     lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    print(
-        f"{_CODEC if launcher else 'exact'}, seed {seed}: the held-out loss ends at {lines[-1]['loss']:.5f}", flush=True
-    )
+    label = _CODEC if launcher else "exact"
+    print(f"{label}, seed {seed}: the held-out loss ends at {lines[-1]['loss']:.5f}", flush=True)
     return {line["step"]: line["loss"] for line in lines}
 
 
 def draw(steps: list[int], exact: torch.Tensor, quantized: torch.Tensor, title: str) -> Figure:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     figure.suptitle(title, fontsize=10)
-    views = (
-        ("Held-out loss (nats per token)", torch.tensor(0)),
-        ("Difference from the exact seeds' mean", exact.mean(0)),
-    )
-    for axes, (label, origin) in zip(figure.subplots(1, 2), views, strict=True):
+    views = {"Held-out loss (nats per token)": torch.tensor(0), "Difference from the exact seeds' mean": exact.mean(0)}
+    for axes, (label, origin) in zip(figure.subplots(1, 2), views.items(), strict=True):
         axes.fill_between(steps, exact.amin(0) - origin, exact.amax(0) - origin, color="0.9")
         for seed, losses, style in zip(_SEEDS, exact, ("-", "--", ":"), strict=True):
             axes.plot(steps, losses - origin, style, color="0.35", linewidth=1, label=f"exact, seed {seed}")
@@ -78,13 +72,9 @@ def run(model: str, steps: int, out: Path | None) -> None:
     print(f"Saved {out}, and its figure")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--out", type=Path, metavar="FILE.csv", help="default: a new file in results/")
-    sys.exit(run_command(parser.prog, lambda: run(**vars(parser.parse_args()))))
-
-
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__)
+    script.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
+    script.add_argument("--steps", type=int, default=100)
+    script.add_argument("--out", type=Path, metavar="FILE.csv", help="default: a new file in results/")
+    script.run(run)

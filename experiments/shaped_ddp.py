@@ -5,7 +5,6 @@
 Like shaped_link.py, it needs root and iproute2.
 """
 
-import argparse
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +18,7 @@ import thinreduce as tr
 from thinreduce.configs.formats.results import Row
 from thinreduce.experiments.harness.provenance import measured_row
 from thinreduce.experiments.harness.timer import Timed, time_round_robin
-from thinreduce.experiments.shaped_link import link_parser, run_script, shaped_rows
+from thinreduce.experiments.shaped_link import link_script, shaped_rows
 from thinreduce.parallel.communicator import sibling
 
 _LAYERS, _WIDTH, _BATCH = 8, 1024, 8
@@ -57,20 +56,16 @@ def time_steps(world: tr.Communicator, codecs: list[str], iterations: int) -> It
         comm.close()
 
 
-def compare(options: argparse.Namespace) -> None:
-    task = functools.partial(time_steps, codecs=options.codec.split(","), iterations=options.iterations)
-    baseline, *_ = rows = shaped_rows(task, options.rate, options.out)
+def compare(rate: str, out: str | None, iterations: int, codec: str) -> None:
+    task = functools.partial(time_steps, codecs=codec.split(","), iterations=iterations)
+    baseline, *_ = rows = shaped_rows(task, rate, out)
     print(f"{baseline['size_bytes'] / 1e6:.1f} MB of fp32 gradients, measured on {baseline['hardware']}")
     for row in rows:
         speed = baseline["time_us"] / row["time_us"]
         print(f"{row['codec'] or row['implementation']:<20}{row['time_us'] / 1e3:6.1f} ms per step  {speed:.2f}x")
 
 
-def main() -> None:
-    parser = link_parser(__doc__, iterations=15)
-    parser.add_argument("--codec", default="int8,fp8_e4m3,int8_hadamard,int4")
-    run_script(compare, parser)
-
-
 if __name__ == "__main__":
-    main()
+    script = link_script(__doc__, iterations=15)
+    script.add_argument("--codec", default="int8,fp8_e4m3,int8_hadamard,int4")
+    script.run(compare)

@@ -5,7 +5,6 @@
 Like shaped_link.py, it needs root and iproute2.
 """
 
-import argparse
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +13,8 @@ import torch
 
 from thinreduce.configs.meanings import DEFAULT_CODECS, GRADIENTS
 from thinreduce.experiments.harness.processes import run_program
-from thinreduce.experiments.shaped_link import run_script, shaped_pair
+from thinreduce.experiments.harness.script import Script
+from thinreduce.experiments.shaped_link import shaped_pair
 from thinreduce.parallel.transport.topology import processor_name
 
 _SCRIPT = Path(__file__).parent.parent / "examples" / "launcher" / "train_ddp.py"
@@ -29,24 +29,19 @@ def step_ms(launcher: Sequence[str], rate: str, steps: int) -> float:
     return float(re.findall(r"median step (\S+) ms", output)[0])
 
 
-def compare(options: argparse.Namespace) -> None:
-    baseline = step_ms([], options.rate, options.iterations)
-    print(f"Measured on {processor_name(torch.device('cpu'))}, {options.rate} link shaped by tc")
+def compare(rate: str, iterations: int, codec: str) -> None:
+    baseline = step_ms([], rate, iterations)
+    print(f"Measured on {processor_name(torch.device('cpu'))}, {rate} link shaped by tc")
     print(f"{'gloo':<16}{baseline:6.1f} ms per step")
-    for codec in options.codec.split(","):
+    for name in codec.split(","):
         # Both ends are on one node, where the default transport would go around the link through shared memory.
-        launcher = ["-m", "thinreduce.run", "--codec", codec, "--transport", "process_group"]
-        step = step_ms(launcher, options.rate, options.iterations)
-        print(f"{codec:<16}{step:6.1f} ms per step  {baseline / step:.2f}x")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rate", default="1gbit", help="in tc's units")
-    parser.add_argument("-n", "--iterations", type=int, default=20)
-    parser.add_argument("--codec", default=DEFAULT_CODECS[GRADIENTS])
-    run_script(compare, parser)
+        launcher = ["-m", "thinreduce.run", "--codec", name, "--transport", "process_group"]
+        step = step_ms(launcher, rate, iterations)
+        print(f"{name:<16}{step:6.1f} ms per step  {baseline / step:.2f}x")
 
 
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__, iterations=20)
+    script.add_argument("--rate", default="1gbit", help="in tc's units")
+    script.add_argument("--codec", default=DEFAULT_CODECS[GRADIENTS])
+    script.run(compare)

@@ -5,24 +5,22 @@
 It needs root and iproute2. It touches only the namespaces that it makes, and removes them.
 """
 
-import argparse
 import functools
 import os
 import shutil
 import subprocess
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
-from thinreduce.__main__ import run_command
 from thinreduce.configs.comm import CODEC_NAMES, CommConfig
 from thinreduce.configs.formats.results import Row
 from thinreduce.configs.units import format_bytes, parse_bytes
-from thinreduce.experiments.harness.arguments import require_memory, require_samples
+from thinreduce.experiments.harness.arguments import require_memory
 from thinreduce.experiments.harness.processes import Task, on_processes
-from thinreduce.experiments.harness.recorder import Recorder
+from thinreduce.experiments.harness.recorder import Recorder, Table
+from thinreduce.experiments.harness.script import Script
 from thinreduce.experiments.sweeps.batches import Batch, Job
 from thinreduce.experiments.sweeps.measured import measure
 
@@ -57,56 +55,44 @@ def _run(command: str, *more: str) -> None:
         raise OSError(f"`{' '.join([command, *more])}` failed: {done.stderr.strip()}.{advice}")
 
 
-def shaped_rows(task: Task, rate: str, out: str | None = None) -> list[Row]:
-    """Runs `task` at both ends of a link, and returns the rows that it yields. They are saved to `out` too."""
-    with Recorder(out) as recorder, shaped_pair(rate) as ends, closing(on_processes(task, 2, "cpu", ends)) as batches:
+def shaped_rows(task: Task, rate: str, out: str | None = None, table: Table | None = None) -> list[Row]:
+    """Runs `task` at both ends of a link, and returns the rows that it yields. `out` and `table` are a `Recorder`'s."""
+    recorder = Recorder(out, table=table)
+    with recorder, shaped_pair(rate) as ends, closing(on_processes(task, 2, "cpu", ends)) as batches:
         for batch in batches:
             recorder.add([row | {"hardware": f"{row['hardware']}, {rate} link shaped by tc"} for row in batch])
     return recorder.rows
 
 
-def link_parser(description: str | None, iterations: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rate", default="1gbit", help="in tc's units")
-    parser.add_argument("-n", "--iterations", type=int, default=iterations)
-    parser.add_argument("--out", help="where to save the rows")
-    return parser
+def link_script(docstring: str | None, iterations: int) -> Script:
+    script = Script(docstring, iterations)
+    script.add_argument("--rate", default="1gbit", help="in tc's units")
+    script.add_argument("--out", help="where to save the rows")
+    return script
 
 
-def run_script(benchmark: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
-    def run(options: argparse.Namespace) -> None:
-        require_samples(options.iterations, warmup=0)
-        benchmark(options)
-
-    sys.exit(run_command(parser.prog, lambda: run(parser.parse_args())))
-
-
-def compare(options: argparse.Namespace) -> None:
-    configs = tuple(CommConfig(codec, transport="process_group") for codec in options.codec.split(","))
-    if options.size < 2:
+def compare(rate: str, out: str | None, iterations: int, size: int, collective: str, codec: str) -> None:
+    configs = tuple(CommConfig(name, transport="process_group") for name in codec.split(","))
+    if size < 2:
         raise ValueError("--size is less than one element")
-    require_memory((2 + len(configs)) * options.size, 2, torch.device("cpu"), "--size")
-    batch = Batch(options.size, torch.bfloat16, configs, with_baselines=True, collective=options.collective)
-    job = Job("size", (batch,), iterations=options.iterations, warmup=2)
-    *_, baseline = rows = shaped_rows(functools.partial(measure, job=job), options.rate, options.out)
+    require_memory((2 + len(configs)) * size, 2, torch.device("cpu"), "--size")
+    batch = Batch(size, torch.bfloat16, configs, with_baselines=True, collective=collective)
+    job = Job("size", (batch,), iterations=iterations, warmup=2)
+    *_, baseline = rows = shaped_rows(functools.partial(measure, job=job), rate, out)
     if skipped := [row["note"] for row in rows if row["status"] != "ok"]:
         raise ValueError(skipped[0])
-    subject = f"{options.collective} of {format_bytes(options.size)} of bf16"
+    subject = f"{collective} of {format_bytes(size)} of bf16"
     print(f"{subject}, measured on {baseline['hardware']}\n{baseline['versions']}")
-    exact_bytes = options.size if options.collective == "all_reduce" else options.size / 2  # That a rank must send.
+    exact_bytes = size if collective == "all_reduce" else size / 2  # That a rank must send.
     for row in rows:
         limit = f" of a possible {exact_bytes / row['wire_bytes']:.2f}" if row["wire_bytes"] else ""
         speed = f"{row['time_us'] / 1e3:6.1f} ms  {baseline['time_us'] / row['time_us']:.2f}x{limit}"
         print(f"{row['codec'] or 'gloo':<14}{speed}")
 
 
-def main() -> None:
-    parser = link_parser(__doc__, iterations=15)
-    parser.add_argument("--size", type=parse_bytes, default=16 << 20)
-    parser.add_argument("--collective", choices=_COLLECTIVES, default="all_reduce")
-    parser.add_argument("--codec", default=",".join(CODEC_NAMES))
-    run_script(compare, parser)
-
-
 if __name__ == "__main__":
-    main()
+    script = link_script(__doc__, iterations=15)
+    script.add_argument("--size", type=parse_bytes, default=16 << 20)
+    script.add_argument("--collective", choices=_COLLECTIVES, default="all_reduce")
+    script.add_argument("--codec", default=",".join(CODEC_NAMES))
+    script.run(compare)

@@ -3,9 +3,7 @@
 python experiments/sharded_ops.py [--ranks 4]
 """
 
-import argparse
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,9 +14,9 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from thinreduce.__main__ import run_command
 from thinreduce.configs.sharding import ShardingConfigs, ShardingType
 from thinreduce.experiments.harness.processes import on_processes
+from thinreduce.experiments.harness.script import Script
 from thinreduce.parallel.communicator import Communicator
 from thinreduce.parallel.integrations.count_collectives import count_collectives
 
@@ -163,11 +161,7 @@ def run(ranks: int) -> int:
     return 1 if failures else 0
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ranks", type=int, default=4, choices=range(2, 9))
-    sys.exit(run_command(parser.prog, lambda: run(parser.parse_args().ranks)))
-
-
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__)
+    script.add_argument("--ranks", type=int, default=4, choices=range(2, 9))
+    script.run(run)

@@ -5,7 +5,6 @@
 It fails on a wrong result, a hang, a rank that is not named, or anything left behind.
 """
 
-import argparse
 import contextlib
 import functools
 import itertools
@@ -24,9 +23,9 @@ from typing import Any, NamedTuple
 import torch
 
 import thinreduce as tr
-from thinreduce.__main__ import run_command
 from thinreduce.experiments.harness.collectives import Call
 from thinreduce.experiments.harness.processes import Rank, Task, start_ranks
+from thinreduce.experiments.harness.script import Script
 
 RANKS = 4
 # Each pair is a kernel to compile, so these cover every algorithm and every kind of packet, and not every pairing.
@@ -244,26 +243,25 @@ def soak_faults(answers: Answers, seed: int, runs: int) -> None:
     print(f"{runs} exceptions inside a call, on both transports: no wrong sum, and every rank was told")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--calls", type=int, default=100_000)
-    parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--faults", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+def soak(calls: int, kills: int, faults: int, seed: int) -> None:
     torch.set_num_threads(1)  # A thread pool would not survive the forks.
     shared_files = set(os.listdir("/dev/shm"))
-    answers = Answers(options.seed)
+    answers = Answers(seed)
     tr.run_ranks(warm_up, RANKS)  # The forks inherit the loaded kernels.
-    if options.calls > 0:
-        soak_calls(answers, options.seed, options.calls)
-    if options.kills > 0:
-        soak_kills(answers, options.seed, options.kills)
-    if options.faults > 0:
-        soak_faults(answers, options.seed, options.faults)
+    if calls > 0:
+        soak_calls(answers, seed, calls)
+    if kills > 0:
+        soak_kills(answers, seed, kills)
+    if faults > 0:
+        soak_faults(answers, seed, faults)
     if left := set(os.listdir("/dev/shm")) - shared_files:
         sys.exit(f"left in /dev/shm: {sorted(left)}")
 
 
 if __name__ == "__main__":
-    sys.exit(run_command("soak", main))
+    script = Script(__doc__)
+    script.add_argument("--calls", type=int, default=100_000)
+    script.add_argument("--kills", type=int, default=100)
+    script.add_argument("--faults", type=int, default=100)
+    script.add_argument("--seed", type=int, default=0)
+    script.run(soak)

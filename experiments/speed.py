@@ -24,12 +24,12 @@ import torch
 import torch.distributed as dist
 
 import thinreduce as tr
-from thinreduce.__main__ import run_command
 from thinreduce.configs.formats.results import ResultsFile, Row
 from thinreduce.configs.units import format_bytes
 from thinreduce.experiments.harness.processes import on_processes
 from thinreduce.experiments.harness.ranks import is_first_rank, run_on_ranks
 from thinreduce.experiments.harness.recorder import Recorder
+from thinreduce.experiments.harness.script import Script
 from thinreduce.experiments.harness.timer import Timed, time_round_robin
 from thinreduce.experiments.sweeps.baselines import Baseline, library_baselines
 from thinreduce.experiments.sweeps.batches import Job, make_batches
@@ -145,12 +145,8 @@ def run(out: str | None, mpi_store: str | None) -> None:
             print(*on_processes(first_call, ranks, "cpu"))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", help="where to save the rows of the comparison")
-    parser.add_argument("--mpi-store", help=argparse.SUPPRESS)
-    sys.exit(run_command(parser.prog, lambda: run(**vars(parser.parse_args()))))
-
-
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__)
+    script.add_argument("--out", help="where to save the rows of the comparison")
+    script.add_argument("--mpi-store", help=argparse.SUPPRESS)
+    script.run(run)

@@ -5,13 +5,10 @@
 The default text is Python's manual. Every run starts from the same weights, and sees the same batches.
 """
 
-import argparse
 import functools
 import math
 import pydoc_data.topics
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -21,7 +18,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import thinreduce as tr
-from thinreduce.__main__ import run_command
 from thinreduce.configs.checks import require_positive_int
 from thinreduce.configs.formats.results import Row, rounded
 from thinreduce.configs.formats.text_files import MAX_PROSE_BYTES, read_bytes
@@ -29,6 +25,7 @@ from thinreduce.experiments.cli.flags import add_rank_flags, new_results_path
 from thinreduce.experiments.harness.provenance import measured_row
 from thinreduce.experiments.harness.ranks import choose_device, count_ranks, is_first_rank, run_on_ranks
 from thinreduce.experiments.harness.recorder import Recorder, Table
+from thinreduce.experiments.harness.script import Script
 from thinreduce.parallel.communicator import sibling
 from thinreduce.parallel.integrations.ddp import layout_of_bucket
 from thinreduce.parallel.integrations.exemptions import split_buffer
@@ -59,26 +56,19 @@ class ByteModel(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), windows[:, 1:].flatten())
 
 
-@dataclass(frozen=True)
-class TrainingJob:
-    text: bytes
-    text_name: str
-    runs: tuple[str, ...]  # A codec's name, and "+feedback" for error feedback.
-    steps: int
-
-
-def train_each(world: tr.Communicator, job: TrainingJob) -> Iterator[list[Row]]:
-    data = torch.frombuffer(bytearray(job.text), dtype=torch.uint8).to(world.device)
+def train_each(world: tr.Communicator, text: bytes, name: str, runs: Sequence[str], steps: int) -> Iterator[list[Row]]:
+    """A run is a codec's name, with "+feedback" for error feedback."""
+    data = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(world.device)
     # Every tenth window is held out, so that both parts come from all over the text.
     windows = data.unfold(0, _CONTEXT + 1, _CONTEXT + 1)
     is_held_out = torch.arange(len(windows), device=world.device) % 10 == 0
     held_out = windows[is_held_out][:: max(1, len(windows) // 10 // _HELD_OUT_WINDOWS)].long()
-    for run in job.runs:
+    for run in runs:
         codec = run.removesuffix(_FEEDBACK)
         with sibling(world, tr.CommConfig(codec)) as comm:
-            common = {"implementation": "thinreduce", "codec": codec, "input": job.text_name, "dtype": "float32"}
+            common = {"implementation": "thinreduce", "codec": codec, "input": name, "dtype": "float32"}
             common["collective"] = "all_reduce" if run == codec else "all_reduce_feedback"
-            progress = _train(tr.DDPState(comm, run != codec), windows[~is_held_out], held_out, job.steps)
+            progress = _train(tr.DDPState(comm, run != codec), windows[~is_held_out], held_out, steps)
             yield [measured_row(comm, "training", **common, **cells) for cells in progress]
 
 
@@ -116,13 +106,14 @@ def run(codec: str, steps: int, text: Path | None, ranks: int | None, device: st
     data = read_bytes(text, MAX_PROSE_BYTES) if text else "\n".join(pydoc_data.topics.topics.values()).encode()
     if len(data) < (least := 20 * (_CONTEXT + 1)):
         raise ValueError(f"{text} has {len(data)} bytes, and training needs at least {least}")
-    job, place = TrainingJob(data, text.name if text else "Python's manual", runs, steps), choose_device(device)
-    out = out or new_results_path("training")
+    name = text.name if text else "Python's manual"
+    place, out = choose_device(device), out or new_results_path("training")
     ranks = count_ranks(ranks, place)
     if place.type == "cuda" and ranks > torch.cuda.device_count():
         raise ValueError(f"DDP needs a GPU for each of its {ranks} ranks: pass --device cpu")
+    task = functools.partial(train_each, text=data, name=name, runs=runs, steps=steps)
     with Recorder(out, table=Table("training", len(runs), lambda row: "", _line)) as recorder:
-        run_on_ranks(functools.partial(train_each, job=job), ranks, place, recorder.add)
+        run_on_ranks(task, ranks, place, recorder.add)
     if is_first_rank():
         exact, *others = (row for row in recorder.rows if row["step"] == steps)
         for row in others:
@@ -140,16 +131,12 @@ def _line(row: Row) -> str:
     return f"{_label(row):<16} step {row['step']:5}  loss {row['loss']:.4f}  {row['sent_bytes'] / 1e6:8.1f} MB sent"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add = parser.add_argument
+if __name__ == "__main__":
+    script = Script(__doc__)
+    add = script.add_argument
     add("--codec", default="fp8_e4m3,int8,int8_hadamard,int4,int4+feedback", help="besides none (default: %(default)s)")
     add("--steps", type=int, default=300)
     add("--text", type=Path, metavar="FILE", help="read as bytes")
-    add_rank_flags(parser)
+    add_rank_flags(script)
     add("--out", type=Path, metavar="FILE.csv", help="default: a new file in results/")
-    sys.exit(run_command(parser.prog, lambda: run(**vars(parser.parse_args()))))
-
-
-if __name__ == "__main__":
-    main()
+    script.run(run)

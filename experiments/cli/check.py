@@ -43,7 +43,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
 
 
-def load_target(target: str | None, buffers: str | None, flags: dict[str, Any]) -> Target:
+def load_target(target: str | None, buffers: str | None, **flags: Any) -> Target:
     if buffers and not target:
         raise ValueError("--buffers names a list in the target's file, so it needs a target")
     loaded: Sequence[Any] = load_objects(target, *filter(None, [buffers])) if target else [None]
@@ -65,19 +65,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resident-programs", type=int, default=256, metavar="N", help="programs that fit on a GPU at once")
 
 
-def run(
-    target: str | None,
-    buffers: str | None,
-    ranks: list[int] | None,
-    seed: list[int],
-    resident_programs: int,
-    **flags: Any,
-) -> int:
-    chosen = load_target(target, buffers, flags)
+def run(ranks: list[int] | None, seed: list[int], resident_programs: int, **flags: Any) -> int:
+    chosen = load_target(**flags)
+    fn = chosen.fn or all_collectives
     for (config, world_size), each_seed in itertools.product(chosen.cases(ranks or [4]), seed):
         print(f"{describe_config(config)}, {world_size} ranks, seed {each_seed}: ", end="", flush=True)
         try:
-            fn = chosen.fn or all_collectives
             check(fn, world_size, config, each_seed, resident_programs, buffers=chosen.buffers)
         except CheckError as error:
             print(f"{error.kind}\n\n{error}")

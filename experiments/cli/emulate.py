@@ -1,11 +1,11 @@
 """`thinreduce emulate`."""
 
 import argparse
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,41 +33,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--arch", type=architecture_list, default=[90], metavar="A,B", help="80, 89, 90 (default), 100, 120")
     add("--seed", type=comma_list(int), default=[0], metavar="A,B", help="one schedule for each (default: 0)")
-    add(
-        "--input",
-        nargs="+",
-        metavar="FILE",
-        help="all-reduce these: one .pt or .npy per rank, or one with ranks stacked",
-    )
+    what = "all-reduce these: one .pt or .npy per rank, or one with ranks stacked"
+    add("--input", nargs="+", metavar="FILE", help=what)
     add("-d", "--dtype", help="bf16, fp16 or fp32 (default: bf16, or the input's)")
 
 
 def run(
-    target: str | None,
-    buffers: str | None,
-    ranks: list[int] | None,
-    arch: list[int],
-    seed: list[int],
-    input: list[str] | None,
-    dtype: str | None,
-    **flags: Any,
+    ranks: list[int] | None, arch: list[int], seed: list[int], input: list[str] | None, dtype: str | None, **flags: Any
 ) -> int:
     if unknown := [each for each in arch if each not in GPUS]:
         raise ValueError(f"architectures must be among {', '.join(map(str, GPUS))}, not {unknown[0]}")
-    chosen, element = load_target(target, buffers, flags), parse_dtype(dtype) if dtype else None
+    chosen, element = load_target(**flags), parse_dtype(dtype) if dtype else None
     if chosen.fn and (input or dtype):
-        raise ValueError(f"{target} is a function, which makes its own tensors: leave out --input and --dtype")
+        raise ValueError(f"{flags['target']} is a function, which makes its own tensors: leave out --input and --dtype")
     inputs = _read_inputs(input, ranks, element) if input else None
     if inputs:
         chosen, ranks = chosen._replace(configs=chosen.configs or [CommConfig()]), [len(inputs)]
     for (config, world_size), each_arch, each_seed in itertools.product(chosen.cases(ranks or [4]), arch, seed):
         print(f"{describe_config(config)}, {world_size} ranks, sm_{each_arch}, seed {each_seed}: ", end="", flush=True)
-        fn: Callable[[Communicator], Any] = chosen.fn or functools.partial(
-            all_collectives, sizes=sizes_for(each_arch, world_size, element or torch.bfloat16)
-        )
-        if inputs:
-            fn = functools.partial(_all_reduce, inputs=inputs)
+        sizes = sizes_for(each_arch, world_size, element or torch.bfloat16)
+        built_in = partial(_all_reduce, inputs=inputs) if inputs else partial(all_collectives, sizes=sizes)
         try:
+            fn = chosen.fn or built_in
             launches = run_emulated(fn, world_size, config, each_arch, each_seed, buffers=chosen.buffers)[1]
         except CheckError as error:
             print(f"{error.kind}\n\n{error}")

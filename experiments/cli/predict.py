@@ -50,17 +50,11 @@ def run(out: Path | None, **flags: Any) -> None:
 def _show(points: list[list[Row]]) -> None:
     baseline, *ours = points[0]
     print(f"Modelled for {baseline['hardware']}, {baseline['dtype']}. Speedup vs. {baseline['implementation']}:")
-    print(
-        f"{'size':>9}{baseline['implementation'] + ' (us)':>12}  "
-        + "".join(f"{row['codec']:<34}" for row in ours).rstrip()
-    )
+    print(_line("size", f"{baseline['implementation']} (us)", [row["codec"] for row in ours]))
     gains = [[base["time_us"] / row["time_us"] for row in rest] for base, *rest in points]
     for (base, *rest), line in zip(points, gains, strict=True):
         cells = [f"{gain:.2f}x {row['note'].removeprefix('bound by ')}" for gain, row in zip(line, rest, strict=True)]
-        print(
-            f"{format_bytes(base['size_bytes']):>9}{base['time_us']:12.1f}  "
-            + "".join(f"{cell:<34}" for cell in cells).rstrip()
-        )
+        print(_line(format_bytes(base["size_bytes"]), f"{base['time_us']:.1f}", cells))
     for row, column in zip(ours, zip(*gains, strict=True), strict=True):
         paying = [point[0]["size_bytes"] for point, gain in zip(points, column, strict=True) if gain >= _WORTHWHILE]
         verdict = f"gains {_WORTHWHILE}x or more at {len(paying)} of {len(points)} sizes" if paying else "would not pay"
@@ -68,3 +62,7 @@ def _show(points: list[list[Row]]) -> None:
     if any(row["algorithm"] == "hierarchical" and row["num_sm"] for point in points for row in point):
         print("Some of that needs the hierarchical algorithm: set ranks_per_numa.")
     print()
+
+
+def _line(size: str, baseline: str, ours: list[str]) -> str:
+    return f"{size:>9}{baseline:>12}  " + "".join(f"{cell:<34}" for cell in ours).rstrip()

@@ -19,6 +19,8 @@ from ...kernels.launch.resources import Resources
 from ...kernels.workspace_layout import MAX_PROGRAMS
 from .ranks import is_launched_rank
 
+Size = int | str | None  # Such as 4096 or "16K". None is the default.
+
 MOST_POINTS = 100_000
 MOST_SAMPLES = 1_000_000
 _DTYPE_NAMES = {
@@ -65,12 +67,10 @@ def parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
     return _DTYPE_NAMES[name]
 
 
-def message_sizes(
-    kind: str, device_type: str, smallest: int | str | None, largest: int | str | None, factor: int, limit: int | None
-) -> list[int]:
+def message_sizes(kind: str, device: str, smallest: Size, largest: Size, factor: int, limit: int | None) -> list[int]:
     """`limit` is the size of the user's input, which is also where a sweep over it ends by default."""
     first, last = (None if size is None else parse_bytes(size) for size in (smallest, largest))
-    default_last = limit or _LARGEST_BYTES[device_type]
+    default_last = limit or _LARGEST_BYTES[device]
     if last is None:
         last = default_last if first is None else max(first, default_last) if kind == "size" else first
     if first is None:
@@ -83,6 +83,14 @@ def message_sizes(
         raise ValueError(f"sizes must rise from min_bytes to max_bytes by 2 or more, not {first} to {last} by {factor}")
     sizes = list(itertools.takewhile(lambda size: size <= last, (first * factor**step for step in itertools.count())))
     return [*sizes, last] if last == limit and last not in sizes else sizes
+
+
+def usable_sizes(device: str, smallest: Size, largest: Size, factor: int, dtype: torch.dtype) -> list[int]:
+    """Those of a size sweep that hold at least one element."""
+    sizes = message_sizes("size", device, smallest, largest, factor, None)
+    if sizes[-1] < dtype.itemsize:
+        raise ValueError(f"max_bytes={largest} is less than one element")
+    return [size for size in sizes if size >= dtype.itemsize]
 
 
 def workspace_bytes(config: CommConfig, ranks: int, device: torch.device) -> int:

@@ -58,11 +58,8 @@ class Recorder:
                     self._file.write(row)
         finally:  # If saving fails, the screen has the only copy.
             if self._table:
-                header = [describe_origin(first), self._table.header(first)] if is_new else []
+                origin = f"# {first['ranks']} ranks, {first['source']} on {first['hardware']}\n# {first['versions']}"
+                header = [origin, self._table.header(first)] if is_new else []
                 self._bar.write("\n".join(filter(None, [*header, *map(self._table.line, batch)])))
                 sys.stdout.flush()
                 self._bar.update()
-
-
-def describe_origin(row: Row) -> str:
-    return f"# {row['ranks']} ranks, {row['source']} on {row['hardware']}\n# {row['versions']}"

@@ -1,6 +1,5 @@
 """Two steps of `gpu_report.py`: describes the environment or, with --input, checks all-reduces of those tensors."""
 
-import argparse
 import contextlib
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from ...parallel.run_ranks import run_ranks
 from ...parallel.transport.topology import processor_name
 from ..cli.doctor import node_findings, print_findings
 from .checked_calls import CheckedCalls
+from .script import Script
 from .tolerance import WrongResultError, exact_sum
 
 _CODECS = ("fp8_e4m3", "int8")
@@ -63,19 +63,15 @@ def check_input(files: list[str], device: str) -> bool:
     return all_equal
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cuda", "cpu"), required=True)
-    parser.add_argument("--input", nargs="+", metavar="FILE")
-    options = parser.parse_args()
-    if not options.input:
-        describe_environment(options.device)
-        return 0
-    try:
-        return 0 if check_input(options.input, options.device) else 1
-    except ValueError as error:
-        sys.exit(str(error))
+def run(device: str, input: list[str] | None) -> int:
+    if input:
+        return 0 if check_input(input, device) else 1
+    describe_environment(device)
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    script = Script(__doc__)
+    script.add_argument("--device", choices=("cuda", "cpu"), required=True)
+    script.add_argument("--input", nargs="+", metavar="FILE")
+    script.run(run)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -27,13 +28,19 @@ class Timed:
 
 @dataclass(frozen=True)
 class Timing:
-    median_us: float
-    p10_us: float
-    p90_us: float
+    samples: np.ndarray  # Microseconds, as [ranks, iterations]. The percentiles are those of the slowest rank.
+    method: Literal["linear", "nearest"] = "linear"
+
+    @property
+    def median_us(self) -> float:
+        return self._percentile(50)
 
     def cells(self) -> Row:
-        times = {"time_us": self.median_us, "time_p10_us": self.p10_us, "time_p90_us": self.p90_us}
-        return {name: rounded(value) for name, value in times.items()}
+        columns = {"time_us": 50, "time_p10_us": 10, "time_p90_us": 90}
+        return {name: rounded(self._percentile(percent)) for name, percent in columns.items()}
+
+    def _percentile(self, percent: int) -> float:
+        return float(np.percentile(self.samples.max(axis=0), percent, method=self.method))
 
 
 def on_one_stream(comm: Communicator) -> AbstractContextManager[None]:
@@ -57,20 +64,7 @@ def time_round_robin(
     warmup: int,
     graph: bool = False,
 ) -> list[Timing]:
-    """Times the slowest rank. Every rank must call this with the same candidates. `graph` needs `on_one_stream`."""
-    slowest = sample_round_robin(comm, candidates, size_bytes, iterations, warmup, graph).max(axis=0)
-    return [Timing(*np.percentile(taken, (50, 10, 90)).tolist()) for taken in slowest]
-
-
-def sample_round_robin(
-    comm: Communicator,
-    candidates: Sequence[Timed],
-    size_bytes: int | None,
-    iterations: int,
-    warmup: int,
-    graph: bool = False,
-) -> np.ndarray:
-    """Microseconds, as [ranks, candidates, iterations].
+    """Every rank must call this with the same candidates. `graph` needs `on_one_stream`.
 
     A sample starts at a barrier, which removes launch skew. It is a burst of calls when `size_bytes` is small, as in
     nccl-tests. The candidates take turns sample by sample, so their ratios hold even if the speed drifts.
@@ -87,7 +81,8 @@ def sample_round_robin(
             comm.barrier()
             with candidate.around():
                 taken.append(_elapsed_us(comm, run) / burst)
-    return np.array(gather_values(comm, [taken[warmup:] for taken in samples]))
+    of_ranks = np.array(gather_values(comm, [taken[warmup:] for taken in samples]))
+    return [Timing(of_ranks[:, index]) for index in range(len(candidates))]
 
 
 def _repeat(run: Callable[[], object], times: int) -> Callable[[], None]:

@@ -10,7 +10,7 @@ import numpy as np
 from ...configs.formats.results import Row, Span, rounded, spans_as_text
 from ...parallel.communicator import Communicator, gather_values
 from ...parallel.tracing import timeline
-from .timer import Timed, Timing, sample_round_robin
+from .timer import Timed, Timing, time_round_robin
 
 
 class Traced(NamedTuple):
@@ -34,14 +34,13 @@ def trace_round_robin(
         Timed(run, around=functools.partial(_recording, comm, kept)) for run, kept in zip(runs, traces, strict=True)
     ]
     untraced = map(Timed, runs if comm.device.type == "cuda" else [])
-    samples = sample_round_robin(comm, [*traced, *untraced], None, iterations, warmup)
-    slowest, results = samples.max(axis=0), []
-    for index, timed in enumerate(slowest[-len(runs) :]):
+    timings, results = time_round_robin(comm, [*traced, *untraced], None, iterations, warmup), []
+    for kept, with_tracing, timed in zip(traces, timings, timings[-len(runs) :], strict=False):
         # The median is one of the samples, and not the mean of two, so that a timeline can show it.
-        timing = Timing(*np.percentile(timed, (50, 10, 90), method="nearest").tolist())
-        sample = np.abs(slowest[index] - timing.median_us).argmin()
-        spans = gather_values(comm, traces[index][warmup + sample])[samples[:, index, sample].argmax()]
-        results.append(Traced(timing, [Span(*span) for span in spans], float(slowest[index, sample])))
+        timing, slowest = Timing(timed.samples, "nearest"), with_tracing.samples.max(axis=0)
+        sample = np.abs(slowest - timing.median_us).argmin()
+        spans = gather_values(comm, kept[warmup + sample])[with_tracing.samples[:, sample].argmax()]
+        results.append(Traced(timing, [Span(*span) for span in spans], float(slowest[sample])))
     return results
 
 

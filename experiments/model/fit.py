@@ -6,7 +6,7 @@ TIMINGS.csv has the columns system, gpus, bytes and time_us. The shaped files co
 docs/tuning.md says where each input comes from.
 """
 
-import argparse
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -20,6 +20,7 @@ from ...configs.comm import CommConfig
 from ...configs.formats.csv_tables import Table
 from ...configs.formats.nccl_log import read_runs
 from ...configs.formats.results import read_results
+from ..harness.script import Script
 from .cost import baseline_us, estimate
 from .systems import SYSTEMS, bus_bytes, fit_curve, system_for_gpu
 
@@ -72,31 +73,24 @@ def _against_log(path: Path, network_gbps: float) -> Pairs:
 
 def _against_shaped_link(paths: Iterable[Path]) -> Pairs:
     rows = [row for path in paths for row in read_results(path) if row["codec"]]
-    configs = [CommConfig(row["codec"]) for row in rows]
-    return [
-        (estimate(SYSTEMS["cpu_1gbit"], 2, row["size_bytes"], torch.bfloat16, config).time_us, row["time_us"])
-        for row, config in zip(rows, configs, strict=True)
-    ]
+    model = functools.partial(estimate, SYSTEMS["cpu_1gbit"], 2, dtype=torch.bfloat16)
+    return [(model(row["size_bytes"], config=CommConfig(row["codec"])).time_us, row["time_us"]) for row in rows]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("timings", type=Path, nargs="?")
-    parser.add_argument("--logs", type=Path, nargs="*", default=[])
-    parser.add_argument("--network-gbps", type=float, default=6.25, help="per rank, for logs from several nodes")
-    parser.add_argument("--shaped", type=Path, nargs="*", default=[])
-    options = parser.parse_args()
-    sets = {"NCCL, every second size": _fit_timings(options.timings) if options.timings else []}
-    sets |= {f"NCCL in {path.name}": _against_log(path, options.network_gbps) for path in options.logs}
+def report(timings: Path | None, logs: list[Path], network_gbps: float, shaped: list[Path]) -> None:
+    sets = {"NCCL, every second size": _fit_timings(timings) if timings else []}
+    sets |= {f"NCCL in {path.name}": _against_log(path, network_gbps) for path in logs}
     sets["NCCL in FlashInfer's table"], sets["FlashInfer's FP8"] = against_flashinfer()
-    sets["ours on the shaped link"] = _against_shaped_link(options.shaped)
+    sets["ours on the shaped link"] = _against_shaped_link(shaped)
     for name, pairs in sets.items():
         if errors := [abs(modelled / measured - 1) for modelled, measured in pairs]:
             print(f"{name}: {len(errors)} points, median error {np.median(errors):.1%}, worst {max(errors):.0%}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, OSError) as error:
-        raise SystemExit(str(error)) from None
+    script = Script(__doc__)
+    script.add_argument("timings", type=Path, nargs="?")
+    script.add_argument("--logs", type=Path, nargs="*", default=[])
+    script.add_argument("--network-gbps", type=float, default=6.25, help="per rank, for logs from several nodes")
+    script.add_argument("--shaped", type=Path, nargs="*", default=[])
+    script.run(report)

@@ -5,27 +5,24 @@
 With --record, the model uses the result from then on.
 """
 
-import argparse
 import functools
 import json
-import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from ...__main__ import run_command
 from ...configs.comm import CommConfig
 from ...configs.formats.atomic_write import replace_file
 from ...kernels.launch.collectives import ALL_REDUCE
 from ...kernels.launch.resources import default_tile
 from ...parallel.communicator import Communicator, dispatcher_of, sibling
 from ...parallel.transport.process_group.pipeline import Pipeline, Scratch
-from ..harness.arguments import require_samples
 from ..harness.checked_calls import CheckedCalls
 from ..harness.processes import on_processes
 from ..harness.provenance import measured_row
+from ..harness.script import Script
 from ..harness.timer import Timed, time_round_robin
 from .host_costs import RECORD, HostCosts
 
@@ -60,23 +57,17 @@ def _without_a_backend(comm: Communicator, x: torch.Tensor) -> Callable[[], None
     return functools.partial(pipeline.run, comparison, x, torch.empty_like(x))
 
 
-def report(options: argparse.Namespace) -> None:
-    require_samples(options.iterations, warmup=0)
-    if options.device == "cuda" and torch.cuda.device_count() < _RANKS:
+def report(device: str, iterations: int, record: bool) -> None:
+    if device == "cuda" and torch.cuda.device_count() < _RANKS:
         raise ValueError(f"--device cuda needs {_RANKS} GPUs")
-    (costs,) = on_processes(functools.partial(measure, iterations=options.iterations), _RANKS, options.device)
+    (costs,) = on_processes(functools.partial(measure, iterations=iterations), _RANKS, device)
     print(f"{costs}\n{costs.versions}")
-    if options.record:
+    if record:
         replace_file(RECORD, (json.dumps(costs._asdict(), indent=1) + "\n").encode())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("-n", "--iterations", type=int, default=100)
-    parser.add_argument("--record", action="store_true", help=f"overwrite {RECORD}")
-    sys.exit(run_command(parser.prog, lambda: report(parser.parse_args())))
-
-
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__, iterations=100)
+    script.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    script.add_argument("--record", action="store_true", help=f"overwrite {RECORD}")
+    script.run(report)

@@ -11,7 +11,7 @@ from ...configs.checks import require_positive_int
 from ...configs.comm import MOST_LOCAL_RANKS, CommConfig, config_or_default
 from ...configs.formats.results import PathLike, Row
 from ...configs.units import parse_bytes
-from ..harness.arguments import as_list, message_sizes, parse_dtype
+from ..harness.arguments import as_list, parse_dtype, usable_sizes
 from ..harness.cells import message_cells
 from .cost import count_nodes, estimate
 from .rows import baseline_row, modelled_row, our_row
@@ -53,11 +53,7 @@ def predict(
     if not isinstance(config.algorithm, str):
         raise ValueError("the model knows only the built-in algorithms")
     largest = max(parse_bytes(min_bytes), 1 << 30) if max_bytes is None else max_bytes
-    sizes = [
-        size for size in message_sizes("size", "cuda", min_bytes, largest, factor, None) if size >= element.itemsize
-    ]
-    if not sizes:
-        raise ValueError(f"max_bytes={max_bytes} is less than one element")
+    sizes = usable_sizes("cuda", min_bytes, largest, factor, element)
     rows = []
     for count in as_list("ranks", logged_ranks or max(2, profile.node_size) if ranks is None else ranks):
         require_positive_int("ranks", count)

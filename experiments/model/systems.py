@@ -97,12 +97,8 @@ class System:
     def nccl_curve(self, ranks: int) -> Curve:
         """Latency grows with the steps of a ring. Bandwidth is that of the slowest link that the ranks cross."""
         counts = sorted(self.nccl)
-        curve = Curve(
-            *(
-                float(np.interp(ranks, counts, values))
-                for values in zip(*map(self.nccl.__getitem__, counts), strict=True)
-            )
-        )
+        by_field = np.transpose([self.nccl[count] for count in counts])
+        curve = Curve(*(float(np.interp(ranks, counts, values)) for values in by_field))
         if self.island_size is None:
             return curve
         alike = self.nccl[counts[0] if ranks <= self.island_size else counts[-1]]
@@ -156,9 +152,8 @@ def load_system(system: PathLike) -> System:
         require_choice("system", system, SYSTEMS)
         return SYSTEMS[system]
     file = read_system(system)
-    with errors_in(system):
-        if file.architecture not in GPUS:
-            raise ValueError(f"architecture must be one of {', '.join(map(str, GPUS))}, not {file.architecture}")
+    if file.architecture not in GPUS:
+        raise ValueError(f"{system}: architecture must be one of {', '.join(map(str, GPUS))}, not {file.architecture}")
     # NCCL is taken to behave as on a system whose switches do not add, in proportion to the links.
     base = SYSTEMS["rtx_pro_6000_server" if file.link == "pcie" else "a100_sxm"]
 
@@ -198,10 +193,8 @@ def system_from_log(
     if (base := base or system_for_gpu(name)) is None:
         warnings.warn(f"{name} has no profile, so what {path} cannot show is {_FALLBACK}'s", stacklevel=3)
         base = SYSTEMS[_FALLBACK]
-    try:
+    with errors_in(path):
         curve = fit_curve([row["size_bytes"] for row in rows], [row["time_us"] for row in rows], ranks)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     if nodes == 1:
         # Ranks inside one island are missing from a log that spans several.
         inner = {min(base.nccl): base.nccl[min(base.nccl)]} if ranks > (base.island_size or ranks) else {}

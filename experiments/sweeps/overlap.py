@@ -15,14 +15,11 @@ from ...configs.formats.results import PathLike, Row
 from ...configs.overlap.layer import TransformerLayerTPOverlapCfg
 from ...configs.overlap.methods import GEMMS
 from ...configs.overlap.presets import OverlapPreset, find_preset
-from ...parallel.communicator import Communicator, sibling
 from ...plots.selection import name_of_row
 from ..harness.arguments import as_list, parse_dtype, require_samples
 from ..harness.ranks import choose_device, count_ranks, is_first_rank, is_launched_rank, run_on_ranks
 from ..harness.recorder import Recorder, Table
-from .overlap_best import best_overlap
-from .overlap_layer import measure_layer
-from .overlap_measure import LAYER, METHODS, OverlapJob, make_trials, measure_trial
+from .overlap_measure import LAYER, METHODS, OverlapJob, make_trials, measure_overlap
 from .overlap_shapes import fit_shape, shape_of
 
 _DEFAULT_SMS = {"cpu": (1, 4), "cuda": (2, 4, 8, 16, 32)}
@@ -75,7 +72,7 @@ def sweep_overlap(
     trials = make_trials(layer, [each for each in gemms if each != LAYER], methods, splits, sms)
     element, whole = parse_dtype(dtype or _DEFAULT_DTYPES[place.type]), layer if LAYER in gemms else None
     job = OverlapJob(name, shape, element, config_or_default(config), trials, iterations, warmup, whole)
-    if not job.cfgs:
+    if not job.settings:
         raise ValueError(f"method {method} suits none of the GEMMs {gemm}")
     job.require_memory(ranks, place)
     for caveat in _caveats(job, preset, ranks) if is_first_rank() else ():
@@ -87,19 +84,6 @@ def sweep_overlap(
 
 def overlap_table(job: OverlapJob) -> Table:
     return Table("overlap", len(job.trials) + bool(job.layer), functools.partial(_header, job), _line)
-
-
-def measure_overlap(world: Communicator, job: OverlapJob) -> Iterator[list[Row]]:
-    """Yields each trial's rows, and then the layer's. Every rank must run it to the end."""
-    rows: list[Row] = []
-    with sibling(world, job.widest_config) as comm:
-        for trial in job.trials:
-            rows += (batch := measure_trial(comm, job, trial))
-            yield batch
-        if job.layer:
-            # Every rank has the same times, so all choose alike.
-            best = {"best": best_overlap(rows, job.layer)} if rows else {}
-            yield measure_layer(comm, job, {"given": job.layer, **best})
 
 
 def _caveats(job: OverlapJob, preset: OverlapPreset | None, ranks: int) -> Iterator[str]:

@@ -18,18 +18,18 @@ from ...parallel.communicator import Communicator, dispatcher_of, sibling
 from ..harness.arguments import (
     as_list,
     combinations,
-    message_sizes,
     parse_dtype,
     require_few_points,
     require_memory,
     require_samples,
+    usable_sizes,
 )
 from ..harness.cells import config_cells, message_cells, speed_cells
 from ..harness.collectives import Call
 from ..harness.provenance import measured_row
 from ..harness.ranks import choose_device, count_ranks, is_first_rank, run_on_ranks
 from ..harness.recorder import Recorder, Table
-from ..harness.timer import Timed, time_round_robin
+from ..harness.timer import Timed, Timing, time_round_robin
 from ..harness.tolerance import WrongResultError
 from ..harness.workload import Workload
 
@@ -92,10 +92,7 @@ def tune(
             read_table(table)
         except ValueError as error:
             raise ValueError(f"{error}. It would be lost: remove it, or name another table") from None
-    sizes = message_sizes("size", place.type, min_bytes, max_bytes, factor, None)
-    sizes = [size for size in sizes if size >= element.itemsize]
-    if not sizes:
-        raise ValueError(f"max_bytes={max_bytes} is less than one element")
+    sizes = usable_sizes(place.type, min_bytes, max_bytes, factor, element)
     require_few_points(len(sizes), len(codecs), len(chunks or [None]), len(sms or [None]))
     ranks = count_ranks(ranks, place)
     require_memory(4 * sizes[-1], ranks, place, "the message size or ranks")  # The input, and three results.
@@ -133,7 +130,7 @@ def fewest_sms_near_the_best(configs: Sequence[CommConfig], times_us: Sequence[f
 def _search_size(comm: Communicator, job: TuneJob, workload: Workload, untuned: list[CommConfig]) -> list[Row]:
     x, out, winners, defaults = workload.x, torch.empty_like(workload.x), [], []
 
-    def timings(configs: list[CommConfig]) -> list[Any]:
+    def timings(configs: list[CommConfig]) -> list[Timing]:
         runs = [Timed(functools.partial(comm.all_reduce, x, "sum", out, config)) for config in configs]
         return time_round_robin(comm, runs, x.nbytes, job.iterations, job.warmup)
 
@@ -180,14 +177,10 @@ def _candidates(comm: Communicator, job: TuneJob, x: torch.Tensor, untuned: Comm
 
 def _flat_algorithms(resources: Resources) -> list[str]:
     """Elsewhere, the further ones would only repeat the first two."""
-    on_gpus = resources.can_signal and resources.device_type == "cuda"
-    tried = {
-        "two_shot": True,
-        "one_shot": True,
-        "low_latency": on_gpus,
-        "two_shot_pcie": on_gpus and resources.over_pcie,
-    }
-    return [name for name, is_tried in tried.items() if is_tried]
+    names = ["two_shot", "one_shot"]
+    if resources.can_signal and resources.device_type == "cuda":
+        names += ["low_latency", "two_shot_pcie"] if resources.over_pcie else ["low_latency"]
+    return names
 
 
 def advice_on_islands(rows: Sequence[Row]) -> list[str]:

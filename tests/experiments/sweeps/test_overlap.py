@@ -5,8 +5,7 @@ import yaml
 import thinreduce as tr
 from thinreduce.__main__ import main
 from thinreduce.configs.formats.results import make_row, spans_from_text
-from thinreduce.experiments.sweeps.overlap import measure_overlap
-from thinreduce.experiments.sweeps.overlap_measure import OverlapJob, make_trials
+from thinreduce.experiments.sweeps.overlap_measure import OverlapJob, make_trials, measure_overlap
 from thinreduce.experiments.sweeps.overlap_shapes import LayerShape, fit_shape, shape_of
 from thinreduce.parallel.layers.overlap import OverlappedGemm
 
