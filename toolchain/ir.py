@@ -3,15 +3,16 @@
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _OP = re.compile(r'(?:(?P<results>%[^=]+) = )?"(?P<name>[\w.]+)"\((?P<operands>[^)]*)\)(?:\[(?P<targets>[^]]*)\])?')
 _LOCATION = re.compile(r'(#loc\d*)|"([^"]*)":(\d+):(\d+)')
 _PUNCTUATION = re.compile(rf"{_STRING}|->|[][(){{}}<>,]")
 _SIGNATURE = re.compile(r" : \([^()]*\) -> (?P<types>.*?) loc\((?P<location>.*)\)$")
+_Node = TypeVar("_Node")
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,16 @@ class Module:
             yield inner
             if inner.name == "tt.call":
                 yield from self.walk(self.functions[inner.string("callee")])
+
+
+def reached(starts: Iterable[_Node], neighbours: Callable[[_Node], Iterable[_Node]]) -> Iterator[_Node]:
+    """Depth first, the starts and all that their neighbours lead to: values, ops or instructions."""
+    seen, frontier = set(), list(starts)
+    while frontier:
+        if (node := frontier.pop()) not in seen:
+            seen.add(node)
+            yield node
+            frontier += neighbours(node)
 
 
 def parse(text: str) -> Module:

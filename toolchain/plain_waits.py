@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from .accesses import access_of
 from .frontend import lower
-from .ir import Module, Op, SourceLine, Value
+from .ir import Module, Op, SourceLine, Value, reached
 from .specialization import Specialization
 
 
@@ -20,32 +20,25 @@ def _plain_polls(module: Module) -> Iterator[Op]:
 
     Such a loop waits for another program. A compiler may load once, or drop the loop, and nothing gets ordered.
     """
-    for function in module.functions.values():
-        for loop in (op for op in function.walk() if op.name == "scf.while"):
-            inside = list(module.walk(loop))
-            if any(access.writes or access.is_atomic for op in inside if (access := access_of(op))):
-                continue
-            test, body = (region[0] for region in loop.regions)
-            # What each of the loop's variables comes from. One that is passed round untouched does not change.
-            sources = dict(zip(body.arguments, test.ops[-1].operands[1:], strict=True))
-            sources |= dict(zip(test.arguments, body.ops[-1].operands, strict=True))
-            changing = {value for value in test.arguments if sources.get(sources[value]) is not value}
-            for value in _origins(test.ops[-1].operands[0], sources):
-                load = value.producer
-                if (
-                    load in inside
-                    and load
-                    and load.name == "tt.load"
-                    and not changing & _origins(load.operands[0], sources)
-                ):
-                    yield load
+    for loop in (op for function in module.functions.values() for op in function.walk() if op.name == "scf.while"):
+        inside = list(module.walk(loop))
+        if any(access.writes or access.is_atomic for op in inside if (access := access_of(op))):
+            continue
+        test, body = (region[0] for region in loop.regions)
+        # What each of the loop's variables comes from. One that is passed round untouched does not change.
+        sources = dict(zip(body.arguments, test.ops[-1].operands[1:], strict=True))
+        sources |= dict(zip(test.arguments, body.ops[-1].operands, strict=True))
+        changing = {value for value in test.arguments if sources.get(sources[value]) is not value}
+        deciding = _origins(test.ops[-1].operands[0], sources)
+        for op in dict.fromkeys(inside):
+            if op.name == "tt.load" and op.result in deciding and not changing & _origins(op.operands[0], sources):
+                yield op
 
 
 def _origins(value: Value, sources: Mapping[Value, Value]) -> set[Value]:
     """Every value that this one is computed from."""
-    found, frontier = set[Value](), [value]
-    while frontier:
-        if (value := frontier.pop()) not in found:
-            found.add(value)
-            frontier += value.producer.operands if value.producer else [sources[value]] if value in sources else []
-    return found
+
+    def inputs(value: Value) -> list[Value]:
+        return value.producer.operands if value.producer else [sources[value]] if value in sources else []
+
+    return set(reached([value], inputs))

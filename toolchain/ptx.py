@@ -1,13 +1,15 @@
 """The instructions of a PTX kernel, with their source lines and the paths between them."""
 
 import functools
+import itertools
 import re
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from .ir import SourceLine
+from .ir import SourceLine, reached
 
 _INSTRUCTION = re.compile(r"(?:@\s*(?P<guard>!?\s*[$%\w.]+)\s+)?(?P<opcode>[a-z][\w.:]*)\s*(?P<operands>.*)", re.DOTALL)
 _BRACE_OR_LABEL = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[$%\w]+)\s*:(?!:))")
@@ -33,17 +35,8 @@ class Parameter(NamedTuple):
 
 
 # A list has the names of a vector's elements or of a jump table's labels, and an integer is a label's position.
-Meaning = Register | Parameter | list[str] | int | None
-
-
-class Scope(dict[str, Meaning]):
-    """What the names in a pair of braces stand for."""
-
-    def __init__(self, outer: "Scope | None" = None) -> None:
-        self.outer = outer
-
-    def __missing__(self, name: str) -> Meaning:
-        return None if self.outer is None else self.outer[name]
+Meaning = Register | Parameter | list[str] | int
+Scope = ChainMap[str, Meaning]  # What the names in a pair of braces stand for.
 
 
 @dataclass(eq=False)
@@ -67,8 +60,8 @@ class Instruction:
     @property
     def targets(self) -> list[int]:
         """The position that a branch goes to, or those in its jump table. Empty if a label is unknown."""
-        found = self.scope[self.operands[-1]] if self.is_branch and self.operands else None
-        labels = [self.scope[name] for name in found] if isinstance(found, list) else [found]
+        found = self.scope.get(self.operands[-1]) if self.is_branch and self.operands else None
+        labels = [self.scope.get(name) for name in found] if isinstance(found, list) else [found]
         positions = [each for each in labels if isinstance(each, int)]
         return positions if positions == labels else []
 
@@ -95,12 +88,17 @@ class Instruction:
     def _names(self, texts: Iterable[str]) -> list[str]:
         names = []
         for word in _WORD.findall(" ".join(texts)):
-            named = self.scope[word]
+            named = self.scope.get(word)
             if isinstance(named, list):
                 names += self._names(named)
             else:
                 names.append(named.name if isinstance(named, Register) else word)
         return names
+
+    def followers(self, stops: "Callable[[Instruction], bool]" = lambda each: False) -> Iterator["Instruction"]:
+        """The instructions that some path from here reaches before one that stops it."""
+        found = reached(self.successors, lambda each: [] if stops(each) else each.successors)
+        return itertools.filterfalse(stops, found)
 
     @property
     def is_barrier(self) -> bool:
@@ -165,8 +163,7 @@ class _Reader:
         self._stacks: dict[str, tuple[SourceLine, ...]] = {}
         self._stack: tuple[SourceLine, ...] = (_NOWHERE,)
         self._listed_at = _NOWHERE
-        self._scope = Scope()
-        self._scope.update({name: Parameter(number) for number, name in enumerate(parameters)})
+        self._scope: Scope = ChainMap({name: Parameter(number) for number, name in enumerate(parameters)})
         self._last_label = ""
         self._assembly_start: int | None = None  # The position of the open piece of inline assembly.
 
@@ -178,7 +175,7 @@ class _Reader:
                 self._assembly_start = len(self.instructions) if comment.startswith("begin") else None
             if location := _LOCATION.match(code):
                 self._locate(location[1], location[2], comment)
-            elif self._scope.outer is not None or code.startswith("{"):  # Outside a function are only declarations.
+            elif len(self._scope.maps) > 1 or code.startswith("{"):  # Outside a function are only declarations.
                 # Inline assembly puts several statements on one line, or one on several.
                 *statements, unfinished = f"{unfinished} {code}".split(";")
                 for statement in statements:
@@ -203,9 +200,9 @@ class _Reader:
                 self._last_label = found["label"]
                 self._scope[self._last_label] = len(self.instructions)
             elif found["brace"] == "{":
-                self._scope = Scope(self._scope)
-            elif self._scope.outer is not None:
-                self._scope = self._scope.outer
+                self._scope = self._scope.new_child()
+            elif len(self._scope.maps) > 1:
+                self._scope = self._scope.parents
             text = text[found.end() :]
         return text.strip()
 
@@ -226,31 +223,6 @@ class _Reader:
 
     def _declare(self, name: str, kind: str, length: int) -> None:
         elements = [f"{name}.{axis}" for axis in "xyzw"[:length]]
-        self._scope[name] = elements or Register(f"{name}#{id(self._scope)}", kind)
+        self._scope[name] = elements or Register(f"{name}#{id(self._scope.maps[0])}", kind)
         for element in elements:
             self._declare(element, kind, 0)
-
-
-def reached_without_barrier(
-    start: Instruction,
-    wanted: Callable[[Instruction], bool],
-    neighbours: Callable[[Instruction], list[Instruction]] = lambda each: each.successors,
-) -> Iterator[Instruction]:
-    """The wanted instructions that some path from `start` reaches before it meets a block barrier."""
-    return filter(wanted, reached(start, lambda each: each.is_barrier, neighbours))
-
-
-def reached(
-    start: Instruction,
-    stops: Callable[[Instruction], bool] = lambda each: False,
-    neighbours: Callable[[Instruction], list[Instruction]] = lambda each: each.successors,
-) -> Iterator[Instruction]:
-    """The instructions that some path from `start` reaches before one that stops it."""
-    seen, frontier = set(), list(neighbours(start))
-    while frontier:
-        instruction = frontier.pop()
-        if instruction in seen or stops(instruction):
-            continue
-        seen.add(instruction)
-        yield instruction
-        frontier += neighbours(instruction)

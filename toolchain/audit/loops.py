@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..ir import SourceLine
+from ..ir import SourceLine, reached
 from .sass import NO_SCOREBOARD, Instruction
 
 
@@ -101,15 +101,11 @@ def _natural_loops(instructions: Sequence[Instruction], order: Sequence[int]) ->
             predecessors[successor].append(at)
             if position[successor] <= position[at]:
                 closers[successor].add(at)
-    loops = []
-    for head in sorted(closers):
-        body, frontier = {head}, list(closers[head])
-        while frontier:
-            if (at := frontier.pop()) not in body:
-                body.add(at)
-                frontier += predecessors[at]
-        loops.append((body, closers[head]))
-    return loops
+
+    def body(head: int) -> set[int]:
+        return {head, *reached(closers[head], lambda at: [] if at == head else predecessors[at])}
+
+    return [(body(head), closers[head]) for head in sorted(closers)]
 
 
 def _busiest_path(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ..accesses import Access, access_of
 from ..errors import format_stack
 from ..host.scalars import byte_width
-from ..ir import Module, Op, SourceLine, Value
-from ..ptx import Instruction, reached_without_barrier
+from ..ir import Module, Op, SourceLine, Value, reached
+from ..ptx import Instruction
 from .loops import Payload
 from .sass import MachineCode
 
@@ -36,6 +36,10 @@ class Evidence:
     def accesses(self, within: Op | None = None) -> Iterator[tuple[Op, Access]]:
         ops = self.module.walk(within or self.module.entry)
         return ((op, access) for op in ops if (access := access_of(op)))
+
+    def in_while_loops(self) -> Iterator[tuple[Op, Access]]:
+        loops = (op for op in self.module.walk(self.module.entry) if op.name == "scf.while")
+        return (pair for loop in loops for pair in self.accesses(loop))
 
     def instructions_of(self, op: Op) -> list[Instruction]:
         return [instruction for instruction in self.ptx if (instruction.location,) == op.stack[:1]]
@@ -111,16 +115,14 @@ def _signal_order(evidence: Evidence) -> Iterator[str]:
 def _wait_order(evidence: Evidence) -> Iterator[str]:
     for stack in evidence.plain_waits:
         yield f"a wait is a plain load, not acquire at sys\n{format_stack(stack)}"
-    for loop in (op for op in evidence.module.walk(evidence.module.entry) if op.name == "scf.while"):
-        for op, access in evidence.accesses(loop):
-            if access.is_atomic and not access.is_tagged and access.kind in ("load", "compare_exchange"):
-                if not access.acquires or access.scope != "sys":
-                    yield _misordered(op, access, "wait", "acquire")
+    for op, access in evidence.in_while_loops():
+        if access.is_atomic and not access.is_tagged and access.kind in ("load", "compare_exchange"):
+            if not access.acquires or access.scope != "sys":
+                yield _misordered(op, access, "wait", "acquire")
 
 
 def _tagged_words(evidence: Evidence) -> Iterator[str]:
-    loops = (op for op in evidence.module.walk(evidence.module.entry) if op.name == "scf.while")
-    polled = {op for loop in loops for op, _ in evidence.accesses(loop)}
+    polled = dict(evidence.in_while_loops())
     for op, access in evidence.accesses():
         is_reload = len(op.operands) > 1  # It takes the word that a poll returned.
         if access.is_tagged and access.reads and op not in polled and not is_reload:
@@ -134,13 +136,14 @@ def _signal_barrier(evidence: Evidence) -> Iterator[str]:
             predecessors[successor].append(instruction)
     # Backwards, because releases are few.
     for release in filter(lambda each: each.has_order("release"), evidence.ptx):
-        for access in reached_without_barrier(release, lambda each: each.is_plain, predecessors.__getitem__):
+        earlier = reached(predecessors[release], lambda each: [] if each.is_barrier else predecessors[each])
+        for access in filter(lambda each: each.is_plain, earlier):
             yield f"no barrier between an access and the release\n{_lines(access, release)}"
 
 
 def _wait_barrier(evidence: Evidence) -> Iterator[str]:
     for acquire in filter(lambda each: each.has_order("acquire"), evidence.ptx):
-        for access in reached_without_barrier(acquire, lambda each: each.is_plain):
+        for access in filter(lambda each: each.is_plain, acquire.followers(lambda each: each.is_barrier)):
             yield f"no barrier between the acquire and an access\n{_lines(acquire, access)}"
 
 

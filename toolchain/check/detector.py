@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from .clocks import FAULTS, Clock, Timeline, widened
 from .errors import RaceError
 from .publications import EVERYONE, Publications
-from .shadow import Addresses, Call, Event, Region, Runs, Shadow, to_runs
-from .sites import Site
+from .shadow import Addresses, Call, Event, Region, Runs, Shadow, Site, to_runs
 from .tagged_words import TaggedWords
 
 EXPLANATIONS = {

@@ -18,13 +18,13 @@ from ..host.emitter import Emitter
 from ..host.executable import argument_packer, cache_key, host_variant
 from ..host.scalars import byte_width, to_bits
 from ..host.writer import Tile
-from ..ir import Module, Op, SourceLine, Type, Value
+from ..ir import Module, Op, SourceLine, Type, Value, reached
 from ..launcher import Grid
 from ..plain_waits import plain_waits
 from ..specialization import Specialization
 from .detector import Actor, Detector
 from .native_program import Hook, NativeProgram
-from .sites import Site
+from .shadow import Site
 
 _HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 # What shapes an instrumented library and its notes, besides the CPU backend.
@@ -55,13 +55,12 @@ def _updates_in_place(function: Op) -> Iterator[Op]:
     for op in function.walk():
         for operand in op.operands:
             users[operand].append(op)
+
+    def onward(op: Op) -> list[Op]:
+        return [user for result in op.results for user in users[result]] if op.name.startswith(_ELEMENTWISE) else []
+
     for load in (op for op in function.walk() if op.name == "tt.load"):
-        seen, frontier = set[Op](), list(users[load.result])
-        while frontier:
-            if (op := frontier.pop()) not in seen and op.name.startswith(_ELEMENTWISE):
-                frontier += [user for result in op.results for user in users[result]]
-            seen.add(op)
-        ends = [op for op in seen if not op.name.startswith(_ELEMENTWISE)]
+        ends = [op for op in reached(users[load.result], onward) if not op.name.startswith(_ELEMENTWISE)]
         if all(op.name == "tt.store" and op.operands[0] is load.operands[0] for op in ends):
             yield from (load, *ends)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .detector import Actor, Detector
 from .program import Program
-from .sites import Site
+from .shadow import Site
 
 # Gets a site's number, its elements' addresses with the top bit set where masked off, and a store's values.
 # A nonzero answer ends the program.

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import format_stack
+from ..ir import SourceLine
 from .clocks import REAL, Clock, widened
-from .sites import Site
 
 Addresses = NDArray[np.int64]
 Runs = tuple[Addresses, Addresses]  # The starts and ends of byte ranges, sorted and apart.
@@ -43,6 +43,24 @@ class Call(NamedTuple):
 
     number: int
     signature: Hashable  # What the ranks compare.
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in a kernel that touches memory, or that the checker watches for another reason."""
+
+    stack: tuple[SourceLine, ...]
+    elements: int = 0
+    element_bytes: int = 0
+    reads: bool = False
+    writes: bool = False
+    acquires: bool = False
+    releases: bool = False
+    order: str | None = None  # None for a plain access.
+    scope: str | None = None
+    in_place: bool = False
+    is_update: bool = False  # A load that is only stored back, element for element, or the store that does so.
+    kind: str = "access"  # Or "barrier", "spin" for a loop that polls, or "loop" for any other that may never end.
 
 
 @dataclass(frozen=True)

@@ -16,26 +16,23 @@ from ..check.errors import CheckError, DeadlockError, RaceError
 from ..check.program import Program
 from ..errors import UnsupportedOpError, format_stack
 from ..ptx import Instruction
-from .counts import Counts
 from .decoding import Decoded, decode
 from .opcodes import Array, Unsupported, require
-from .registers import WARP, Fault, Mask
+from .registers import WARP, Counts, Fault, Mask
 from .steps import Flow, State, Step, member_lanes
 
 _BARRIERS = 16  # Of a block.
 _LOOPS_PER_TURN = 16  # Even a loop without atomics must let others run, since it may never end.
 
 
-class Code:
-    """A kernel's instructions, each decoded when a thread first reaches it."""
+class Code(dict[int, Decoded]):
+    """A kernel's instructions by position, each decoded when a thread first reaches it."""
 
     def __init__(self, instructions: list[Instruction], entry: int) -> None:
         self.instructions, self.entry = instructions, entry
-        self.decoded: list[Decoded | None] = [None] * len(instructions)
 
-    def at(self, position: int) -> Decoded:
-        decoded = self.decoded[position] = self.decoded[position] or decode(self.instructions[position])
-        return decoded
+    def __missing__(self, position: int) -> Decoded:
+        return self.setdefault(position, decode(self.instructions[position]))
 
 
 class Block(Program):
@@ -87,7 +84,7 @@ class Block(Program):
     def _take_ready_path(self, state: State) -> tuple[int, Array] | None:
         for position in sorted(self._paths):
             self._position, waiting = position, self._paths[position]
-            if (ready := self._ready(state, self._code.at(position), waiting)).any():
+            if (ready := self._ready(state, self._code[position], waiting)).any():
                 del self._paths[position]
                 _join(self._paths, position, waiting & ~ready)
                 return position, ready
@@ -115,7 +112,7 @@ class Block(Program):
         """For all threads that have not exited. Raises DeadlockError unless they wait at one barrier."""
         numbers = set()
         for position, threads in paths.items():
-            instruction, step, _, _ = self._code.at(position)
+            instruction, step, _, _ = self._code[position]
             # An aligned barrier promises that all threads execute the same instruction.
             is_elsewhere = len(paths) > 1 and (instruction.parts[0] == "bar" or "aligned" in instruction.parts)
             if step.flow is not Flow.BARRIER or step.group is None or is_elsewhere:
@@ -138,7 +135,7 @@ class Block(Program):
         active = None if threads.all() else threads
         while position == start or position not in paths:
             self._position = position
-            instruction, step, guard, is_negated = code.decoded[position] or code.at(position)
+            instruction, step, guard, is_negated = code[position]
             flow, mask = step.flow, active
             if active is not None and position != start and flow in (Flow.WARP, Flow.BARRIER):
                 break

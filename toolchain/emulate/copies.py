@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ptx import Instruction, reached
+from ..ptx import Instruction
 from .opcodes import Array, raw
 from .races import Race
 from .registers import WARP, Mask, Operand
@@ -154,10 +154,10 @@ def _steered_by(instruction: Instruction) -> list[Instruction]:
     """What a guard decides on: its own instruction, or all that lies between a branch and where its paths rejoin."""
     if not instruction.is_branch:
         return [instruction]
-    for candidate in reached(instruction):
+    for candidate in instruction.followers():
         is_candidate = functools.partial(operator.is_, candidate)
-        if all(each.successors for each in reached(instruction, is_candidate)):  # No path ends without passing it.
-            return list(reached(instruction, is_candidate))
+        if all(each.successors for each in instruction.followers(is_candidate)):  # No path ends without passing it.
+            return list(instruction.followers(is_candidate))
         if _is_visible(candidate):  # The rest does not matter then.
             return [candidate]
     return []

@@ -36,7 +36,7 @@ def _branch(parts: Decoder) -> Step:
 
 def _barrier(parts: Decoder) -> Step:
     parts.opcode.ignore("cta|aligned")
-    require(parts.opcode.take("sync"))
+    parts.opcode.expect("sync")
     require(len(parts.texts) == 1, "for a part of a block")
     if parts.opcode.take("warp"):
         return warp_steps.warp_barrier(parts)
@@ -51,7 +51,7 @@ def _trap(parts: Decoder) -> Step:
 
 
 def _launch_dependency(parts: Decoder) -> Step:
-    require(parts.opcode.take("wait|launch_dependents"))
+    parts.opcode.expect("wait|launch_dependents")
     return Step()  # A rank's launches never overlap here.
 
 

@@ -94,8 +94,7 @@ def _finish(element: str, values: Array, rounding: str, flushes: bool, clamps: b
 
 
 def _comparison(opcode: Opcode, element: str, flushes: bool) -> Function:
-    name = opcode.take("(eq|ne|[lg][te])u?|nan|num") or ""
-    require(name)
+    name = opcode.expect("(eq|ne|[lg][te])u?|nan|num")
 
     def compare(left: Array, right: Array) -> Array:
         a, b = decode(element, left), decode(element, right)
@@ -116,14 +115,14 @@ def conversion(opcode: Opcode) -> Operation:
     dtype = dtype_of(target)
     if not is_float(source):
         return Operation(lambda a: a.astype(dtype), [source], target, as_moved)
-    rounding, flushes, limits = opcode.take("r[nzmp]i"), opcode.take("ftz"), np.iinfo(dtype)
-    require(rounding and element_of(source) == source)
+    rounding, flushes, limits = opcode.expect("r[nzmp]i"), opcode.take("ftz"), np.iinfo(dtype)
+    require(element_of(source) == source)
     opcode.ignore("sat")  # It always does.
     for_nan = np.array(1 << (limits.bits - 1)).astype(dtype) if "64" in source + target else dtype.type(0)
 
     def to_integer(words: Array) -> Array:
         values = flush(source, decode(source, words)) if flushes else decode(source, words)
-        whole = np.maximum(_TO_INTEGER[rounding or ""](values), limits.min)
+        whole = np.maximum(_TO_INTEGER[rounding](values), limits.min)
         result = np.where(whole >= float(limits.max), dtype.type(limits.max), whole.astype(dtype))
         return np.where(values != values, for_nan, result)
 

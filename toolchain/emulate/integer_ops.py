@@ -119,9 +119,8 @@ def integer_operation(opcode: Opcode) -> Operation:
     if name == "shf":
         return _funnel_shift(opcode)
     if name == "setp":
-        comparison = opcode.take("|".join(COMPARISONS))
-        require(comparison)
-        operation = Operation(COMPARISONS[comparison or ""], [kind, kind], "pred")
+        comparison = opcode.expect("|".join(COMPARISONS))
+        operation = Operation(COMPARISONS[comparison], [kind, kind], "pred")
         return operation._replace(spread=unless_unequal, masks=True) if comparison in ("eq", "ne") else operation
     require(name in _BITWISE)
     return _BITWISE[name](kind)
@@ -132,8 +131,7 @@ def _at_least_zero(function: Function) -> Function:
 
 
 def _multiply(opcode: Opcode) -> Operation:
-    kind, part = opcode.type, opcode.take("lo|hi|wide")
-    require(part)
+    kind, part = opcode.type, opcode.expect("lo|hi|wide")
     result = f"{kind[0]}{2 * bits_of(kind)}" if part == "wide" else kind
     dtype = dtype_of(result)
     product: Function = _high_product if part == "hi" else lambda a, b: np.multiply(a, b, dtype=dtype)
@@ -143,8 +141,7 @@ def _multiply(opcode: Opcode) -> Operation:
 
 
 def _funnel_shift(opcode: Opcode) -> Operation:
-    direction, mode = opcode.take("l|r"), opcode.take("wrap|clamp")
-    require(direction and mode)
+    direction, mode = opcode.expect("l|r"), opcode.expect("wrap|clamp")
 
     def shift(low: Array, high: Array, amount: Array) -> Array:
         count = amount & 31 if mode == "wrap" else np.minimum(amount, 32)

@@ -16,7 +16,6 @@ from ..launcher import Grid
 from ..ptx import parse_ptx
 from ..specialization import Specialization
 from .block import Block, Code
-from .counts import Counts
 from .memory import Memory
 from .opcodes import Array, bits_of
 from .registers import PARAMETER_BYTES, WARP, Registers
@@ -49,12 +48,8 @@ class EmulatedKernel:
                 f"and a block on sm_{architecture} can have {gpu.shared_bytes}"
             )
         registers = self._block_size * (specialization.maxnreg or _FEWEST_REGISTERS)
-        limits = (
-            gpu.threads // self._block_size,
-            _REGISTERS_PER_SM // registers,
-            gpu.shared_bytes // max(1, metadata.shared),
-        )
-        self.resident = gpu.sm_count * max(1, min(limits))
+        by_threads, by_shared = gpu.threads // self._block_size, gpu.shared_bytes // max(1, metadata.shared)
+        self.resident = gpu.sm_count * max(1, min(by_threads, _REGISTERS_PER_SM // registers, by_shared))
 
     def pack(self, args: Sequence[Any]) -> Array:
         """The parameters' bits, as Triton's launcher lays them out. It appends two scratch pointers, null if unused."""
@@ -64,23 +59,14 @@ class EmulatedKernel:
         return np.array([value % 2**bits for bits, value in words], f"u{PARAMETER_BYTES}")
 
     def start(
-        self,
-        actor: Actor,
-        place: Grid,
-        grid: Grid,
-        arguments: Array,
-        detector: Detector,
-        clock_ns: Callable[[], int],
+        self, actor: Actor, place: Grid, grid: Grid, arguments: Array, detector: Detector, clock_ns: Callable[[], int]
     ) -> Block:
         def new_state() -> State:
             sizes = {"tid": (0, 0, 0), "ntid": (self._block_size, 1, 1), "ctaid": place, "nctaid": grid}
             special = {f"%{name}.{axis}": sizes[name][index] for name in sizes for index, axis in enumerate("xyz")}
-            counts, ticks = Counts(), itertools.count(0, _TICK_NS)
-            registers, memory = (
-                Registers(self._block_size, special, counts),
-                Memory(actor, detector, self._block_size, self._shared_bytes),
-            )
-            return State(registers, memory, counts, arguments, lambda: clock_ns() + next(ticks))
+            registers, ticks = Registers(self._block_size, special), itertools.count(0, _TICK_NS)
+            memory = Memory(actor, detector, self._block_size, self._shared_bytes)
+            return State(registers, memory, registers.counts, arguments, lambda: clock_ns() + next(ticks))
 
         return Block(actor, self._code, new_state, detector.seed)
 

@@ -33,21 +33,21 @@ class Space:
     ) -> Array:
         """[thread, byte]"""
         self._record(instruction, threads, addresses, size, None, atomic)
-        return self._rows(self._data, size)[(addresses - self._base) // size]
+        return self._data.reshape(-1, size)[(addresses - self._base) // size]
 
     def store(
         self, instruction: Instruction, threads: Array, addresses: Array, data: Array, atomic: bool = False
     ) -> None:
         size = data.shape[1]
         self._record(instruction, threads, addresses, size, data, atomic)
-        self._rows(self._data, size)[(addresses - self._base) // size] = data
+        self._data.reshape(-1, size)[(addresses - self._base) // size] = data
 
     def barrier(self) -> Iterator[Race]:
         accesses, self._accesses = list(self._accesses.values()), {}
         return find_races(accesses, self._views.all)
 
     def undefined_at(self, addresses: Array, size: int) -> Array | None:
-        raise NotImplementedError
+        return None
 
     def set_undefined(self, threads: Array, addresses: Array, bits: Array) -> None:
         raise NotImplementedError
@@ -77,10 +77,6 @@ class Space:
         self._accesses.pop(key, None)
         self._accesses[key] = access
 
-    @staticmethod
-    def _rows(data: Array, size: int) -> Array:
-        return data.reshape(-1, size)
-
 
 class SharedSpace(Space):
     def __init__(self, nbytes: int, views: Views) -> None:
@@ -88,11 +84,11 @@ class SharedSpace(Space):
         self._nbytes, self._undefined = nbytes, np.full_like(self._data, 0xFF)
 
     def undefined_at(self, addresses: Array, size: int) -> Array | None:
-        bits = self._rows(self._undefined, size)[addresses // size]
+        bits = self._undefined.reshape(-1, size)[addresses // size]
         return bits if bits.any() else None
 
     def set_undefined(self, threads: Array, addresses: Array, bits: Array) -> None:
-        self._rows(self._undefined, bits.shape[1])[addresses // bits.shape[1]] = bits
+        self._undefined.reshape(-1, bits.shape[1])[addresses // bits.shape[1]] = bits
 
     def describe(self, start: int, end: int) -> str:
         return f"Shared memory, bytes {start} to {end}"
@@ -116,9 +112,6 @@ class GlobalSpace(Space):
         base, end = base - base % _WIDEST, int(self._ends[-1] + -self._ends[-1] % _WIDEST)
         span = (ctypes.c_uint8 * max(0, end - base)).from_address(base) if base else bytearray()
         super().__init__(np.frombuffer(memoryview(span), np.uint8), base, views)
-
-    def undefined_at(self, addresses: Array, size: int) -> Array | None:
-        return None
 
     def set_undefined(self, threads: Array, addresses: Array, bits: Array) -> None:
         if bits.any():
@@ -151,12 +144,10 @@ class Memory:
 
     def barrier(self) -> None:
         """Raises RaceError for what the threads did since the last one."""
-        space = self.spaces["global"]
-        if race := self.copies.first_that_matters(space.barrier()):
-            raise self._error(space, race)
-        space = self.spaces["shared"]
-        if race := next(space.barrier(), None):
-            raise self._error(space, race)
+        if race := self.copies.first_that_matters(self.spaces["global"].barrier()):
+            raise self._error(self.spaces["global"], race)
+        if race := next(self.spaces["shared"].barrier(), None):
+            raise self._error(self.spaces["shared"], race)
         self.ordering.barrier()
 
     def _error(self, space: Space, race: Race) -> RaceError:

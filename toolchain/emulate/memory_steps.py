@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..check.sites import Site
+from ..check.shadow import Site
 from ..ptx import Instruction
 from .floats import decode, encode, flush, sum_to_odd
 from .integer_ops import REDUCTIONS
@@ -70,13 +70,12 @@ def store(parts: Decoder) -> Step:
 
 def update(parts: Decoder) -> Step:
     """`atom`, and `red`, which returns nothing."""
-    returns, space, name = parts.opcode.name == "atom", _space(parts), parts.opcode.take("|".join(_UPDATES))
-    require(name)
+    returns, space, name = parts.opcode.name == "atom", _space(parts), parts.opcode.expect("|".join(_UPDATES))
     parts.require_operands(returns + 2 + (name == "cas") + _has_policy(parts))
     address, kind = parts.address(returns), parts.opcode.type
     sources = [_vector(parts, returns + 1 + index) for index in range(1 + (name == "cas"))]
     targets, size = parts.vector(0, kind) if returns else [], len(sources[0]) * bits_of(kind) // 8
-    function = _float_add(parts, name, space) if is_float(kind) else _UPDATES[name or ""]
+    function = _float_add(parts, name, space) if is_float(kind) else _UPDATES[name]
     site = _atomic_site(parts, reads=returns, writes=True, default="relaxed")
     assert site
     site = replace(site, element_bytes=size, reads=True)
@@ -104,8 +103,7 @@ def fence(parts: Decoder) -> Step:
         return Step()
     parts.require_operands(0)
     order = opcode.take("sc|acq_rel|acquire|release")
-    scope = (opcode.take("cta|gl|gpu|sys") or "").replace("gl", "gpu")
-    require(scope)
+    scope = opcode.expect("cta|gl|gpu|sys").replace("gl", "gpu")
 
     def run(state: State, mask: Mask) -> None:
         state.counts.system_fences += scope == "sys"
@@ -116,7 +114,7 @@ def fence(parts: Decoder) -> Step:
 
 def copy_async(parts: Decoder) -> Step:
     opcode = parts.opcode
-    require(opcode.take("async"))
+    opcode.expect("async")
     if step := group_step(parts):
         return step
     require(_space(parts) == "shared" and opcode.take("global"))
@@ -256,7 +254,7 @@ def _defined(state: State, sources: Sequence[Operand], mask: Mask) -> Array:
     return gather_registers(state, sources, mask)[0]
 
 
-def _float_add(parts: Decoder, name: str | None, space: str) -> Function:
+def _float_add(parts: Decoder, name: str, space: str) -> Function:
     require(name == "add")
     element = element_of(parts.opcode.type)
     flushes = not parts.opcode.take("noftz") and element == "f32" and space == "global"

@@ -37,6 +37,12 @@ class Opcode:
             self._modifiers.remove(found)
         return found
 
+    def expect(self, pattern: str) -> str:
+        """Like `take`, for a modifier that must be there."""
+        if (found := self.take(pattern)) is None:
+            raise Unsupported
+        return found
+
     def ignore(self, pattern: str) -> None:
         while self.take(pattern):
             pass

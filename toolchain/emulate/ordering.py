@@ -16,8 +16,9 @@ from ..check.clocks import Clock, empty_clock, joined
 from ..check.detector import Actor, Detector
 from ..check.program import Stack
 from ..check.publications import EVERYONE, Publication, Publications
-from ..check.sites import Site
-from ..ptx import Instruction, reached
+from ..check.shadow import Site
+from ..ir import reached
+from ..ptx import Instruction
 from .opcodes import Array
 from .races import Access
 from .views import View, Views, union
@@ -106,9 +107,8 @@ class Ordering:
             self._publish(publications, release, _by_word(threads[chosen], addresses[chosen]))
         for publication, positions in seen:
             if site.acquires:
-                self._acquire(
-                    threads[positions], publication, level, publication[EVERYONE] if space == "global" else None
-                )
+                observed = publication[EVERYONE] if space == "global" else None
+                self._acquire(threads[positions], publication, level, observed)
             for unacquired in self._unacquired[level + 1 if site.acquires else 0 :]:
                 unacquired.setdefault(id(publication), (publication, self._mask([])))[1][threads[positions]] = True
 
@@ -196,7 +196,7 @@ class Ordering:
 def _accesses_through(pick: Instruction) -> set[Stack]:
     """The places of the accesses whose operands can be computed from its result."""
     readers = defaultdict(list)
-    for each in reached(pick):
+    for each in pick.followers():
         for name in each.read:
             readers[name].append(each)
         if each.written and "shared" in each.opcode:  # A change of layout passes pointers through shared memory.
@@ -206,9 +206,7 @@ def _accesses_through(pick: Instruction) -> set[Stack]:
         names = ["shared"] if "shared" in instruction.opcode and not instruction.written else instruction.written
         return [] if instruction.is_global else [each for name in names for each in readers[name]]
 
-    return {
-        each.stack for each in reached(pick, neighbours=users) if each.parts[0] in ("ld", "st", "atom", "red", "cp")
-    }
+    return {each.stack for each in reached(users(pick), users) if each.parts[0] in ("ld", "st", "atom", "red", "cp")}
 
 
 def _by_word(threads: Array, addresses: Array) -> dict[int, list[int]]:

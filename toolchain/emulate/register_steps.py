@@ -24,7 +24,7 @@ def _operation(text: str) -> Operation:
     elif opcode.name == "selp":
         operation = Operation(select, [opcode.type] * 2 + ["pred"], opcode.type, as_selected, masks=True)
     elif opcode.name == "cvta":
-        require(opcode.take("global"))  # Such an address is also a generic one.
+        opcode.expect("global")  # Such an address is also a generic one.
         opcode.ignore("to")
         operation = _copy(opcode.type)
     else:

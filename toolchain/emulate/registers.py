@@ -3,12 +3,12 @@
 import re
 import struct
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..ptx import Parameter, Register, Scope
-from .counts import Counts
 from .opcodes import Array, bits_of, dtype_of, is_float, raw, require, unsigned
 
 WARP = 32
@@ -24,6 +24,16 @@ class Fault(Exception):
     """A fault of the running instruction. Its arguments are the kind and the message."""
 
 
+@dataclass
+class Counts:
+    """Of one program. A wait counts as if its first poll had succeeded, so the schedule has no say."""
+
+    system_fences: int = 0  # Fences and releases at system scope.
+    barriers: int = 0
+    trips: int = 0  # Global loads that had to finish one after another, if none passes a branch, barrier or store.
+    instructions: int = 0  # PTX instructions. Threads that diverge count once for each path.
+
+
 class Operand(NamedTuple):
     name: str
     dtype: np.dtype[Any]  # As the instruction sees it.
@@ -33,7 +43,7 @@ class Operand(NamedTuple):
 
 def operand_of(text: str, kind: str, scope: Scope) -> Operand:
     dtype, bits = dtype_of(kind), bits_of(kind)
-    if isinstance(named := scope[text], Register):
+    if isinstance(named := scope.get(text), Register):
         return Operand(named.name, dtype, unsigned(bits_of(named.type)))
     if isinstance(named, Parameter):  # Its address. LLVM turns a choice between parameters into one between those.
         text = str(named.number * PARAMETER_BYTES)
@@ -46,7 +56,7 @@ def operand_of(text: str, kind: str, scope: Scope) -> Operand:
 
 def elements_of(text: str, scope: Scope) -> list[str]:
     """The names in a vector operand, or else the one name."""
-    named = scope[text]
+    named = scope.get(text)
     return named if isinstance(named, list) else text.strip("{}").replace("|", ",").split(",")
 
 
@@ -62,10 +72,10 @@ def _literal(text: str, kind: str) -> int:
 
 
 class Registers:
-    def __init__(self, threads: int, special: Mapping[str, int], counts: Counts) -> None:
+    def __init__(self, threads: int, special: Mapping[str, int]) -> None:
         self.threads = np.arange(threads)
         self.undefined: dict[str, Array] = {}  # The undefined bits of those registers that have any.
-        self._counts = counts
+        self.counts = Counts()
         self._values = {name: np.full(threads, value, np.uint32) for name, value in special.items()}
         self._values |= {"%tid.x": self.threads.astype(np.uint32), "%laneid": self.threads.astype(np.uint32) % WARP}
         # For counting trips. Within a stretch of straight code, ptxas issues each load as soon as it has its address.
@@ -76,15 +86,14 @@ class Registers:
     def read(self, operand: Operand) -> Array:
         if operand.name in self._arrives_with:
             self.trips_awaited = max(self.trips_awaited, self._arrives_with[operand.name])
-            self._counts.trips = max(self._counts.trips, self.trips_awaited)
+            self.counts.trips = max(self.counts.trips, self.trips_awaited)
         value = self._values.get(operand.name)
         if value is None:
             value = self._values[operand.name] = self._first_use(operand)
         if value.dtype is operand.dtype:
             return value
-        return (
-            value.view(operand.dtype) if value.itemsize == operand.dtype.itemsize else raw(value).astype(operand.dtype)
-        )
+        is_as_wide = value.itemsize == operand.dtype.itemsize
+        return value.view(operand.dtype) if is_as_wide else raw(value).astype(operand.dtype)
 
     def read_defined(self, operand: Operand, mask: Mask, role: str) -> Array:
         value = self.read(operand)
@@ -127,8 +136,8 @@ class Registers:
 
     def end_stretch(self, forgets_loads: bool = False) -> None:
         """No later load can be issued before this instruction."""
-        if self._arrives_with or self._trips_before != self._counts.trips:
-            self._trips_before = done = self._counts.trips
+        if self._arrives_with or self._trips_before != self.counts.trips:
+            self._trips_before = done = self.counts.trips
             pending = () if forgets_loads else self._arrives_with.items()
             self._arrives_with = {name: trip for name, trip in pending if trip > done}
 

@@ -11,10 +11,9 @@ import numpy as np
 
 from ..ptx import Instruction, Register
 from .copies import BitSpread
-from .counts import Counts
 from .memory import Memory
 from .opcodes import Array, Opcode, require
-from .registers import WARP, Mask, Operand, Registers, elements_of, operand_of
+from .registers import WARP, Counts, Mask, Operand, Registers, elements_of, operand_of
 
 
 @dataclass
@@ -114,6 +113,6 @@ class Decoder:
         found = re.fullmatch(r"\[([^-+]+)(?:\+?(-?\w+))?\]", self.texts[position])
         require(found, f"with the address {self.texts[position]}")
         assert found
-        register = self.instruction.scope[found[1]]
+        register = self.instruction.scope.get(found[1])
         kind = register.type if isinstance(register, Register) else "u64"
         return Address(operand_of(found[1], f"u{kind[1:]}", self.instruction.scope), int(found[2] or "0", 0))

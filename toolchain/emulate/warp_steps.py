@@ -17,8 +17,8 @@ _ALL_LANES = 0xFFFFFFFF
 
 
 def shuffle(parts: Decoder) -> Step:
-    mode = parts.opcode.take("bfly|idx|up|down")
-    require(parts.opcode.take("sync") and mode)
+    mode = parts.opcode.expect("bfly|idx|up|down")
+    parts.opcode.expect("sync")
     parts.require_operands(5)
     target, source = parts.operand(0, "b32"), parts.operand(1, "b32")
     controls, members = [parts.operand(position, "s32") for position in (2, 3)], parts.operand(4, "s32")
@@ -47,8 +47,8 @@ def shuffle(parts: Decoder) -> Step:
 
 
 def reduce(parts: Decoder) -> Step:
-    name, kind = parts.opcode.take("|".join(REDUCTIONS)), parts.opcode.type
-    require(parts.opcode.take("sync") and name)
+    name, kind = parts.opcode.expect("|".join(REDUCTIONS)), parts.opcode.type
+    parts.opcode.expect("sync")
     parts.require_operands(3)
     target, source, members = parts.operand(0, kind), parts.operand(1, kind), parts.operand(2, "s32")
     keeps_nan = is_float(kind) and parts.opcode.take("NaN")
@@ -59,22 +59,22 @@ def reduce(parts: Decoder) -> Step:
         if is_float(kind):
             result = _reduce_floats(values, name == "max", bool(keeps_nan))
         else:
-            result = REDUCTIONS[name or ""].reduce(values, axis=1, dtype=values.dtype)
+            result = REDUCTIONS[name].reduce(values, axis=1, dtype=values.dtype)
         _write_to_warps(state, target, result, source, mask)
 
     return Step(run, Flow.WARP, group=members)
 
 
 def vote(parts: Decoder) -> Step:
-    mode = parts.opcode.take("all|any|ballot")
-    require(parts.opcode.take("sync") and mode)
+    mode = parts.opcode.expect("all|any|ballot")
+    parts.opcode.expect("sync")
     parts.require_operands(3)
     target, source, members = parts.operand(0, parts.opcode.type), parts.operand(1, "pred"), parts.operand(2, "s32")
 
     def run(state: State, mask: Mask) -> None:
         _require_whole_warps(state, members, mask)
         ballot = np.packbits(state.registers.read(source), bitorder="little").view(np.uint32)
-        result = {"ballot": ballot, "any": ballot != 0, "all": ~ballot == 0}[mode or ""]
+        result = {"ballot": ballot, "any": ballot != 0, "all": ~ballot == 0}[mode]
         _write_to_warps(state, target, result, source, mask)
 
     return Step(run, Flow.WARP, group=members)

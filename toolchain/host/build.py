@@ -96,10 +96,8 @@ def load_library(
 def _intact_entry(cache: CacheManager, key: str) -> tuple[str, dict[str, Any]] | None:
     """A corrupt library would crash the process that loads it, or compute wrong results."""
     with suppress(OSError, ValueError, TypeError):  # A missing file's path is None.
-        library, (checksum, notes) = (
-            cache.get_file("host.so"),
-            json.loads(Path(cache.get_file("host.json")).read_text()),
-        )
+        library = cache.get_file("host.so")
+        checksum, notes = json.loads(Path(cache.get_file("host.json")).read_text())
         if checksum == _checksum(key, Path(library).read_bytes(), notes):
             return library, notes
     return None

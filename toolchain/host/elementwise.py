@@ -33,19 +33,18 @@ def _float(template: str) -> Rule:
     return rule
 
 
+def float_comparison(op: Op, negation: str) -> str:
+    ordered = ["{0} < {0}", "{0} == {1}", "{0} > {1}", "{0} >= {1}", "{0} < {1}", "{0} <= {1}"]
+    ordered += ["({0} < {1}) | ({0} > {1})", "({0} == {0}) & ({1} == {1})"]
+    # Each unordered predicate is the negation of an ordered one.
+    negated, predicate = {8: 6, 9: 5, 10: 4, 11: 3, 12: 2, 13: 1, 14: 7, 15: 0}, op.integer("predicate")
+    return f"{negation}({ordered[negated[predicate]]})" if predicate in negated else ordered[predicate]
+
+
 def _compare_integers(op: Op, args: Sequence[str]) -> str:
     predicate = op.integer("predicate")
     operator = ("==", "!=", "<", "<=", ">", ">=", "<", "<=", ">", ">=")[predicate]
     return _integer(f"{{0}} {operator} {{1}}", is_signed=2 <= predicate <= 5)(op, args)
-
-
-def _compare_floats(op: Op, args: Sequence[str]) -> str:
-    ordered = ["0", "{0} == {1}", "{0} > {1}", "{0} >= {1}", "{0} < {1}", "{0} <= {1}"]
-    ordered += ["({0} < {1}) | ({0} > {1})", "({0} == {0}) & ({1} == {1})"]
-    # Each unordered predicate is the negation of an ordered one.
-    negated = {8: 6, 9: 5, 10: 4, 11: 3, 12: 2, 13: 1, 14: 7, 15: 0}
-    predicate = op.integer("predicate")
-    return _float(f"!({ordered[negated[predicate]]})" if predicate in negated else ordered[predicate])(op, args)
 
 
 def _rounded(code: str, op: Op, exact_in_float: bool) -> str:
@@ -156,7 +155,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "tt.precise_sqrt": _float("sqrt{f}({0})"),
     **{f"math.{name}": _float(name + "{f}({0})") for name in _LIBM},
     "tt.extern_elementwise": _libdevice,
-    "arith.cmpf": _compare_floats,
+    "arith.cmpf": lambda op, args: _float(float_comparison(op, "!"))(op, args),
     "arith.extf": _float_to_float,
     "arith.truncf": _float_to_float,
     "tt.fp_to_fp": _float_to_float,

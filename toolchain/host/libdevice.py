@@ -106,11 +106,8 @@ def libdevice_template(symbol: str, result_type: str) -> str | None:
         return _TEMPLATES.get(name)
     if conversion := re.fullmatch(r"(float|double)2(u?int|u?ll)", operation):
         # As in PTX, NaN becomes zero unless a 64-bit type is involved.
-        nan = (
-            "0"
-            if conversion[1] == "float" and conversion[2].endswith("int")
-            else f"1ull << (8 * sizeof({result_type}) - 1)"
-        )
+        is_narrow = conversion[1] == "float" and conversion[2].endswith("int")
+        nan = "0" if is_narrow else f"1ull << (8 * sizeof({result_type}) - 1)"
         return f"{{0}} != {{0}} ? {nan} : nv_to_{conversion[2]}({_TO_INTEGER[mode]}{{f}}({{0}}))"
     if (code := _ROUNDED.get(operation)) is None or mode == "rn":
         return code

@@ -7,6 +7,7 @@ extended. True is all ones. These must agree with elementwise.py to the bit.
 from collections.abc import Callable
 
 from ..ir import Op
+from .elementwise import float_comparison
 from .scalars import bit_width, constant_integer, is_narrow_float
 
 # C for an operand, by its number and by how it must be extended: "any", "zero" or "sign".
@@ -21,11 +22,9 @@ def fits_a_lane(element: str) -> bool:
 def extended(code: str, element: str, extension: str) -> str:
     if extension == "any" or (spare := 32 - bit_width(element)) == 0 or (element == "i1" and extension == "sign"):
         return code
-    return (
-        f"({code} & {2 ** (32 - spare) - 1}u)"
-        if extension == "zero"
-        else f"(lanes)((ints)({code} << {spare}) >> {spare})"
-    )
+    if extension == "zero":
+        return f"({code} & {2 ** (32 - spare) - 1}u)"
+    return f"(lanes)((ints)({code} << {spare}) >> {spare})"
 
 
 def vector_rule(op: Op) -> Rule | None:
@@ -76,13 +75,6 @@ def _compare_integers(op: Op, operand: Operand) -> str:
     return f"(lanes)({cast}{operand(0, extension)} {operator} {cast}{operand(1, extension)})"
 
 
-def _compare_floats(op: Op, operand: Operand) -> str:
-    ordered = ["{0} < {0}", "{0} == {1}", "{0} > {1}", "{0} >= {1}", "{0} < {1}", "{0} <= {1}"]
-    ordered += ["({0} < {1}) | ({0} > {1})", "({0} == {0}) & ({1} == {1})"]
-    negated, predicate = {8: 6, 9: 5, 10: 4, 11: 3, 12: 2, 13: 1, 14: 7, 15: 0}, op.integer("predicate")
-    return _float(f"~({ordered[negated[predicate]]})" if predicate in negated else ordered[predicate])(op, operand)
-
-
 def _integer_to_float(extension: str) -> Rule:
     return lambda op, operand: _from_floats(
         f"__builtin_convertvector((ints){operand(0, extension)}, floats)", op.result.type.element
@@ -119,7 +111,7 @@ _RULES: dict[str, Rule] = {
     "math.fma": _float("fused_multiply_add({0}, {1}, {2})"),
     "arith.negf": _float("-{0}"),
     "math.absf": _float("(floats)((lanes){0} & 0x7fffffff)"),
-    "arith.cmpf": _compare_floats,
+    "arith.cmpf": lambda op, operand: _float(float_comparison(op, "~"))(op, operand),
     "arith.extf": _float("{0}"),
     "arith.truncf": _float("{0}"),
     "tt.fp_to_fp": _float("{0}"),
