@@ -7,15 +7,7 @@ from typing import Any
 
 import torch
 
-from .checks import require_callable, require_choice, require_jit, require_positive_int
-
-FEATURES = ("gather_codec", "context", "channel_scales")
-
-
-class _Features(tuple[str, ...]):
-    """Knows which kernel they were declared for, so that `dataclasses.replace` does not pass them on to another."""
-
-    kernel: Any
+from .checks import require_callable, require_jit, require_positive_int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -32,8 +24,6 @@ class Algorithm:
         error_bound: `error_bound(inputs, config, op)`, like `reference`. Only `thinreduce.error_bound` needs it.
         sharded: Whether a chunk is a piece for each rank, or a single piece that goes to all of them.
         tagged: Whether its slots are tagged words instead. A piece is then a single small tile.
-        features: Those of "gather_codec", "context" and "channel_scales" that the kernel is written for. A copy
-            with another kernel has none, unless it lists them again.
     """
 
     name: str
@@ -43,7 +33,6 @@ class Algorithm:
     error_bound: Callable[..., torch.Tensor] | None = None
     sharded: bool = True
     tagged: bool = False
-    features: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -53,13 +42,6 @@ class Algorithm:
             if getattr(self, field) is not None:
                 require_callable(field, getattr(self, field))
         require_positive_int("slots", self.slots)
-        if not isinstance(self.features, tuple):
-            raise TypeError(f"features must be a tuple of names, not {self.features!r}")
-        for feature in self.features:
-            require_choice("a feature", feature, FEATURES)
-        features = _Features(self.features if getattr(self.features, "kernel", self.kernel) is self.kernel else ())
-        features.kernel = self.kernel
-        object.__setattr__(self, "features", features)
 
     def __repr__(self) -> str:
         return f"Algorithm({self.name!r})"

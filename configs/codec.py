@@ -92,6 +92,8 @@ class Codec:
     group_values: Mapping[str, torch.dtype | tuple[torch.dtype, int]] = field(default_factory=dict)
     parameters: Mapping[str, torch.Tensor | int | float] = field(default_factory=dict)
     seed: int = 0
+    # A quicker way for a GPU to decode and unrotate. A copy has none, since it may decode otherwise.
+    shortcut: Any = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:

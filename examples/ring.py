@@ -21,10 +21,11 @@ import triton.language as tl
 
 import thinreduce as tr
 from thinreduce.kernels.chunks import RING_SLOTS, Cut, Message, cut_message, piece, slot
-from thinreduce.kernels.packets import load_packet, packet_at, store_packet
-from thinreduce.kernels.reference_sums import from_groups, reference_rotate, reference_unrotate, to_groups
+from thinreduce.kernels.noise import INPUT_PHASE
+from thinreduce.kernels.packets import decode_tile, encode_tile, load_packet, packet_at, store_packet
+from thinreduce.kernels.reference_sums import from_groups, gathered, loaded, round_trip
 from thinreduce.kernels.signalling import Comm
-from thinreduce.kernels.stages import copy_stage, dequantize_stage, encode_tile, load_tile, poison, quantize_stage
+from thinreduce.kernels.stages import copy_stage, dequantize_stage, for_gather, load_tile, poison, quantize_stage
 
 
 @triton.jit
@@ -45,44 +46,49 @@ def ring_kernel(
             next_ptr = _packets(comm, cut, right, chunk, min(hop + 1, hops), WIRE)
             if ok & (hop < hops):
                 if hop == 0:
-                    quantize_stage(x_ptr, cut.numel, first, tiles, next_ptr, WIRE)
+                    quantize_stage(x_ptr, cut, first, tiles, next_ptr, comm.rank, WIRE)
                 elif hop < ranks - 1:
-                    _add_own(held_ptr, x_ptr, cut.numel, first, tiles, next_ptr, 1, False, WIRE)
+                    _add_own(comm, held_ptr, x_ptr, cut, first, tiles, next_ptr, False, False, WIRE)
                 else:
                     if hop == ranks - 1:  # This rank owns the shard. It keeps the sum where no hop arrives.
                         sum_ptr = _packets(comm, cut, comm.rank, chunk, 0, WIRE)
-                        _add_own(held_ptr, x_ptr, cut.numel, first, tiles, sum_ptr, ranks, AVERAGE, WIRE)
+                        _add_own(comm, held_ptr, x_ptr, cut, first, tiles, sum_ptr, True, AVERAGE, WIRE)
                         tl.debug_barrier()  # Other threads read the packets than wrote them.
                         held_ptr = sum_ptr
-                    copy_stage(held_ptr, next_ptr, tiles, WIRE)
+                    copy_stage(held_ptr, next_ptr, tiles, WIRE.GATHER)
                 tr.signal(comm, chunk * hops + hop + 1, peers=1 << right)
             if hop >= ranks - 1:
                 if ok:
-                    dequantize_stage(held_ptr, out_ptr, cut.numel, first, tiles, WIRE)
+                    dequantize_stage(held_ptr, out_ptr, cut, first, tiles, left, WIRE.GATHER)
                 else:
                     poison(out_ptr, cut.numel, first, tiles, WIRE)
 
 
 @triton.jit
 def _add_own(
+    comm: Comm,
     arrived_ptr: tl.tensor,
     x_ptr: tl.tensor,
-    numel: tl.tensor,
+    cut: Cut,
     first: tl.tensor,
     tiles: tl.tensor,
     sums_ptr: tl.tensor,
-    divisor: tl.tensor,
+    IS_FINAL: tl.constexpr,
     AVERAGE: tl.constexpr,
     WIRE: tl.constexpr,
 ) -> None:
     """Adds this rank's tiles to the partial sums that have arrived, and quantizes them again."""
-    for tile in range(tiles):
-        codes, scales = load_packet(packet_at(arrived_ptr, tile, WIRE), WIRE)
-        total = WIRE.DECODE(codes, scales) + load_tile(x_ptr, numel, first + tile, WIRE)
+    left = (comm.rank + comm.world_size - 1) % comm.world_size
+    for place in range(tiles):
+        arrived = decode_tile(load_packet(packet_at(arrived_ptr, place, WIRE), WIRE), cut, first + place, left, WIRE)
+        total, sum_ptr = arrived + load_tile(x_ptr, cut, first + place, WIRE), packet_at(sums_ptr, place, WIRE)
         if AVERAGE:
-            total = tl.div_rn(total, tl.cast(divisor, tl.float32))
-        codes, scales = encode_tile(total, WIRE)
-        store_packet(packet_at(sums_ptr, tile, WIRE), codes, scales, WIRE)
+            total = tl.div_rn(total, comm.world_size.to(tl.float32))
+        if IS_FINAL:
+            packet = encode_tile(for_gather(total, WIRE), cut, first + place, comm.rank, WIRE.GATHER)
+            store_packet(sum_ptr, packet, WIRE.GATHER)
+        else:
+            store_packet(sum_ptr, encode_tile(total, cut, first + place, comm.rank, WIRE), WIRE)
 
 
 @triton.jit
@@ -93,19 +99,16 @@ def _packets(comm: Comm, cut: Cut, host: tl.tensor, chunk: tl.tensor, hop: tl.te
 
 def ring_reference(inputs: Sequence[torch.Tensor], config: Any, op: str, shards: list[slice]) -> torch.Tensor:
     """The order of the additions depends on a value's owner, so this asks for the `shards`."""
-    codec, dtype, ranks = config.codec, inputs[0].dtype, len(inputs)
+    dtype, ranks = inputs[0].dtype, len(inputs)
     sums = []
     for owner, shard in enumerate(shards):
         if shard.start == shard.stop:
             break
-        parts = [
-            to_groups(inputs[(owner + 1 + hop) % ranks].flatten()[shard], config.group_size) for hop in range(ranks)
-        ]
-        total, *others = map(reference_rotate, parts) if codec.rotated else parts
-        for values in others:
-            total = codec.round_trip(total, dtype) + values
-        total = codec.round_trip(total / torch.full_like(total, ranks) if op == "avg" else total, dtype)
-        total = reference_unrotate(total) if codec.rotated else total
+        order = [(owner + 1 + hop) % ranks for hop in range(ranks)]
+        total, *others = (loaded(inputs[rank].flatten()[shard], config) for rank in order)
+        for sender, values in zip(order, others, strict=False):
+            total = round_trip(total, dtype, config, INPUT_PHASE.value, sender, shard.start) + values
+        total = gathered(total / torch.full_like(total, ranks) if op == "avg" else total, dtype, config, shard.start)
         sums.append(from_groups(total, torch.Size([shard.stop - shard.start])))
     return torch.cat(sums).view(inputs[0].shape).to(dtype)
 

@@ -18,8 +18,9 @@ from thinreduce.configs.units import cdiv, format_bytes, parse_bytes
 from thinreduce.experiments.harness.arguments import require_memory
 from thinreduce.experiments.harness.provenance import describe_versions
 from thinreduce.experiments.harness.timer import Timed, time_round_robin
+from thinreduce.kernels.context import NO_CONTEXT
 from thinreduce.kernels.launch.packed import stage_wire
-from thinreduce.kernels.launch.stage_kernels import dequantize_into, quantize_rows, reduce_into
+from thinreduce.kernels.launch.stage_kernels import bind_dequantize, bind_quantize, bind_reduce
 from thinreduce.toolchain.host.build import cpu_info
 
 _SUMMANDS = 4
@@ -28,12 +29,15 @@ _SUMMANDS = 4
 def stages(x: torch.Tensor, config: tr.CommConfig) -> Iterator[tuple[str, Timed, int]]:
     """Each stage with the bytes that it moves, once its result has been checked."""
     wire, out = stage_wire(config, x.dtype, x.device.type), torch.empty_like(x)
-    sums = quantize_rows(x[None], cdiv(len(x), wire.TILE), wire)[0]
-    stacked = torch.stack([sums] * _SUMMANDS)
+    sums = x.new_empty(1, cdiv(len(x), wire.TILE), wire.PACKET_BYTES, dtype=torch.uint8)
+    quantize, dequantize = bind_quantize(x, 0, wire, NO_CONTEXT), bind_dequantize(out, 0, wire, NO_CONTEXT)
+    reduce = bind_reduce(sums, None, wire, NO_CONTEXT)
+    quantize(x[None], sums, 0, 0)
+    stacked = torch.cat([sums] * _SUMMANDS)
     for name, run, nbytes in [
-        ("quantize", lambda: quantize_rows(x[None], len(sums), wire), x.nbytes + sums.nbytes),
-        ("reduce", lambda: reduce_into(stacked, None, sums, wire), stacked.nbytes + sums.nbytes),
-        ("dequantize", lambda: dequantize_into(sums[None], out[None], wire), sums.nbytes + out.nbytes),
+        ("quantize", lambda: quantize(x[None], sums, 0, 0), x.nbytes + sums.nbytes),
+        ("reduce", lambda: reduce(stacked, sums, 0, 0), stacked.nbytes + sums.nbytes),
+        ("dequantize", lambda: dequantize(sums, out[None], 0, 0), sums.nbytes + out.nbytes),
     ]:
         run()
         yield name, Timed(run), nbytes

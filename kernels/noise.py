@@ -6,6 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
+# A seed differs between the phases of an all-reduce: the ranks' inputs, the islands' sums, and the final sums. The last
+# has one sender, 0, because every rank of a one-shot must round a sum as its owner in a two-shot does.
+INPUT_PHASE = tl.constexpr(0)
+ISLAND_PHASE = tl.constexpr(1)
+GATHER_PHASE = tl.constexpr(2)
+
 # Chris Wellons's lowbias32 hash has these multipliers. Changing any constant here would change every seeded result.
 _FIRST_MIX = tl.constexpr(0x7FEB352D)
 _SECOND_MIX = tl.constexpr(0x846CA68B)
@@ -28,7 +34,7 @@ def reference_uniform(context: Any) -> torch.Tensor:
 @triton.jit
 def derive_seed(seed: tl.tensor, call: tl.tensor, phase: tl.tensor, sender: tl.tensor) -> tl.tensor:
     mixed = _mix(_mix(seed.to(tl.uint32) + _STEP) + call.to(tl.uint32))
-    return (_mix(_mix(mixed + phase.to(tl.uint32)) + sender.to(tl.uint32)) >> 1).to(tl.int32)
+    return (_mix(_mix(mixed + tl.cast(phase, tl.uint32)) + tl.cast(sender, tl.uint32)) >> 1).to(tl.int32)
 
 
 def reference_derive_seed(seed: int, call: int, phase: int, sender: int) -> int:

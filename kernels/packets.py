@@ -1,16 +1,20 @@
-"""A packet: one encoded tile as it lies in memory.
+"""Between tiles and bytes. A packet is one encoded tile: its codes, and then its scales.
 
-Codes narrower than a byte are cut into planes of 4, 2 and 1 bits. A byte of a plane holds the same position of each
-half, quarter or eighth of the tile, so that neighbouring values stay in neighbouring bytes, and accesses stay wide.
+In registers it is the tuple that a codec's `encode` returns and its `decode` takes: `(codes, scales)`, or the codes and
+each named value. For a batch, each of these holds the groups of all its tiles.
 
-Wherever a function takes or returns `scales`, a codec with named values has a tuple of those instead.
+In memory, codes narrower than a byte are cut into planes of 4, 2 and 1 bits. A byte of a plane holds the same position
+of each half, quarter or eighth of the tile, so that neighbouring values stay in neighbouring bytes, and accesses stay
+wide.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from ..toolchain.intrinsics import load_in_place, store_in_place
+from ..toolchain.intrinsics import keep_in_order, load_in_place, store_in_place
+from .chunks import Cut
+from .context import codec_context
 
 
 @triton.jit
@@ -19,111 +23,126 @@ def packet_at(packets_ptr: tl.tensor, index: tl.tensor, WIRE: tl.constexpr) -> t
 
 
 @triton.jit
-def store_packet(packet_ptr: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIRE: tl.constexpr) -> None:
-    if WIRE.BITS >= 8:
-        tl.store(packet_ptr.to(tl.pointer_type(WIRE.CODE_DTYPE)) + tile_offsets(WIRE), codes)
+def encode_tile(values: tl.tensor, cut: Cut, tile: tl.tensor, sender: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
+    """The packet, as a peer would load it. A codec's seed goes by the `tile` and the `sender`."""
+    if WIRE.ENCODE_TAKES_CONTEXT:
+        encoded = WIRE.ENCODE(values, codec_context(cut.context, position_of(cut, tile, WIRE), sender, WIRE))
     else:
-        for level in tl.static_range(2, -1, -1):
-            if WIRE.BITS & (1 << level):
-                lower = codes >> _bits_below(WIRE.BITS, 1 << level)
-                _store_plane(packet_ptr + WIRE.TILE // 8 * _bits_below(WIRE.BITS, 1 << level), lower, 1 << level, WIRE)
+        encoded = WIRE.ENCODE(values)
+    codes = encoded[0]
+    if tl.uint8 == WIRE.CODE_DTYPE and codes.dtype.is_floating():
+        codes = codes.to(tl.int32)  # So that a negative code wraps, as it does in PyTorch.
+    codes = codes.to(WIRE.CODE_DTYPE)
+    packet: tl.tuple = (codes & ((1 << WIRE.BITS) - 1) if WIRE.BITS < 8 else codes,)
     for index in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
-        store_in_place(_section_pointers(packet_ptr, index, WIRE), as_tuple(scales)[index])
+        section = encoded[1 + index].to(WIRE.SECTIONS[index].DTYPE)
+        packet += (tl.broadcast_to(section, (values.shape[0],)) if section.numel == 1 else section,)
+    return packet
 
 
 @triton.jit
-def load_packet(
-    packet_ptr: tl.tensor, WIRE: tl.constexpr, FOR_OUTPUT: tl.constexpr = False
-) -> tuple[tl.tensor, tl.tensor]:
-    """A packet's codes and scales. Set `FOR_OUTPUT` if its values go to the tensor, and not into another packet."""
+def decode_tile(packet: tl.tuple, cut: Cut, tile: tl.tensor, sender: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
+    """`tile` and `sender` are those that it was encoded with."""
+    if WIRE.SECTION_COUNT == 0:
+        packet = (packet[0], tl.full((packet[0].shape[0],), 1.0, tl.float32))
+    if WIRE.DECODE_TAKES_CONTEXT:
+        return WIRE.DECODE(*packet, codec_context(cut.context, position_of(cut, tile, WIRE), sender, WIRE))
+    else:
+        return WIRE.DECODE(*packet)
+
+
+@triton.jit
+def store_packet(packet_ptr: tl.tensor, packet: tl.tuple, WIRE: tl.constexpr, mask: tl.tensor = True) -> None:
+    """Stores a tile at each pointer, or one tile at all of them. `mask` has an element for each pointer."""
+    packet_ptr, mask = per_tile(packet_ptr), per_tile(tl.cast(mask, tl.int32)) != 0
+    for index in tl.static_range(tl.constexpr(WIRE.PLANE_COUNT)):
+        _store_plane(packet_ptr, packet[0], mask, index, WIRE)
+    for index in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
+        start_ptr = (packet_ptr + WIRE.SECTIONS[index].START).to(tl.pointer_type(WIRE.SECTIONS[index].DTYPE))
+        section = tl.reshape(packet[1 + index], (packet[0].numel // WIRE.TILE, 1, WIRE.SECTIONS[index].COUNT))
+        store_in_place(start_ptr + tl.arange(0, WIRE.SECTIONS[index].COUNT), section, mask)
+
+
+@triton.jit
+def load_packet(packet_ptr: tl.tensor, WIRE: tl.constexpr, FOR_OUTPUT: tl.constexpr = False) -> tl.tuple:
+    """Set `FOR_OUTPUT` if its values go to the tensor, and not into another packet."""
     # A thread then loads just the codes of one wide store, so that they need not pass through shared memory.
     RUN: tl.constexpr = WIRE.VECTOR if FOR_OUTPUT and WIRE.VECTOR > 1 else WIRE.GROUP
-    if WIRE.BITS >= 8:
-        codes = _load_plane(packet_ptr.to(tl.pointer_type(WIRE.CODE_DTYPE)), 8, RUN, WIRE)
-    else:
-        codes = tl.full((WIRE.ROWS, WIRE.GROUP), 0, tl.uint8)
-        for level in tl.static_range(2, -1, -1):
-            if WIRE.BITS & (1 << level):
-                plane_ptr = packet_ptr + WIRE.TILE // 8 * _bits_below(WIRE.BITS, 1 << level)
-                codes |= _load_plane(plane_ptr, 1 << level, RUN, WIRE) << _bits_below(WIRE.BITS, 1 << level)
-    sections: tl.tuple = ()
+    packet_ptr = per_tile(packet_ptr)
+    rows: tl.constexpr = packet_ptr.numel * WIRE.ROWS
+    codes = _load_plane(packet_ptr, 0, RUN, WIRE)
+    for index in tl.static_range(1, tl.constexpr(WIRE.PLANE_COUNT)):
+        codes |= _load_plane(packet_ptr, index, RUN, WIRE) << WIRE.PLANES[index].SHIFT
+    packet: tl.tuple = (codes,)
     for index in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
-        sections += (load_in_place(_section_pointers(packet_ptr, index, WIRE)),)
-    return codes, as_scales(sections, WIRE)
+        start_ptr = (packet_ptr + WIRE.SECTIONS[index].START).to(tl.pointer_type(WIRE.SECTIONS[index].DTYPE))
+        section = load_in_place(start_ptr + tl.arange(0, WIRE.SECTIONS[index].COUNT))
+        packet += (tl.reshape(section, (rows,) if section.numel == rows else (rows, section.numel // rows)),)
+    if packet_ptr.numel > 1:
+        keep_in_order()
+    return packet
 
 
 @triton.jit
-def as_tuple(value: tl.tensor) -> tl.tuple:
-    return value if isinstance(value, tl.tuple) else (value,)
+def position_of(cut: Cut, tile: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
+    """Of each tile's first value in the whole tensor."""
+    return per_tile(cut.origin + tl.cast(tile, tl.int64) * WIRE.TILE)
 
 
 @triton.jit
-def as_scales(sections: tl.tuple, WIRE: tl.constexpr) -> tl.tensor:
-    if WIRE.HAS_NAMED_VALUES:
-        return sections
-    elif WIRE.SECTION_COUNT:
-        return sections[0]
-    else:
-        return tl.full((WIRE.ROWS,), 1.0, tl.float32)
+def per_tile(value: tl.tensor) -> tl.tensor:
+    """A scalar or a batch as [tiles, 1, 1], to which a tile's offsets can be added."""
+    return (value + tl.zeros((1,), tl.int32))[:, None, None]
 
 
 @triton.jit
-def tile_offsets(WIRE: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, WIRE.ROWS)[:, None] * WIRE.GROUP + tl.arange(0, WIRE.GROUP)[None, :]
-
-
-@triton.constexpr_function
-def _bits_below(bits: int, plane_bits: int) -> int:
-    """The wider planes come first, and hold a code's lower bits."""
-    return bits & -2 * plane_bits
+def tile_offsets(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """0, 1, 2, ... as [1, runs, RUN]. No thread accesses more than one run at once."""
+    return (tl.arange(0, SIZE // RUN)[:, None] * RUN + tl.arange(0, RUN)[None, :])[None, :, :]
 
 
 @triton.jit
-def _store_plane(plane_ptr: tl.tensor, codes: tl.tensor, BITS: tl.constexpr, WIRE: tl.constexpr) -> None:
-    rows: tl.constexpr = max(1, WIRE.ROWS * BITS // 8)
-    columns: tl.constexpr = WIRE.TILE * BITS // 8 // rows
-    plane = _fold_halves(tl.reshape(codes & ((1 << BITS) - 1), (WIRE.TILE // columns, columns)), 4)
-    if BITS <= 2:
-        plane = _fold_halves(plane, 2)
-    if BITS == 1:
-        plane = _fold_halves(plane, 1)
-    offsets = tl.arange(0, rows)[:, None] * columns + tl.arange(0, columns)[None, :]
-    if BITS == 4:
-        tl.store(plane_ptr + offsets, plane)
-    else:
-        # There are 8 or 4 bytes per thread. Storing copies, all but one masked off, has some threads store 16.
-        copy = tl.arange(0, 4 // BITS)[:, None, None]
-        tl.store(plane_ptr + copy * rows * columns + offsets[None, :, :], plane[None, :, :], mask=copy == 0)
+def _store_plane(
+    packet_ptr: tl.tensor, codes: tl.tensor, mask: tl.tensor, INDEX: tl.constexpr, WIRE: tl.constexpr
+) -> None:
+    BITS: tl.constexpr = WIRE.PLANES[INDEX].BITS
+    plane_ptr = packet_ptr.to(tl.pointer_type(WIRE.CODE_DTYPE)) + WIRE.TILE // 8 * WIRE.PLANES[INDEX].SHIFT
+    tiles: tl.constexpr = codes.numel // WIRE.TILE
+    size: tl.constexpr = WIRE.TILE * BITS // 8
+    run: tl.constexpr = min(WIRE.GROUP, size)
+    if BITS < 8:
+        codes = (codes >> WIRE.PLANES[INDEX].SHIFT) & ((1 << BITS) - 1)
+    for fold in tl.static_range(3):
+        if 4 >> fold >= BITS:
+            # The second half goes into the higher bits of the first.
+            # Triton 3.6 and 3.7 miscompile this as a reduction when the codes come from a wgmma.
+            halves = tl.reshape(codes, (tiles, 2, (WIRE.TILE >> (fold + 1)) // run, run))
+            first, second = tl.split(tl.permute(halves, (0, 2, 3, 1)))
+            codes = first | (second << (4 >> fold))
+    # Stored in the tile's own shape, as copies of which all but the first are masked off, it moves 16 bytes at a time.
+    copies: tl.constexpr = 8 // BITS if WIRE.VECTOR > 1 else 1
+    offsets = tile_offsets(copies * size, run)
+    codes = tl.broadcast_to(tl.reshape(codes, (tiles, 1, size // run, run)), (tiles, copies, size // run, run))
+    if copies > 1:
+        mask &= offsets < size
+    tl.store(plane_ptr + offsets, tl.reshape(codes, (tiles, copies * size // run, run)), mask)
 
 
 @triton.jit
-def _fold_halves(codes: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
-    """Puts the second half of the rows into the higher bits of the first."""
-    # Triton 3.6 and 3.7 miscompile a reduction over this axis when the codes come from a wgmma.
-    halves = tl.reshape(codes, (2, codes.shape[0] // 2, codes.shape[1]))
-    first, second = tl.split(tl.permute(halves, (1, 2, 0)))
-    return first | (second << SHIFT)
-
-
-@triton.jit
-def _load_plane(plane_ptr: tl.tensor, BITS: tl.constexpr, MOST: tl.constexpr, WIRE: tl.constexpr) -> tl.tensor:
+def _load_plane(packet_ptr: tl.tensor, INDEX: tl.constexpr, MOST: tl.constexpr, WIRE: tl.constexpr) -> tl.tensor:
     """No thread loads more than `MOST` codes at once."""
-    RUN: tl.constexpr = min(MOST, WIRE.TILE * BITS // 8)
-    runs: tl.constexpr = WIRE.TILE // RUN * BITS // 8
-    run = tl.arange(0, WIRE.TILE // RUN)[:, None]
+    BITS: tl.constexpr = WIRE.PLANES[INDEX].BITS
+    plane_ptr = packet_ptr.to(tl.pointer_type(WIRE.CODE_DTYPE)) + WIRE.TILE // 8 * WIRE.PLANES[INDEX].SHIFT
+    size: tl.constexpr = WIRE.TILE * BITS // 8
+    RUN: tl.constexpr = min(MOST, size)
     if BITS == 8:
-        codes = tl.load(plane_ptr + (run * RUN + tl.arange(0, RUN)[None, :]))
+        codes = tl.load(plane_ptr + tile_offsets(size, RUN))
     else:
         # Every part reads the plane for itself. The repeats hit the cache, and the codes arrive in the tile's layout.
-        plane = tl.load(plane_ptr + run % runs * RUN + tl.arange(0, RUN)[None, :])
-        codes = (plane >> (run // runs * BITS).to(tl.uint8)) & ((1 << BITS) - 1)
-    return tl.reshape(codes, (WIRE.ROWS, WIRE.GROUP))
-
-
-@triton.jit
-def _section_pointers(packet_ptr: tl.tensor, INDEX: tl.constexpr, WIRE: tl.constexpr) -> tl.tensor:
-    start_ptr = (packet_ptr + WIRE.SECTIONS[INDEX].START).to(tl.pointer_type(WIRE.SECTIONS[INDEX].DTYPE))
-    return start_ptr + tl.reshape(tl.arange(0, WIRE.SECTIONS[INDEX].COUNT), WIRE.SECTIONS[INDEX].SHAPE)
+        run = tl.arange(0, WIRE.TILE // RUN)[None, :, None]
+        plane = tl.load(plane_ptr + run % (size // RUN) * RUN + tl.arange(0, RUN)[None, None, :])
+        codes = (plane >> (run // (size // RUN) * BITS).to(tl.uint8)) & ((1 << BITS) - 1)
+    return tl.reshape(codes, (plane_ptr.numel * WIRE.ROWS, WIRE.GROUP))
 
 
 def reference_unpack(planes: torch.Tensor, bits: int) -> torch.Tensor:

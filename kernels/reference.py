@@ -7,15 +7,15 @@ import torch
 
 from ..configs.algorithm import takes_shards
 from ..configs.comm import CommConfig, config_or_default
-from .channel_scaling import scaling_dtype
+from .context import scaling_dtype
 from .launch.arguments import require_alike, require_count, require_factors, require_op, require_tensor
-from .launch.catalog import algorithm_of, codec_of, codecs_of, gather_config_of, group_size_of, require_features
+from .launch.catalog import algorithm_of, codec_of, codecs_of, gather_config_of, group_size_of
 from .launch.channel_tables import applies_scales, require_channels, tables_of
 from .launch.collectives import REDUCE_SCATTER
 from .launch.plan import plan_call
 from .launch.resources import Resources
 from .launch.splits import SplitSizes, input_sizes, row_length_of
-from .live_wire import GATHER_PHASE, INPUT_PHASE
+from .noise import GATHER_PHASE, INPUT_PHASE
 from .reference_sums import ReferenceConfig, as_received, quantized_sum, scaled_error_bound
 
 
@@ -181,7 +181,6 @@ def _evaluate(
     algorithm, x = algorithm_of(config, len(tensors)), tensors[0]
     if (function := getattr(algorithm, field)) is None:
         raise ValueError(f"{algorithm} has no `{field}` function")
-    require_features(algorithm, config, scales is not None)
     tensors = _scaled(tensors, scales)
     if takes_shards(function):
         cut = _default_shards(x, config, len(tensors)) if shards is None else _checked_shards(shards, x.numel())

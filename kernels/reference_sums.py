@@ -11,8 +11,7 @@ import torch
 from ..configs.codec import Codec
 from ..configs.comm import CommConfig
 from .codecs.hadamard import reference_rotate, reference_unrotate
-from .live_wire import GATHER_PHASE, INPUT_PHASE, ISLAND_PHASE
-from .noise import reference_derive_seed
+from .noise import GATHER_PHASE, INPUT_PHASE, ISLAND_PHASE, reference_derive_seed
 
 _FP32_ROUNDING, _FP32_UNDERFLOW = 2.0**-24, 2.0**-150
 Value = TypeVar("Value")
@@ -52,26 +51,35 @@ def quantized_sum(
     requantize: bool = True,
     start: int = 0,
 ) -> torch.Tensor:
-    codec, dtype = config.codec, inputs[0].dtype
-    groups = [_in_groups(x, config) for x in inputs]
-    groups = [reference_rotate(values) for values in groups] if codec.rotated else groups
+    dtype = inputs[0].dtype
     send = functools.partial(round_trip, dtype=dtype, config=config, start=start)
-    total = _sum_of_sent(groups, send, torch.add, island_size)
+    total = _sum_of_sent([loaded(x, config) for x in inputs], send, torch.add, island_size)
     if op == "avg":
         total = total / torch.full_like(total, len(inputs))
-    if requantize:
-        total = _for_gather(
-            total, config, reference_unrotate, lambda values, size: values.view(-1, size), reference_rotate
-        )
-        codec, total = _gather_format(config)[0], send(total, phase=GATHER_PHASE.value, sender=0)
-    return from_groups(reference_unrotate(total) if codec.rotated else total, inputs[0].shape).to(dtype)
+    total = gathered(total, dtype, config, start) if requantize else _unrotated(total, config.codec)
+    return from_groups(total, inputs[0].shape).to(dtype)
+
+
+def loaded(x: torch.Tensor, config: Any) -> torch.Tensor:
+    """The twin of `load_tile`."""
+    groups = _in_groups(x, config)
+    return reference_rotate(groups) if config.codec.rotated else groups
+
+
+def gathered(total: torch.Tensor, dtype: torch.dtype, config: Any, start: int = 0) -> torch.Tensor:
+    """What every rank decodes of final sums, no longer rotated."""
+    total = _for_gather(total, config, reference_unrotate, lambda values, size: values.view(-1, size), reference_rotate)
+    return _unrotated(round_trip(total, dtype, config, GATHER_PHASE.value, 0, start), _gather_format(config)[0])
 
 
 def as_received(x: torch.Tensor, config: Any, phase: int, sender: int, start: int = 0) -> torch.Tensor:
     """A tensor that is quantized once and not added to any other."""
-    groups, is_rotated = to_groups(x, config.group_size), config.codec.rotated
-    groups = round_trip(reference_rotate(groups) if is_rotated else groups, x.dtype, config, phase, sender, start)
-    return from_groups(reference_unrotate(groups) if is_rotated else groups, x.shape).to(x.dtype)
+    groups = round_trip(loaded(x, config), x.dtype, config, phase, sender, start)
+    return from_groups(_unrotated(groups, config.codec), x.shape).to(x.dtype)
+
+
+def _unrotated(groups: torch.Tensor, codec: Codec) -> torch.Tensor:
+    return reference_unrotate(groups) if codec.rotated else groups
 
 
 def _gather_format(config: Any) -> tuple[Codec, int]:
@@ -147,7 +155,7 @@ def sum_error_bound(
         if codec.error is None:
             raise ValueError(f"{codec} has no `error` function, so its error cannot be bounded")
 
-    def loaded(x: torch.Tensor) -> _Bounded:
+    def exact(x: torch.Tensor) -> _Bounded:
         values = _in_groups(x, config, torch.float64)
         bounded = _Bounded(values, torch.zeros_like(values))
         return bounded.rotated() if first.rotated else bounded
@@ -165,7 +173,7 @@ def sum_error_bound(
     def add(left: _Bounded, right: _Bounded) -> _Bounded:
         return _Bounded(left.exact + right.exact, left.error + right.error).in_fp32()
 
-    total = _sum_of_sent([loaded(x) for x in inputs], send, add, island_size)
+    total = _sum_of_sent([exact(x) for x in inputs], send, add, island_size)
     if op == "avg":
         total = _Bounded(total.exact / len(inputs), total.error / len(inputs)).in_fp32()
     total = _for_gather(total, config, _Bounded.unrotated, _Bounded.regrouped, _Bounded.rotated)

@@ -21,7 +21,6 @@ from ..toolchain.intrinsics import (
     store_tagged,
     thread_ids,
 )
-from .live_wire import with_live_wire
 from .workspace_layout import (
     ABORTED,
     AUTHOR_SHIFT,
@@ -223,8 +222,8 @@ def _name_after_kernel(specialization: Any) -> str:
 @triton.jit(repr=_name_after_kernel)
 def entry_kernel(call: Call, args: tl.tuple, KERNEL: tl.constexpr) -> None:
     """Runs `KERNEL(comm, *args)` as one call of a communicator."""
-    comm = _begin(call)
-    result = KERNEL(comm, *with_live_wire(args))
+    comm = begin_call(call)
+    result = KERNEL(comm, *args)
     must_wait = comm.ok & (tl.program_id(0) == 0)
     if isinstance(result, tl.tuple) and _is_waited(result.type):
         must_wait &= not result.has_waited
@@ -236,7 +235,7 @@ def entry_kernel(call: Call, args: tl.tuple, KERNEL: tl.constexpr) -> None:
 @triton.jit
 def leave_kernel(call: Call) -> None:
     """Publishes a last signature without waiting, so that a peer that makes another call fails at once."""
-    _begin(call)
+    begin_call(call)
 
 
 @triton.jit
@@ -245,7 +244,7 @@ def idle_kernel(comm: Comm) -> None:
 
 
 @triton.jit
-def _begin(call: Call) -> Comm:
+def begin_call(call: Call) -> Comm:
     program, programs = tl.program_id(0), tl.num_programs(0)
     lane = thread_ids(MAX_RANKS * SIGNATURE_WORDS)
     number = tl.load(call.local_ptr + COUNTERS + program)
@@ -344,8 +343,10 @@ def _signature_word(call: Call, number: tl.tensor, index: tl.tensor) -> tl.tenso
 
 @triton.jit
 def address_of(call: Call, rank: tl.tensor) -> tl.tensor:
-    # For `comm.rank` itself, the compiler drops the load.
-    return tl.load(call.addresses_ptr + rank, rank != call.rank, other=call.local_ptr.to(tl.int64))
+    if tl.cast(rank, tl.int32).numel > 1:
+        return tl.load(call.addresses_ptr + rank)
+    else:  # For `comm.rank` itself, the compiler drops the load.
+        return tl.load(call.addresses_ptr + rank, rank != call.rank, other=call.local_ptr.to(tl.int64))
 
 
 @triton.jit

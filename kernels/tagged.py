@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from ..toolchain.intrinsics import store_tagged
-from .packets import as_tuple
 from .signalling import Comm, address_of, poll
 from .workspace_layout import TAG_CALL_BITS, TAG_COUNT_BITS, TAGGED, TAGGED_HALF
 
@@ -20,14 +19,14 @@ def send_tagged(comm: Comm, peer: tl.tensor, offsets: tl.tensor, values: tl.tens
     A word may be sent again once `peer` has received it, with a count that differs modulo 4096.
     `peer` may be a tuple of ranks, and `offsets` and `values` may be tuples of tensors.
     """
-    inboxes = [_inbox(comm, each, comm.rank) for each in as_tuple(peer)]
-    parts, tag = as_tuple(values), _tag(comm, count).to(tl.int64) << 32
-    tl.static_assert(len(parts) == len(as_tuple(offsets)), "offsets and values must have the same number of parts")
+    inboxes = [_inbox(comm, each, comm.rank) for each in _as_tuple(peer)]
+    parts, tag = _as_tuple(values), _tag(comm, count).to(tl.int64) << 32
+    tl.static_assert(len(parts) == len(_as_tuple(offsets)), "offsets and values must have the same number of parts")
     for index in tl.static_range(len(inboxes)):
         for part in tl.static_range(len(parts)):
             tl.static_assert(parts[part].dtype.primitive_bitwidth == 32, "a tagged word holds a 32-bit value")
             word = tag | parts[part].to(tl.uint32, bitcast=True).to(tl.int64)
-            store_tagged(inboxes[index] + as_tuple(offsets)[part], word, 1)
+            store_tagged(inboxes[index] + _as_tuple(offsets)[part], word, 1)
 
 
 @triton.jit
@@ -37,7 +36,7 @@ def receive_tagged(comm: Comm, sender: tl.tensor, offsets: tl.tensor, count: tl.
     It fails as `wait` does, and the values are then undefined. `sender` may be a tuple of ranks, and `offsets` a tuple
     of tensors of one shape. All are then polled together, and the values are indexed by sender and then by part.
     """
-    senders, parts = as_tuple(sender), as_tuple(offsets)
+    senders, parts = _as_tuple(sender), _as_tuple(offsets)
     word_ptrs: tl.tuple = ()
     writers: tl.tuple = ()
     for index in tl.static_range(len(senders)):
@@ -64,3 +63,8 @@ def _inbox(comm: Comm, host: tl.tensor, sender: tl.tensor) -> tl.tensor:
 def _tag(comm: Comm, count: tl.tensor) -> tl.tensor:
     call = comm.number.to(tl.int32) & ((1 << TAG_CALL_BITS) - 1)
     return -(2**31) | (call << TAG_COUNT_BITS) | (tl.cast(count, tl.int32) & ((1 << TAG_COUNT_BITS) - 1))
+
+
+@triton.jit
+def _as_tuple(value: tl.tensor) -> tl.tuple:
+    return value if isinstance(value, tl.tuple) else (value,)

@@ -1,14 +1,12 @@
 """A packet as 32-bit words, for `send_tagged`. It is a tuple of parts, each with a word for every run of 8 values.
 
-The codes of a run fill one word of each of `WIRE.PLANES` parts, so a thread packs only codes that it holds, and a warp
+The codes of a run fill one word in each of the first parts, so a thread packs only codes that it holds, and a warp
 writes consecutive words. In each further part, all runs of a group share the word that holds their scale, or one of
 their named values.
 """
 
 import triton
 import triton.language as tl
-
-from .packets import as_scales, as_tuple
 
 
 @triton.jit
@@ -17,7 +15,7 @@ def word_offsets(index: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
     runs: tl.constexpr = WIRE.TILE // 8
     start, run = index * WIRE.TAGGED_WORDS, tl.arange(0, runs)
     offsets: tl.tuple = ()
-    for plane in tl.static_range(tl.constexpr(WIRE.PLANES)):
+    for plane in tl.static_range(tl.constexpr(WIRE.WORDS_PER_RUN)):
         offsets += (start + plane * runs + run,)
     for part in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
         offsets += (start + WIRE.SECTIONS[part].FIRST_WORD + run // (runs // WIRE.SECTIONS[part].COUNT),)
@@ -25,32 +23,31 @@ def word_offsets(index: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def to_words(codes: tl.tensor, scales: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
+def to_words(packet: tl.tuple, WIRE: tl.constexpr) -> tl.tuple:
     planes, shifts = _places_in_run(WIRE)
-    bits = tl.reshape(_to_bits(codes), (WIRE.TILE // 8, 8)) << shifts
+    bits = tl.reshape(_to_bits(packet[0]), (WIRE.TILE // 8, 8)) << shifts
     words: tl.tuple = ()
-    for plane in tl.static_range(tl.constexpr(WIRE.PLANES)):
+    for plane in tl.static_range(tl.constexpr(WIRE.WORDS_PER_RUN)):
         words += (tl.sum(tl.where(planes == plane, bits, 0), 1),)
     for part in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
-        words += (_regrouped(tl.ravel(_to_bits(as_tuple(scales)[part])), WIRE.TILE // 8, WIRE),)
+        words += (_regrouped(tl.ravel(_to_bits(packet[1 + part])), WIRE.TILE // 8, WIRE),)
     return words
 
 
 @triton.jit
-def from_words(words: tl.tuple, WIRE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A packet's codes and scales."""
+def from_words(words: tl.tuple, WIRE: tl.constexpr) -> tl.tuple:
     planes, shifts = _places_in_run(WIRE)
     bits = words[0][:, None]
-    for plane in tl.static_range(1, tl.constexpr(WIRE.PLANES)):
+    for plane in tl.static_range(1, tl.constexpr(WIRE.WORDS_PER_RUN)):
         bits = tl.where(planes == plane, words[plane][:, None], bits)
     codes = _from_bits(tl.reshape(bits >> shifts, (WIRE.ROWS, WIRE.GROUP)), WIRE.CODE_DTYPE)
     if WIRE.TAGGED_BITS == 4:
         codes &= 15
-    sections: tl.tuple = ()
+    packet: tl.tuple = (codes,)
     for part in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
-        own = _regrouped(words[WIRE.PLANES + part], WIRE.SECTIONS[part].COUNT, WIRE)
-        sections += (tl.reshape(_from_bits(own, WIRE.SECTIONS[part].DTYPE), WIRE.SECTIONS[part].SHAPE),)
-    return codes, as_scales(sections, WIRE)
+        own = _regrouped(words[WIRE.WORDS_PER_RUN + part], WIRE.SECTIONS[part].COUNT, WIRE)
+        packet += (tl.reshape(_from_bits(own, WIRE.SECTIONS[part].DTYPE), WIRE.SECTIONS[part].SHAPE),)
+    return packet
 
 
 @triton.jit

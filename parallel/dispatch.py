@@ -13,6 +13,7 @@ import torch
 
 from ..configs.comm import CommConfig, config_or_default, exact_config, with_default_timeout
 from ..configs.units import cdiv
+from ..kernels.context import NO_CONTEXT, Context, with_codecs
 from ..kernels.fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel, rows_per_program
 from ..kernels.launch.arguments import (
     aligned_and_plain,
@@ -33,8 +34,6 @@ from ..kernels.launch.plan import LaunchDescriptor, plan_call
 from ..kernels.launch.resources import Resources
 from ..kernels.launch.specializations import gemm_call, rmsnorm_arguments, specialize_call
 from ..kernels.launch.splits import Splits, SplitSizes, bounds_of, input_sizes, row_length_of, split_sizes
-from ..kernels.live_wire import GATHER_PHASE, bring_to_life, located
-from ..kernels.wire import AnyWire
 from ..toolchain.launcher import bind_launch, device_of, full_grid
 from ..toolchain.specialization import bind, leaves, source_digest, stand_in
 from .error_feedback import ErrorFeedback, all_reduce_with_feedback, attach, shard_length
@@ -111,7 +110,7 @@ class Dispatcher:
         # The calls so far whose codec has a context. It is on the device, so that a graph's replays count too.
         self._calls = allocate_lasting(device, lambda: torch.zeros(1, dtype=torch.int64, device=device))
         # Scales and a codec's tables outlive the cache, because a graph or a call on another stream may read them.
-        self._live_values: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._contexts: dict[tuple[Any, ...], Context] = {}
 
     def count_refusal(self) -> None:
         # The peers may have made the call. The count is in every signature, so they cannot pair it with the next one.
@@ -307,14 +306,14 @@ class Dispatcher:
         require_op(op)
         plan = self.plan(collective, x.numel(), x.dtype, config, channels=require_channels(scales, x.shape))
         signature = self._signature(collective.name, x.numel(), x.dtype, op, plan, targets, scales)
-        run = self._bind_plan(self._live(plan, scales), op, signature, _alignments(x, out), targets)
+        run = self._bind_plan(self._with_context(plan, scales), op, signature, _alignments(x, out), targets)
         return _allocator(x, shape), _staged(run, x, out)
 
     @_cached()
     def _bind_all_to_all(
         self, dtype: torch.dtype, row_length: int, aligned: tuple[bool, ...], config: CommConfig | None
     ) -> tuple[int, BoundAllToAll]:
-        plan = self._live(self._uneven_plan(dtype, config))
+        plan = self._with_context(self._uneven_plan(dtype, config))
         if self.resources.world_size == 1:
             return plan.longest_part, lambda splits, source, target: _copy(source, target)
         signature = self._signature(ALL_TO_ALL.name, row_length, dtype, "sum", plan, ())
@@ -355,7 +354,7 @@ class Dispatcher:
         for half, numel, half_op in ((REDUCE_SCATTER, shard * ranks, op), (ALL_GATHER, shard, "sum")):
             plan = self.plan(half, numel, torch.float32, config)
             signature = self._signature("all_reduce with feedback", x.numel(), x.dtype, half_op, plan, half.name)
-            halves.append(self._bind_plan(self._live(plan), half_op, signature))
+            halves.append(self._bind_plan(self._with_context(plan), half_op, signature))
         with self.transport.compiling():
             for each in codecs:
                 dequantize(quantize(torch.empty(0, dtype=torch.float32, device=self.device), each))
@@ -375,7 +374,7 @@ class Dispatcher:
         self.output_shape(ALL_REDUCE, x)
         require_norm(x, residual, weight, eps)
         hidden, eps, channels = len(weight), float(eps), require_channels(scales, x.shape)
-        plan = self._live(self.plan(ALL_REDUCE, x.numel(), x.dtype, config, False, hidden, channels), scales)
+        plan = self._with_context(self.plan(ALL_REDUCE, x.numel(), x.dtype, config, False, hidden, channels), scales)
         signature = self._signature("all_reduce_rmsnorm", x.numel(), x.dtype, "sum", plan, (hidden, eps), scales)
         rows, dtypes = x.numel() // hidden, (x.dtype, x.dtype, x.dtype, weight.dtype)
         if self.resources.can_signal and self.resources.world_size > 1:
@@ -419,7 +418,9 @@ class Dispatcher:
         m, (k, n), is_transposed = math.prod(a.shape[:-1]), b.shape, not b.is_contiguous() and b.T.is_contiguous()
         shapes = [(*shape[:-1], n), shape] if collective.gathers else [(*shape[:-1], n)]
         sent = torch.Size((m, k if collective.gathers else n))
-        plan = self._live(self.gemm_plan(collective, sent, a.dtype, config, require_channels(scales, sent)), scales)
+        plan = self._with_context(
+            self.gemm_plan(collective, sent, a.dtype, config, require_channels(scales, sent)), scales
+        )
         signature = self._signature(WITH_GEMM[collective], sent.numel(), a.dtype, "sum", plan, sent, scales)
         if plan.gemm is None:
             return shapes, is_transposed, _gemm_apart(self._bind_plan(plan, "sum", signature), is_transposed)
@@ -443,21 +444,18 @@ class Dispatcher:
             return _copy
         return self._counted(plan, self.transport.bind_collective(plan, op, aligned, signature, targets))
 
-    def _live(self, plan: LaunchDescriptor, scales: ChannelTables | None = None) -> LaunchDescriptor:
-        """With the run-time values of its wire."""
-        wire = plan.wire
-        if wire.IS_LIVE:
-            applied = scales if wire.SCALES_CHANNELS else None
-            wire = allocate_lasting(self.device, functools.partial(self._bring_to_life, wire, applied))
-        if plan.collective.gathers:
-            return replace(plan, wire=located(wire, phase=GATHER_PHASE.value))
-        return replace(plan, wire=located(wire, sender=self.rendezvous.rank))
+    def _with_context(self, plan: LaunchDescriptor, scales: ChannelTables | None = None) -> LaunchDescriptor:
+        wire, applied = plan.wire, scales if plan.wire.CHANNEL_ALIGNMENT else None
+        if not (applied or wire.HAS_CONTEXT):
+            return plan
 
-    def _bring_to_life(self, wire: AnyWire, scales: ChannelTables | None) -> AnyWire:
-        arguments = scales.arguments(self.device, wire.dtype) if scales else None
-        live = bring_to_life(wire, self.device, self._calls, arguments)
-        live.named_values = self._live_values.setdefault((live.numerics, live.dtype, scales), live.named_values)
-        return live
+        def make() -> Context:
+            context = applied.context(self.device, wire.dtype) if applied else NO_CONTEXT
+            return with_codecs(context, wire, self.device, self._calls)
+
+        if (key := (wire.numerics, wire.dtype, applied)) not in self._contexts:
+            self._contexts[key] = allocate_lasting(self.device, make)
+        return replace(plan, context=self._contexts[key])
 
     def _counted(self, plan: LaunchDescriptor, run: Callable[..., None]) -> Callable[..., None]:
         if not plan.wire.HAS_CONTEXT:

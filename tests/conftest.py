@@ -4,15 +4,11 @@ import collections
 import contextlib
 import faulthandler
 import gc
-import importlib
 import os
 import random
 import re
-import shutil
 import signal
-import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -185,37 +181,6 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def edited(tmp_path, monkeypatch):
-    """Copies the kernels' source with one edit, routes launches through that copy, and returns its two-shot."""
-    import thinreduce as tr
-    from thinreduce.kernels.launch import specializations
-    from thinreduce.parallel import checking
-
-    package, copy = f"thinreduce.{tmp_path.name}", tmp_path / tmp_path.name
-
-    def copied(file, name):
-        (path,) = copy.rglob(f"{file}.py")
-        return getattr(importlib.import_module(".".join([package, *path.relative_to(copy).parts[:-1], file])), name)
-
-    def load(file, old, new):
-        shutil.copytree(Path(tr.__file__).with_name("kernels"), copy, ignore=shutil.ignore_patterns("__pycache__"))
-        (path,) = copy.rglob(f"{file}.py")
-        assert path.read_text().count(old) == 1
-        path.write_text(path.read_text().replace(old, new))
-        monkeypatch.setattr(tr, "__path__", [*tr.__path__, str(tmp_path)])
-        importlib.invalidate_caches()
-        for module in (specializations, checking):
-            monkeypatch.setattr(module, "entry_kernel", copied("signalling", "entry_kernel"))
-        for gemm in ("gemm_reduce", "gather_gemm"):
-            monkeypatch.setattr(specializations, f"{gemm}_kernel", copied(gemm, f"{gemm}_kernel"))
-        return copied("two_shot", "TWO_SHOT")
-
-    yield load
-    for name in [name for name in sys.modules if name.startswith(package)]:
-        del sys.modules[name]
 
 
 @pytest.fixture

@@ -1,11 +1,14 @@
 """Each notebook runs from top to bottom in a real Jupyter kernel."""
 
+import inspect
 import os
 import re
 import sys
 from pathlib import Path
 
 import pytest
+
+from thinreduce.kernels.all_reduce import two_shot
 
 nbclient, nbformat, jupyter_client = map(pytest.importorskip, ("nbclient", "nbformat", "jupyter_client"))
 
@@ -50,8 +53,14 @@ def test_write_a_codec(run):
 def test_find_a_race(run):
     printed, _ = run(read("3_find_a_race"))
     race, _, rest = printed.partition("clean, and equal")
-    assert "gather(comm, cut, SUMS" in race and "reduce(comm, cut, step - 1" in race
+    assert "gather(comm, cut, step - 2" in race and "reduce(comm, cut, step - 1" in race
     assert "sm_90" in rest and "0 violation(s)" in rest
+
+
+def test_the_notebook_teaches_the_shipped_kernel():
+    cells = "\n".join(cell.source for cell in read("3_find_a_race").cells)
+    for function in (two_shot.scatter, two_shot.reduce, two_shot.gather, two_shot.two_shot_kernel):
+        assert inspect.getsource(function.fn).strip() in cells
 
 
 @pytest.mark.timeout(900)

@@ -70,7 +70,8 @@ def access_of(op: Op) -> Access | None:
     """What `op` does to memory, or None if it does nothing."""
     if op.name == "tt.elementwise_inline_asm":
         if plain := _PLAIN_ASSEMBLY.get(op.string("asm_string")):
-            return Access(*plain, op.operands[0], value=op.operands[1] if plain[0] == "store" else None, in_place=True)
+            value, mask = op.operands[1:] if plain[0] == "store" else (None, None)
+            return Access(*plain, op.operands[0], mask, value, in_place=True)
         if kind := _TAGGED_ASSEMBLY.get(op.string("asm_string")):
             value, mask = op.operands[1:] if kind == "store" else (None, None)
             return Access(kind, "i64", op.operands[0], mask, value, order="relaxed", scope="sys", is_tagged=True)

@@ -23,7 +23,7 @@ TAGGED_RELOAD_ASM = (
 )
 # Plain accesses to one element, with the value in a 32-bit register whatever its width.
 PLAIN_LOAD_ASM = "ld.global.u{bits} $0, [$1];"
-PLAIN_STORE_ASM = "{{ st.global.u{bits} [$1], $2; mov.b32 $0, 0; }}"
+PLAIN_STORE_ASM = "{{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.u{bits} [$1], $2; mov.b32 $0, 0; }}"
 PIN_ASM = "{ pmevent 0; mov.b32 $0, 0; }"
 CLOCK_ASM = "mov.u64 $0, %globaltimer;"
 
@@ -84,15 +84,13 @@ def load_in_place(pointers: tl.tensor, _semantic: Any = None) -> tl.tensor:
 
 
 @tl.core.builtin
-def store_in_place(pointers: tl.tensor, values: tl.tensor, _semantic: Any = None) -> None:
+def store_in_place(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, _semantic: Any = None) -> None:
     """Like `tl.store`, but every thread that holds an element stores it. For values that are few, such as scales."""
     dtype, word = _element_and_word(pointers)
     bits = _semantic.cast(_semantic.bitcast(_semantic.cast(values, dtype), word), tl.uint32)
-    template, operands = (
-        PLAIN_STORE_ASM.format(bits=word.primitive_bitwidth),
-        [_semantic.cast(pointers, tl.int64), bits],
-    )
-    tl.inline_asm_elementwise(template, "=r,l,r", operands, tl.int32, False, 1, _semantic=_semantic)
+    operands = [_semantic.cast(pointers, tl.int64), bits, _semantic.cast(mask, tl.int32)]
+    template = PLAIN_STORE_ASM.format(bits=word.primitive_bitwidth)
+    tl.inline_asm_elementwise(template, "=r,l,r,r", operands, tl.int32, False, 1, _semantic=_semantic)
 
 
 def _element_and_word(pointers: tl.tensor) -> tuple[tl.dtype, tl.dtype]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -49,22 +50,49 @@ def _parsing() -> Iterator[None]:
                 gc.enable()
 
 
-def source_digest(function: JITFunction, callers: tuple[int, ...] = ()) -> str:
+def source_digest(function: JITFunction) -> str:
     """Changes with the source of a jit function and of all that it calls."""
     with _parsing():
-        if function.__module__ == "__main__":
-            # Triton keeps a function's digest for good, but a notebook may redefine what the function uses.
-            callers = (*callers, id(function))
-            named = [function.fn.__globals__.get(name) for name in function.fn.__code__.co_names]
-            used = [repr(each) for each in named if isinstance(each, tl.constexpr)]
-            used += [
-                source_digest(each, callers)
-                for each in named
-                if isinstance(each, JITFunction) and id(each) not in callers
-            ]
-            if vars(function).setdefault("_used", used) != used:
-                vars(function)["_used"], function.hash, function.used_global_vals = used, None, {}
+        if function.hash is None or function.__module__ == "__main__":
+            # Callees first, or else Triton's digest would depend on which of them it had hashed before.
+            for each in call_graph(function):
+                if each.__module__ == "__main__":
+                    _forget_if_stale(each)
+                _ = each.cache_key
         return function.cache_key
+
+
+def call_graph(function: JITFunction) -> list[JITFunction]:
+    """The jit functions that it can reach, each after those that it calls, and itself last."""
+    seen, order = set(), []
+
+    def visit(caller: JITFunction) -> None:
+        seen.add(id(caller))
+        for callee in _named_by(caller):
+            if isinstance(callee, JITFunction) and id(callee) not in seen:
+                visit(callee)
+        order.append(caller)
+
+    visit(function)
+    return order
+
+
+def _named_by(function: JITFunction) -> list[Any]:
+    """Directly, or as attributes of a module. Names in a comprehension count too."""
+    code, scope = function.fn.__code__, function.get_capture_scope()
+    codes = [code, *(each for each in code.co_consts if isinstance(each, CodeType))]
+    names = [name for each in codes for name in (*each.co_names, *each.co_freevars)]
+    named = [scope.get(name) for name in names]
+    return named + [vars(each).get(name) for each in named if isinstance(each, ModuleType) for name in names]
+
+
+def _forget_if_stale(function: JITFunction) -> None:
+    """Triton keeps a function's digest for good, but a notebook may redefine what the function uses."""
+    named = _named_by(function)
+    used = [repr(each) for each in named if isinstance(each, tl.constexpr)]
+    used += [each.hash for each in named if isinstance(each, JITFunction) and each is not function]
+    if vars(function).setdefault("_used", used) != used:
+        vars(function)["_used"], function.hash, function.used_global_vals = used, None, {}
 
 
 class Int32(int):

@@ -17,8 +17,7 @@ from ...configs.comm import CommConfig, is_portable, name_of
 from ...kernels.launch.catalog import ALGORITHMS, CODECS, codecs_of
 from ...kernels.launch.plan import LaunchDescriptor, plan_call
 from ...kernels.launch.resources import Resources
-from ...kernels.launch.specializations import specialize_collective
-from ...kernels.live_wire import bring_to_life
+from ...kernels.launch.specializations import specialize_collective, with_stand_ins
 from ...parallel.checking import run_emulated
 from ...parallel.communicator import Communicator
 from ...toolchain import emulate
@@ -60,8 +59,7 @@ def count_kernel(plan: LaunchDescriptor, ranks: int, architecture: int) -> Kerne
     islands = ranks // 2 if name_of(plan.algorithm) == "hierarchical" else None
     config = replace(plan.config, transport="auto", chunk_bytes=None, num_sm=1, ranks_per_numa=islands, timeout_s=None)
     plan = plan_call(config, 1 << 28, plan.wire.dtype, Resources("cuda", ranks, 1, 1))
-    live = replace(plan, wire=bring_to_life(plan.wire, torch.device("cpu")))
-    compiled = compile_for_gpu(specialize_collective(live, "sum"), architecture)
+    compiled = compile_for_gpu(specialize_collective(with_stand_ins(plan), "sum"), architecture)
     key = hashlib.sha256(f"{compiled.hash} {ranks} {plan.algorithm.sharded} {_method()}".encode()).hexdigest()
     with naming_the_cache():
         cache = get_cache_manager(key)

@@ -16,7 +16,7 @@ from ...configs.codec import has_context
 from ...configs.comm import CODEC_NAMES, MOST_LOCAL_RANKS, CommConfig
 from ...configs.formats.results import PathLike, Row
 from ...kernels.codecs.calibration import ChannelStatistics
-from ...kernels.launch.catalog import CODECS, algorithm_of, codecs_of, require_features
+from ...kernels.launch.catalog import CODECS, algorithm_of, codecs_of, require_stages
 from ...kernels.launch.packed import stage_wire
 from ...kernels.reference_sums import quantized_sum
 from ...parallel.run_ranks import run_ranks
@@ -107,7 +107,7 @@ def _candidates(
         wire, algorithm = stage_wire(config, dtype, device.type), algorithm_of(config, ranks)
         first, second = codecs_of(config)
         own_scales = scales if first.bits and second.bits else None
-        require_features(algorithm, config, own_scales is not None)
+        require_stages(algorithm, config, own_scales is not None)
         cells = {"implementation": "thinreduce", "codec": first.name, "group_size": wire.GROUP}
         cells |= {"gather_codec": None if second is first else second.name, "bits_per_value": wire.bits_per_value}
         cells |= {"algorithm": algorithm.name, "requested_group_size": config.group_size}

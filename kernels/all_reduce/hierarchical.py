@@ -12,15 +12,13 @@ chunks t to t-4, one for each hop and one to decode. As in two-shot, one count p
 import triton
 import triton.language as tl
 
-from ...configs.algorithm import FEATURES, Algorithm
-from ..batches import Place, place_of
-from ..chunks import RING_SLOTS, Cut, Message, cut_message, in_turn, piece, slot
-from ..live_wire import ISLAND_PHASE, at_tile
-from ..moves import gather, walk_chunk
-from ..packets import packet_at, store_packet
-from ..reference_sums import hierarchical_error_bound, hierarchical_reference
-from ..signalling import Comm, Waited, signal, wait
-from ..stages import copy_stage, encode_tile, for_gather, quantize_each, reduce_stage
+from thinreduce.configs.algorithm import Algorithm
+from thinreduce.kernels.chunks import RING_SLOTS, Cut, Message, batch_of, count_tiles, cut_message, in_turn, piece, slot
+from thinreduce.kernels.moves import gather
+from thinreduce.kernels.packets import encode_tile, packet_at, store_packet
+from thinreduce.kernels.reference_sums import hierarchical_error_bound, hierarchical_reference
+from thinreduce.kernels.signalling import Comm, Waited, signal, wait
+from thinreduce.kernels.stages import copy_stage, for_gather, quantize_tile, reduce_stage
 
 PIECES = tl.constexpr(0)
 ISLAND_SUMS = tl.constexpr(1)
@@ -56,24 +54,13 @@ def hierarchical_kernel(
 def scatter_in_island(
     comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, size: tl.tensor, WIRE: tl.constexpr
 ) -> None:
-    quantize_each(walk_chunk(comm, cut, chunk, comm.rank + 1), _to_handler, (comm, cut, chunk, x_ptr, size), WIRE)
-
-
-@triton.jit
-def _to_handler(
-    owner: tl.tensor,
-    tile: tl.tensor,
-    comm: Comm,
-    cut: Cut,
-    chunk: tl.tensor,
-    x_ptr: tl.tensor,
-    size: tl.tensor,
-    WIRE: tl.constexpr,
-) -> Place:
-    """A piece goes to the rank of this island that has its owner's position."""
-    shift = owner % size - comm.rank % size
-    packets_ptr = slot(comm, cut, comm.rank + shift, PIECES, chunk, owner - shift, WIRE)
-    return place_of(x_ptr, 0, cut.numel, piece(cut, chunk, owner)[0] + tile, packet_at(packets_ptr, tile, WIRE), WIRE)
+    """Quantizes each piece for the rank of this island that has its owner's position."""
+    count = count_tiles(cut, chunk)
+    for start in range(0, count, WIRE.TILE_BATCH):
+        owners, places, tiles = batch_of(comm, cut, chunk, start, count, WIRE.TILE_BATCH)
+        shifts = owners % size - comm.rank % size
+        slots = slot(comm, cut, comm.rank + shifts, PIECES, chunk, owners - shifts, WIRE)
+        quantize_tile(x_ptr, packet_at(slots, places, WIRE), cut, tiles, comm.rank, WIRE)
 
 
 @triton.jit
@@ -86,13 +73,11 @@ def reduce_in_island(comm: Comm, cut: Cut, chunk: tl.tensor, size: tl.tensor, WI
         first, tiles = piece(cut, chunk, owner)
         arrived_ptr = slot(comm, cut, comm.rank, PIECES, chunk, base, WIRE)
         sums_ptr = slot(comm, cut, owner, ISLAND_SUMS, chunk, island, WIRE)
-        for tile in range(tiles):
-            packet_ptr = packet_at(arrived_ptr, tile, WIRE)
-            total = reduce_stage(
-                packet_ptr, cut.piece_tiles, size, 1, False, at_tile(WIRE, first + tile, island * size)
-            )
-            codes, scales = encode_tile(total, at_tile(WIRE, first + tile, island, ISLAND_PHASE))
-            store_packet(packet_at(sums_ptr, tile, WIRE), codes, scales, WIRE)
+        for place in range(tiles):
+            packet_ptr = packet_at(arrived_ptr, place, WIRE)
+            total = reduce_stage(packet_ptr, size, cut, first + place, WIRE, first_sender=island * size)
+            packet = encode_tile(total, cut, first + place, island, WIRE.ISLAND)
+            store_packet(packet_at(sums_ptr, place, WIRE), packet, WIRE.ISLAND)
 
 
 @triton.jit
@@ -103,16 +88,15 @@ def reduce_across_islands(
     island, islands = comm.rank // size, comm.world_size // size
     first, tiles = piece(cut, chunk, comm.rank)
     arrived_ptr = slot(comm, cut, comm.rank, ISLAND_SUMS, chunk, 0, WIRE)
-    for tile in range(tiles):
-        packet_ptr = packet_at(arrived_ptr, tile, WIRE)
-        total = reduce_stage(
-            packet_ptr, cut.piece_tiles, islands, comm.world_size, AVERAGE, at_tile(WIRE, first + tile, 0, ISLAND_PHASE)
-        )
-        codes, scales = encode_tile(for_gather(total, WIRE), at_tile(WIRE.GATHER, first + tile))
+    for place in range(tiles):
+        total = reduce_stage(packet_at(arrived_ptr, place, WIRE), islands, cut, first + place, WIRE.ISLAND)
+        if AVERAGE:
+            total = tl.div_rn(total, comm.world_size.to(tl.float32))
+        packet = encode_tile(for_gather(total, WIRE), cut, first + place, comm.rank, WIRE.GATHER)
         for turn in range(islands):
             peer = in_turn(island, turn, islands) * size + comm.rank % size
             sums_ptr = slot(comm, cut, peer, SUMS, chunk, comm.rank, WIRE)
-            store_packet(packet_at(sums_ptr, tile, WIRE), codes, scales, WIRE.GATHER)
+            store_packet(packet_at(sums_ptr, place, WIRE), packet, WIRE.GATHER)
 
 
 @triton.jit
@@ -132,5 +116,4 @@ HIERARCHICAL = Algorithm(
     reference=hierarchical_reference,
     error_bound=hierarchical_error_bound,
     slots=4 * RING_SLOTS.value,
-    features=FEATURES,
 )

@@ -8,14 +8,15 @@ Every step rewrites its whole slot, so no older count is left for a later one to
 import triton
 import triton.language as tl
 
-from ...configs.algorithm import FEATURES, Algorithm
-from ..chunks import Message, cut_message, in_turn, piece
-from ..live_wire import advance, at_tile
-from ..reference_sums import flat_error_bound, flat_reference
-from ..signalling import Comm, Waited
-from ..stages import empty_sum, encode_tile, for_gather, load_tile, poison, requantize, store_tile
-from ..tagged import receive_tagged, send_tagged
-from ..tagged_packets import from_words, to_words, word_offsets
+from thinreduce.configs.algorithm import Algorithm
+from thinreduce.kernels.all_reduce.one_shot import store_sum
+from thinreduce.kernels.chunks import Cut, Message, cut_message, in_turn, piece
+from thinreduce.kernels.packets import decode_tile, encode_tile
+from thinreduce.kernels.reference_sums import flat_error_bound, flat_reference
+from thinreduce.kernels.signalling import Comm, Waited
+from thinreduce.kernels.stages import NEGATIVE_ZERO, load_tile, poison
+from thinreduce.kernels.tagged import receive_tagged, send_tagged
+from thinreduce.kernels.tagged_packets import from_words, to_words, word_offsets
 
 SLOTS = tl.constexpr(2)
 
@@ -29,27 +30,22 @@ def low_latency_kernel(
     for step in tl.range(cut.chunks, disable_licm=True):
         tile, _ = piece(cut, step, 0)
         offsets = word_offsets(step % SLOTS * cut.programs + tl.program_id(0), WIRE)
-        values = load_tile(x_ptr, cut.numel, tile, WIRE)
+        values = load_tile(x_ptr, cut, tile, WIRE)
         # This gives the sum the layout of the values. Otherwise every word would pass through shared memory.
-        total = tl.where(ok, empty_sum(WIRE), values)
+        total = tl.where(ok, tl.cast(NEGATIVE_ZERO, tl.float32, bitcast=True), values)
         if ok:
-            send_to_all(comm, offsets, values, step, at_tile(WIRE, tile))
-            ok, total = add_arrivals(comm, offsets, total, step, at_tile(WIRE, tile, sender=0))
+            send_to_all(comm, offsets, encode_tile(values, cut, tile, comm.rank, WIRE), step, WIRE)
+            ok, total = add_arrivals(comm, cut, tile, offsets, total, step, WIRE)
         if ok:
-            if AVERAGE:
-                total = tl.div_rn(total, comm.world_size.to(tl.float32))
-            # Nothing is sent again, but this rounding makes the bits those of two-shot.
-            rounded = requantize(for_gather(total, WIRE), at_tile(WIRE.GATHER, tile))
-            store_tile(out_ptr, cut.numel, tile, rounded, WIRE.GATHER)
+            store_sum(comm, cut, tile, out_ptr, total, AVERAGE, WIRE)
         else:
             poison(out_ptr, cut.numel, tile, 1, WIRE)
     return Waited(cut.chunks > 0)
 
 
 @triton.jit
-def send_to_all(comm: Comm, offsets: tl.tuple, values: tl.tensor, step: tl.tensor, WIRE: tl.constexpr) -> None:
-    codes, scales = encode_tile(values, WIRE)
-    words = to_words(codes, scales, WIRE)
+def send_to_all(comm: Comm, offsets: tl.tuple, packet: tl.tuple, step: tl.tensor, WIRE: tl.constexpr) -> None:
+    words = to_words(packet, WIRE)
     for start in range(0, comm.world_size, WIRE.PACKET_BATCH):
         peers = [in_turn(comm.rank, turn, comm.world_size) for turn in _batch(comm, start, WIRE)]
         send_tagged(comm, peers, offsets, words, step)
@@ -57,7 +53,7 @@ def send_to_all(comm: Comm, offsets: tl.tuple, values: tl.tensor, step: tl.tenso
 
 @triton.jit
 def add_arrivals(
-    comm: Comm, offsets: tl.tuple, total: tl.tensor, step: tl.tensor, WIRE: tl.constexpr
+    comm: Comm, cut: Cut, tile: tl.tensor, offsets: tl.tuple, total: tl.tensor, step: tl.tensor, WIRE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Adds up the ranks' tiles in their order."""
     ok = comm.ok
@@ -66,8 +62,7 @@ def add_arrivals(
             ok, packets = receive_tagged(comm, _batch(comm, start, WIRE), offsets, step)
             for index in tl.static_range(len(packets)):
                 if index == 0 or start + index < comm.world_size:
-                    codes, scales = from_words(packets[index], WIRE)
-                    total += advance(WIRE, "sender", start + index).DECODE(codes, scales)
+                    total += decode_tile(from_words(packets[index], WIRE), cut, tile, start + index, WIRE)
     return ok, total
 
 
@@ -88,5 +83,4 @@ LOW_LATENCY = Algorithm(
     slots=SLOTS.value,
     sharded=False,
     tagged=True,
-    features=FEATURES,
 )

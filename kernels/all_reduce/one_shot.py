@@ -1,38 +1,80 @@
 """One-shot all-reduce: every rank sends its whole message to every rank, and each adds them all up.
 
 It waits once where two-shot waits twice, and sends W/2 times the bytes, so it suits small messages.
+
+Step t of a program sends its chunk t and receives chunk t-1. The count t+1 says that both are done, so sending chunk t
+may overwrite chunk t-3, which count t-1 reported as received. Every collective that makes one hop has these steps.
 """
 
 import triton
 import triton.language as tl
 
-from ...configs.algorithm import FEATURES, Algorithm
-from ..chunks import RING_SLOTS, Cut, Message
-from ..one_hop import broadcast, one_hop, sum_into
-from ..reference_sums import flat_error_bound, flat_reference
-from ..signalling import Comm, Waited
+from thinreduce.configs.algorithm import Algorithm
+from thinreduce.kernels.chunks import RING_SLOTS, Cut, Message, cut_message, piece, slot
+from thinreduce.kernels.moves import broadcast_tile
+from thinreduce.kernels.packets import decode_tile, encode_tile, packet_at
+from thinreduce.kernels.reference_sums import flat_error_bound, flat_reference
+from thinreduce.kernels.signalling import Comm, Waited, signal, wait
+from thinreduce.kernels.stages import for_gather, load_tile, poison, reduce_stage, store_tile
 
 
 @triton.jit
 def one_shot_kernel(
     comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, AVERAGE: tl.constexpr, WIRE: tl.constexpr
 ) -> Waited:
-    return one_hop(comm, x_ptr, out_ptr, message, 0, broadcast, _add_up, AVERAGE, WIRE)
+    cut = cut_message(message, 1, WIRE)
+    ok = comm.ok
+    for step in tl.range(cut.chunks + 1, disable_licm=True):
+        if ok & (step < cut.chunks):
+            broadcast(comm, cut, step, x_ptr, WIRE)
+        if ok & (step >= 1):
+            ok = wait(comm, step)
+        if step >= 1:
+            add_up(comm, cut, step - 1, out_ptr, ok, AVERAGE, WIRE)
+        if ok & (step < cut.chunks):
+            signal(comm, step + 1)
+    return Waited(cut.chunks > 0)
 
 
 @triton.jit
-def _add_up(
+def broadcast(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, WIRE: tl.constexpr) -> None:
+    """Quantizes a chunk once, and sends it to every rank."""
+    first, tiles = piece(cut, chunk, 0)
+    for place in range(tiles):
+        packet = encode_tile(load_tile(x_ptr, cut, first + place, WIRE), cut, first + place, comm.rank, WIRE)
+        broadcast_tile(comm, cut, 0, chunk, place, packet, WIRE)
+
+
+@triton.jit
+def add_up(
+    comm: Comm, cut: Cut, chunk: tl.tensor, out_ptr: tl.tensor, ok: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr
+) -> None:
+    """Adds up what every rank sent of a chunk, into the output."""
+    first, tiles = piece(cut, chunk, 0)
+    if ok:
+        arrived_ptr, ranks = slot(comm, cut, comm.rank, 0, chunk, 0, WIRE), comm.world_size
+        for place in range(tiles):
+            total = reduce_stage(packet_at(arrived_ptr, place, WIRE), ranks, cut, first + place, WIRE, FOR_OUTPUT=True)
+            store_sum(comm, cut, first + place, out_ptr, total, AVERAGE, WIRE)
+    else:
+        poison(out_ptr, cut.numel, first, tiles, WIRE)
+
+
+@triton.jit
+def store_sum(
     comm: Comm,
     cut: Cut,
-    chunk: tl.tensor,
+    tile: tl.tensor,
     out_ptr: tl.tensor,
-    stride: tl.tensor,
-    ok: tl.tensor,
+    total: tl.tensor,
     AVERAGE: tl.constexpr,
     WIRE: tl.constexpr,
 ) -> None:
+    if AVERAGE:
+        total = tl.div_rn(total, comm.world_size.to(tl.float32))
     # Nothing is sent again, but this rounding makes the bits those of two-shot, so that size never changes them.
-    sum_into(comm, cut, chunk, out_ptr, ok, True, AVERAGE, WIRE)
+    packet = encode_tile(for_gather(total, WIRE), cut, tile, comm.rank, WIRE.GATHER)
+    store_tile(out_ptr, cut, tile, decode_tile(packet, cut, tile, comm.rank, WIRE.GATHER), WIRE.GATHER)
 
 
 ONE_SHOT = Algorithm(
@@ -42,5 +84,4 @@ ONE_SHOT = Algorithm(
     error_bound=flat_error_bound,
     slots=RING_SLOTS.value,
     sharded=False,
-    features=FEATURES,
 )

@@ -9,20 +9,32 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from ...configs.algorithm import FEATURES
-from ..chunks import Cut, Message, in_turn, piece, slot
-from ..live_wire import at_tile
-from ..packets import packet_at, store_packet
-from ..signalling import Comm, Waited
-from ..stages import copy_stage, encode_tile, for_gather, reduce_stage
-from .two_shot import PIECES, SUMS, TWO_SHOT, two_shot_steps
+from thinreduce.kernels.all_reduce.two_shot import PIECES, SUMS, TWO_SHOT
+from thinreduce.kernels.chunks import Cut, Message, cut_message, in_turn, piece, slot
+from thinreduce.kernels.moves import gather, scatter_pieces
+from thinreduce.kernels.packets import encode_tile, packet_at, store_packet
+from thinreduce.kernels.signalling import Comm, Waited, signal, wait
+from thinreduce.kernels.stages import copy_stage, for_gather, reduce_stage
 
 
 @triton.jit
 def two_shot_pcie_kernel(
     comm: Comm, x_ptr: tl.tensor, out_ptr: tl.tensor, message: Message, AVERAGE: tl.constexpr, WIRE: tl.constexpr
 ) -> Waited:
-    return two_shot_steps(comm, x_ptr, out_ptr, message, reduce_then_share, AVERAGE, WIRE)
+    cut = cut_message(message, comm.world_size, WIRE)
+    ok = comm.ok
+    for step in tl.range(cut.chunks + 2, disable_licm=True):
+        if ok & (step < cut.chunks):
+            scatter_pieces(comm, cut, PIECES, step, x_ptr, WIRE)
+        if ok & (step >= 1):
+            ok = wait(comm, step)
+        if ok & (step <= cut.chunks):
+            if step >= 1:
+                reduce_then_share(comm, cut, step - 1, AVERAGE, WIRE)
+            signal(comm, step + 1)
+        if step >= 2:
+            gather(comm, cut, SUMS, step - 2, out_ptr, ok, WIRE.GATHER)
+    return Waited(True)
 
 
 @triton.jit
@@ -30,11 +42,12 @@ def reduce_then_share(comm: Comm, cut: Cut, chunk: tl.tensor, AVERAGE: tl.conste
     first, tiles = piece(cut, chunk, comm.rank)
     arrived_ptr, ranks = slot(comm, cut, comm.rank, PIECES, chunk, 0, WIRE), comm.world_size
     sums_ptr = slot(comm, cut, comm.rank, SUMS, chunk, comm.rank, WIRE)
-    for tile in range(tiles):
-        packet_ptr = packet_at(arrived_ptr, tile, WIRE)
-        total = reduce_stage(packet_ptr, cut.piece_tiles, ranks, ranks, AVERAGE, at_tile(WIRE, first + tile, sender=0))
-        codes, scales = encode_tile(for_gather(total, WIRE), at_tile(WIRE.GATHER, first + tile))
-        store_packet(packet_at(sums_ptr, tile, WIRE), codes, scales, WIRE.GATHER)
+    for place in range(tiles):
+        total = reduce_stage(packet_at(arrived_ptr, place, WIRE), ranks, cut, first + place, WIRE)
+        if AVERAGE:
+            total = tl.div_rn(total, ranks.to(tl.float32))
+        packet = encode_tile(for_gather(total, WIRE), cut, first + place, comm.rank, WIRE.GATHER)
+        store_packet(packet_at(sums_ptr, place, WIRE), packet, WIRE.GATHER)
     # A thread may copy what another has stored.
     tl.debug_barrier()
     for turn in range(ranks - 1):
@@ -42,4 +55,4 @@ def reduce_then_share(comm: Comm, cut: Cut, chunk: tl.tensor, AVERAGE: tl.conste
         copy_stage(sums_ptr, slot(comm, cut, peer, SUMS, chunk, comm.rank, WIRE), tiles, WIRE.GATHER)
 
 
-TWO_SHOT_PCIE = replace(TWO_SHOT, name="two_shot_pcie", kernel=two_shot_pcie_kernel, features=FEATURES)
+TWO_SHOT_PCIE = replace(TWO_SHOT, name="two_shot_pcie", kernel=two_shot_pcie_kernel)

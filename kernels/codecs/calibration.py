@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ..channel_scaling import MOST_CHANNELS
+from ..context import MOST_CHANNELS
 from ..launch.channel_tables import LARGEST_EXPONENT
 
 # Dividing by the whole RMS would give each channel the same relative error, and so the large ones a large error.

@@ -42,12 +42,12 @@ def is_negated(positions: tl.tensor) -> tl.tensor:
 def _butterflies(values: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
     signs = tl.where(tl.arange(0, 2)[None, :, None] == 0, 1.0, -1.0)
     for level in tl.static_range(tl.constexpr(WIRE.GROUP_LOG2)):
-        values = tl.reshape(values, (WIRE.TILE >> (level + 1), 2, 1 << level))
+        values = tl.reshape(values, (values.numel >> (level + 1), 2, 1 << level))
         # On a GPU this finds each value's partner with a shuffle at most. A split would go through shared memory.
         bits = values.to(tl.int32, bitcast=True)
         partner = (bits ^ tl.xor_sum(bits, 1, keep_dims=True)).to(tl.float32, bitcast=True)
         values = tl.fma(values, signs, partner)  # The product is exact, so this rounds as a plain sum does.
-    return tl.reshape(values, (WIRE.ROWS, WIRE.GROUP))
+    return tl.reshape(values, (values.numel // WIRE.GROUP, WIRE.GROUP))
 
 
 def reference_rotate(groups: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ...configs.codec import Codec
 from ..scaling import SCALING_ERROR, group_peak, normalize, reference_group_peak, reference_normalize
+from .hadamard_dot import dequantize_by_dot
 
 # Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves it in the low bits in two's complement.
 _ROUNDER = tl.constexpr(12582912.0)
@@ -147,6 +148,7 @@ def _rotated_codec(name: str, bits: int, group_size: int, encode: Any, decode: A
 
 # With a bf16 scale, groups of 64 cost what groups of 128 do with an fp32 one.
 INT8_HADAMARD = _rotated_codec("int8_hadamard", 8, 64, encode_int8_hadamard, decode_int8_hadamard)
+object.__setattr__(INT8_HADAMARD, "shortcut", dequantize_by_dot)
 INT6 = _rotated_codec("int6", 6, 64, encode_int6, decode_int6)
 INT5 = _rotated_codec("int5", 5, 64, encode_int5, decode_int5)
 INT4 = _rotated_codec("int4", 4, 32, encode_int4, decode_int4)

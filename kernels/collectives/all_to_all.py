@@ -2,7 +2,8 @@
 
 A rank knows only the parts that it sends and receives. So program 0 first writes their lengths into a table on every
 rank. Each program then checks the whole table, which gives all ranks one verdict before any value is sent, and the
-length of the longest part. That sets the number of steps in the one-hop pipeline, where shorter parts just end early.
+length of the longest part. That sets the number of steps, and shorter parts just end early. The steps and counts are
+those of all_reduce/one_shot.py.
 
 The lengths are run-time arguments, and the grid and the tile do not depend on them.
 """
@@ -10,9 +11,7 @@ The lengths are run-time arguments, and the grid and the tile do not depend on t
 import triton
 import triton.language as tl
 
-from ..chunks import Cut, in_turn, slot
-from ..live_wire import at_tile
-from ..one_hop import hop_chunks
+from ..chunks import Cut, Message, in_turn, part_of, slot
 from ..signalling import Comm, Waited, fail_on_lengths, signal, wait, workspace
 from ..stages import dequantize_stage, poison, quantize_stage
 from ..workspace_layout import LENGTHS_BYTES, MAX_RANKS
@@ -27,7 +26,7 @@ def all_to_all_kernel(
     out_ptr: tl.tensor,
     sent: tl.tuple,
     received: tl.tuple,
-    piece_tiles: tl.tensor,
+    message: Message,
     ALIGNMENT: tl.constexpr,
     WIRE: tl.constexpr,
 ) -> Waited:
@@ -45,13 +44,17 @@ def all_to_all_kernel(
         ok, longest = _check_lengths(comm, longest)
 
     tiles, programs = tl.cdiv(longest, WIRE.TILE).to(tl.int32), tl.num_programs(0)
-    chunks = tl.cdiv(tl.cdiv(tiles, piece_tiles), programs)
-    cut = Cut(longest, tiles, tiles, piece_tiles, chunks, tl.program_id(0), programs, programs)
-    if ok:
-        hop_chunks(comm, cut, source, target, ALIGNMENT, _send, _receive, False, WIRE)
-    else:
-        for chunk in range(chunks):
-            _poison(comm, cut, chunk, target, ALIGNMENT, WIRE)
+    chunks = tl.cdiv(tl.cdiv(tiles, message.piece_tiles), programs)
+    cut = Cut(longest, 0, message.context, tiles, tiles, message.piece_tiles, chunks, 0, programs, programs)
+    for step in tl.range(chunks + 1, disable_licm=True):
+        if ok & (step < chunks):
+            _send(comm, cut, step, source, ALIGNMENT, WIRE)
+        if ok & (step >= 1):
+            ok = wait(comm, step)
+        if step >= 1:
+            _receive(comm, cut, step - 1, target, ok, ALIGNMENT, WIRE)
+        if ok & (step < chunks):
+            signal(comm, step + 1)
     return Waited(True)
 
 
@@ -90,40 +93,21 @@ def _send(
         first, tiles = _piece(comm, cut, chunk, peer, length, WIRE)
         packets_ptr = slot(comm, cut, peer, 0, chunk, comm.rank, WIRE)
         pair = comm.rank * comm.world_size + peer  # For a codec's context, each pair is a sender of its own.
-        quantize_stage(part_ptr, length, first, tiles, packets_ptr, at_tile(WIRE, 0, pair))
+        quantize_stage(part_ptr, part_of(cut, 0, length), first, tiles, packets_ptr, pair, WIRE)
 
 
 @triton.jit
 def _receive(
-    comm: Comm,
-    cut: Cut,
-    chunk: tl.tensor,
-    target: tl.tuple,
-    ALIGNMENT: tl.constexpr,
-    ok: tl.tensor,
-    AVERAGE: tl.constexpr,
-    WIRE: tl.constexpr,
-) -> None:
-    if ok:
-        for peer in range(comm.world_size):
-            part_ptr, length = _part(target, peer, ALIGNMENT)
-            first, tiles = _piece(comm, cut, chunk, peer, length, WIRE)
-            if tiles > 0:
-                packets_ptr = slot(comm, cut, comm.rank, 0, chunk, peer, WIRE)
-                pair = peer * comm.world_size + comm.rank
-                dequantize_stage(packets_ptr, part_ptr, length, first, tiles, at_tile(WIRE, 0, pair))
-    else:
-        _poison(comm, cut, chunk, target, ALIGNMENT, WIRE)
-
-
-@triton.jit
-def _poison(
-    comm: Comm, cut: Cut, chunk: tl.tensor, target: tl.tuple, ALIGNMENT: tl.constexpr, WIRE: tl.constexpr
+    comm: Comm, cut: Cut, chunk: tl.tensor, target: tl.tuple, ok: tl.tensor, ALIGNMENT: tl.constexpr, WIRE: tl.constexpr
 ) -> None:
     for peer in range(comm.world_size):
         part_ptr, length = _part(target, peer, ALIGNMENT)
         first, tiles = _piece(comm, cut, chunk, peer, length, WIRE)
-        poison(part_ptr, length, first, tiles, WIRE)
+        if ok:
+            packets_ptr, pair = slot(comm, cut, comm.rank, 0, chunk, peer, WIRE), peer * comm.world_size + comm.rank
+            dequantize_stage(packets_ptr, part_ptr, part_of(cut, 0, length), first, tiles, pair, WIRE)
+        else:
+            poison(part_ptr, length, first, tiles, WIRE)
 
 
 @triton.jit

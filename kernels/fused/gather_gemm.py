@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 
 from ..chunks import Cut, Message, cut_message
-from ..collectives.all_gather import decode_all
-from ..one_hop import broadcast, hop_chunks
+from ..collectives.all_gather import all_gather_steps
 from ..signalling import Comm, signal, wait
 from .gemm_tiles import Gemm, count_tiles, multiply_tile, place_of, poison_product, store_product
 
@@ -30,7 +29,7 @@ def gather_gemm_kernel(
     cut = cut_message(message, 1, WIRE, movers)
     if tl.program_id(0) < movers:
         stride = gemm.band_rows.to(tl.int64) * gemm.depth
-        if hop_chunks(comm, cut, x_ptr, gemm.a_ptr, stride, broadcast, decode_all, False, WIRE):
+        if all_gather_steps(comm, cut, x_ptr, gemm.a_ptr, stride, WIRE):
             signal(comm, cut.chunks + 1, peers=1 << comm.rank)
     else:
         multiply_as_rows_arrive(comm, cut, gemm, out_ptr, BLOCK_ROWS, TRANSPOSED, WIRE)

@@ -12,7 +12,6 @@ import triton.language as tl
 
 from ...configs.units import cdiv
 from ..chunks import Message
-from ..live_wire import advance
 from ..signalling import Comm
 
 _BLOCK_LOG2 = tl.constexpr(11)
@@ -41,8 +40,8 @@ def all_reduce_rmsnorm_kernel(
     span = program_rows * norm.hidden
     start = tl.multiple_of(tl.program_id(0) * span, 16)
     length = min(span, message.numel - start)
-    own = Message(length, message.piece_tiles, message.island_size, message.solo)
-    waited = ALL_REDUCE(comm, x_ptr + start, out_ptr + start, own, False, advance(WIRE, "origin", start))
+    own = Message(length, message.piece_tiles, message.island_size, message.solo, start, message.context)
+    waited = ALL_REDUCE(comm, x_ptr + start, out_ptr + start, own, False, WIRE)
     # Rows are spread over the threads differently from tiles.
     tl.debug_barrier()
     for row in range(length // norm.hidden):

@@ -4,16 +4,20 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from ...configs.algorithm import Algorithm
-from ...configs.codec import Codec, has_context, sent_with_codes
+from ...configs.codec import Codec, sent_with_codes
 from ...configs.comm import CommConfig
+from ...toolchain.specialization import call_graph
 from ..all_reduce.hierarchical import HIERARCHICAL
 from ..all_reduce.low_latency import LOW_LATENCY
 from ..all_reduce.one_shot import ONE_SHOT
 from ..all_reduce.two_shot import TWO_SHOT
 from ..all_reduce.two_shot_pcie import TWO_SHOT_PCIE
+from ..codecs.contract import require_contract
 from ..codecs.fp8 import FP8_E4M3, FP8_E5M2, NONE
 from ..codecs.integer import INT3, INT4, INT5, INT6, INT8, INT8_HADAMARD
 from ..codecs.microscaling import MXFP4, MXFP8
+from ..stages import for_gather, load_tile, store_tile
+from ..wire import Format, Tiling, Wire
 
 _LARGEST_PACKED_GROUP = 128  # Packing combines the quarters of a tile, so even the smallest needs four groups.
 _FEWEST_CODES_PER_VALUE = 8  # As tagged words, a run of 8 codes carries one of each of a group's values.
@@ -63,19 +67,25 @@ def largest_group_of(config: CommConfig) -> int:
     return max(group_size_of(config), group_size_of(gather_config_of(config)))
 
 
-def require_features(algorithm: Algorithm, config: CommConfig, scales_channels: bool) -> None:
-    """An algorithm that was not written for one of these would give other bits, or a wrong sum."""
+def wire_of(config: CommConfig, tiling: Tiling) -> Wire:
+    own, gather = (Format(codec_of(each), group_size_of(each)) for each in (config, gather_config_of(config)))
+    for codec, group_size in (own, gather):
+        if codec not in CODECS.values():
+            require_contract(codec, group_size)
+    return Wire(own, gather, tiling)
+
+
+def require_stages(algorithm: Algorithm, config: CommConfig, scales_channels: bool) -> None:
+    """A kernel that bypasses the stages would ignore a gather codec, or undo scales that it had not applied."""
     first, second = codecs_of(config)
-    needs = {
-        "gather_codec": first is not second,
-        "context": has_context(first) or has_context(second),
-        "channel_scales": scales_channels,
-    }
-    for feature, is_needed in needs.items():
-        if is_needed and feature not in algorithm.features:
+    needs = {"channel_scales": [load_tile, store_tile]} if scales_channels else {}
+    needs |= {} if first is second else {"gather_codec": [load_tile, for_gather, store_tile]}
+    for feature, stages in needs.items():
+        called = {each.fn for each in call_graph(algorithm.kernel)}
+        if missing := [stage.__name__ for stage in stages if stage.fn not in called]:
             raise ValueError(
-                f"this call needs {feature!r} among the features of {algorithm}: if its kernel follows the rules in "
-                f"docs/kernels.md, pass features=({feature!r},)"
+                f"{feature} needs a kernel that is built from thinreduce.kernels.stages, "
+                f"and that of {algorithm} never reaches {' or '.join(missing)}"
             )
 
 

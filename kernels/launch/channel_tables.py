@@ -11,7 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ...configs.comm import CommConfig
 from ...configs.units import cdiv
 from ...toolchain.specialization import Int32, Int64
-from ..channel_scaling import MOST_CHANNELS, scaling_dtype
+from ..context import MOST_CHANNELS, Context, scaling_dtype
 from .catalog import codecs_of
 
 LARGEST_EXPONENT = 24
@@ -23,17 +23,17 @@ class ChannelTables:
 
     def __init__(self, scales: torch.Tensor, digest: str) -> None:
         self.scales, self.digest = scales, digest
-        self._arguments: dict[tuple[torch.device, torch.dtype], dict[str, Any]] = {}
+        self._contexts: dict[tuple[torch.device, torch.dtype], Context] = {}
 
-    def arguments(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-        """For `bring_to_life`, with tensors of this dtype."""
-        if (key := (device, scaling_dtype(dtype))) not in self._arguments:
+    def context(self, device: torch.device, dtype: torch.dtype) -> Context:
+        """For tensors of this dtype."""
+        if (key := (device, scaling_dtype(dtype))) not in self._contexts:
             channels = len(self.scales)
             table = self.scales.repeat(1 + cdiv(_LARGEST_TILE, channels))
             reciprocal = (cdiv(2**64, channels) + 2**63) % 2**64 - 2**63
-            tables = {"scales_ptr": table.to(*key), "inverses_ptr": (1 / table).to(*key)}
-            self._arguments.setdefault(key, tables | {"channels": Int32(channels), "reciprocal": Int64(reciprocal)})
-        return self._arguments[key]
+            context = Context(table.to(*key), (1 / table).to(*key), Int32(channels), Int64(reciprocal))
+            self._contexts.setdefault(key, context)
+        return self._contexts[key]
 
 
 _of_tensor = WeakTensorKeyDictionary()

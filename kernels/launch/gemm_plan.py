@@ -10,7 +10,7 @@ from ..all_reduce.hierarchical import HIERARCHICAL
 from ..chunks import RING_SLOTS
 from ..codecs.fp8 import NONE
 from ..fused.gemm_tiles import BLOCK_COLUMNS
-from ..wire import Wire
+from ..wire import Format, Tiling, Wire
 from .catalog import ALGORITHMS
 from .collectives import Collective
 from .plan import GemmLaunch, LaunchDescriptor, plan_call
@@ -42,7 +42,9 @@ def _plan_gemm_reduce(
 ) -> LaunchDescriptor:
     """Fuses the all-reduce or reduce-scatter of a product of this shape."""
     ranks, collective, dtype = resources.world_size, plan.collective, plan.wire.dtype
-    formats = [(each.codec, _COLUMNS if each.codec is NONE else each.GROUP) for each in (plan.wire, plan.wire.gather)]
+    formats = [
+        Format(each.codec, _COLUMNS if each.codec is NONE else each.GROUP) for each in (plan.wire, plan.wire.gather)
+    ]
     if obstacle := _obstacle(resources):
         return _unfused(plan, obstacle)
     if plan.algorithm is HIERARCHICAL or plan.algorithm not in ALGORITHMS.values():
@@ -55,16 +57,8 @@ def _plan_gemm_reduce(
 
     bands = ranks if collective.scatters else 1
     block_rows = _block_rows(rows // bands, dtype, resources)
-    (codec, group), alignment = formats[0], plan.wire.CHANNEL_ALIGNMENT
-    wire = Wire(
-        codec,
-        dtype,
-        group,
-        block_rows * _COLUMNS,
-        resources.device_type,
-        channel_alignment=alignment,
-        gather=formats[1],
-    )
+    tiling = Tiling(dtype, block_rows * _COLUMNS, resources.device_type, channel_alignment=plan.wire.CHANNEL_ALIGNMENT)
+    wire = Wire(formats[0], formats[1], tiling)
     tiles = bands * cdiv(rows // bands, block_rows) * cdiv(columns, _COLUMNS)
     program_bytes = RING_SLOTS.value * (ranks + 1) * wire.PACKET_BYTES
     wanted = min(config.num_sm or _all_programs(resources), resources.max_sm, max(1, tiles))
@@ -83,6 +77,7 @@ def _plan_gemm_reduce(
         workspace_bytes=workspace_bytes_for_half(programs * program_bytes),
         wire_bytes=(ranks - 1) * tiles * sum(each.CODE_BYTES + each.scale_bytes for each in hops) // ranks,
         wire=wire,
+        piece_tiles=1,
         gemm=GemmLaunch(programs, block_rows, wire.num_warps),
     )
 

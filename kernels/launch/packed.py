@@ -9,13 +9,13 @@ from ...configs.codec import sent_with_codes, takes_context
 from ...configs.comm import CommConfig, config_or_default
 from ...configs.units import cdiv
 from ...toolchain.launcher import emulated_gpu
-from ..live_wire import bring_to_life, located
+from ..context import NO_CONTEXT, Context, with_codecs
 from ..packets import reference_unpack
-from ..wire import AnyWire, Wire, wire_of
+from ..wire import Tiling, Wire
 from .arguments import plain, require_count, require_op, require_tensor
-from .catalog import largest_group_of
+from .catalog import largest_group_of, wire_of
 from .resources import default_tile
-from .stage_kernels import dequantize_into, quantize_rows, reduce_to_packets
+from .stage_kernels import bind_dequantize, bind_quantize, bind_reduce
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,8 @@ class Packed:
 
     shape: torch.Size
     _packets: torch.Tensor = field(repr=False)  # uint8 [tiles, bytes]
-    _wire: AnyWire = field(repr=False)
+    _wire: Wire = field(repr=False)
+    _context: Context = field(repr=False)
     _sent_by: tuple[int | None, int] = field(default=(0, 0), repr=False)  # The rank, or None for a sum, and the call.
 
     @property
@@ -46,7 +47,7 @@ class Packed:
     @property
     def scales(self) -> torch.Tensor | None:
         """[groups], or None if the codec has no scales, or has named values instead."""
-        return None if self._wire.HAS_NAMED_VALUES else self.group_values.get("scales")
+        return None if self._wire.codec.group_values else self.group_values.get("scales")
 
     @property
     def group_values(self) -> dict[str, torch.Tensor]:
@@ -69,10 +70,11 @@ def quantize(x: torch.Tensor, config: CommConfig | None = None, *, rank: int = 0
     require_count("call", call)
     if x.device.type not in ("cpu", "cuda"):
         raise ValueError(f"x must be on the cpu or a cuda device, not on {x.device}")
-    wire: AnyWire = stage_wire(config_or_default(config), x.dtype, x.device.type)
-    wire = located(bring_to_life(wire, x.device, call), sender=rank)
-    packets = quantize_rows(plain(x).view(1, x.numel()), cdiv(x.numel(), wire.TILE), wire)[0]
-    return Packed(x.shape, packets, wire, (rank, call))
+    wire, values = stage_wire(config_or_default(config), x.dtype, x.device.type), plain(x).view(1, x.numel())
+    context = with_codecs(NO_CONTEXT, wire, x.device, call)
+    packets = torch.empty(1, cdiv(x.numel(), wire.TILE), wire.PACKET_BYTES, dtype=torch.uint8, device=x.device)
+    bind_quantize(values, 0, wire, context)(values, packets, 0, rank)
+    return Packed(x.shape, packets[0], wire, context, (rank, call))
 
 
 def reduce_packed(inputs: Iterable[Packed], op: str = "sum") -> Packed:
@@ -90,8 +92,9 @@ def reduce_packed(inputs: Iterable[Packed], op: str = "sum") -> Packed:
     if takes_context(wire.codec.decode) and any(part._sent_by != (rank, call) for rank, part in enumerate(parts)):
         raise ValueError(f"{wire.codec} decodes with a seed, so inputs[r] must be quantized with rank=r, and one call")
     stacked = torch.stack([part._packets for part in parts])
-    packets = reduce_to_packets(stacked, len(parts) if op == "avg" else None, wire)
-    return Packed(parts[0].shape, packets, wire.gather, (None, call))
+    packets, context = stacked.new_empty(stacked.shape[1], wire.gather.PACKET_BYTES), parts[0]._context
+    bind_reduce(packets, len(parts) if op == "avg" else None, wire, context)(stacked, packets, 0, 0)
+    return Packed(parts[0].shape, packets, wire.gather, context, (None, call))
 
 
 def dequantize(packed: Packed) -> torch.Tensor:
@@ -99,12 +102,12 @@ def dequantize(packed: Packed) -> torch.Tensor:
     if not isinstance(packed, Packed):
         raise TypeError(f"packed must be a result of `quantize`, not {type(packed).__name__}")
     out = torch.empty(packed.shape, dtype=packed.dtype, device=packed._packets.device)
-    dequantize_into(packed._packets[None], out.view(1, out.numel()), packed._wire)
+    run = bind_dequantize(out, 0, packed._wire, packed._context)
+    run(packed._packets[None], out.view(1, out.numel()), 0, packed._sent_by[0] or 0)
     return out
 
 
 def stage_wire(config: CommConfig, dtype: torch.dtype, device_type: str) -> Wire:
     device_type = "cuda" if emulated_gpu.get() else device_type
-    return wire_of(
-        config, dtype, default_tile(device_type, largest_group_of(config)), device_type, for_stage_kernels=True
-    )
+    tile = default_tile(device_type, largest_group_of(config))
+    return wire_of(config, Tiling(dtype, tile, device_type, for_stage_kernels=True))

@@ -6,15 +6,18 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
+from triton import next_power_of_2
 
 from ...configs.algorithm import Algorithm
 from ...configs.comm import CommConfig, name_codecs, name_of
 from ...configs.units import cdiv
 from .. import workspace_layout as layout
+from ..chunks import MOST_PIECE_TILES
 from ..codecs.fp8 import NONE
+from ..context import NO_CONTEXT, Context
 from ..fused.rmsnorm import rows_per_program
-from ..wire import DTYPES, AnyWire, Wire, wire_of
-from .catalog import codec_of, gather_config_of, group_size_of, largest_group_of, require_features
+from ..wire import DTYPES, Tiling, Wire
+from .catalog import codec_of, gather_config_of, group_size_of, largest_group_of, require_stages, wire_of
 from .channel_tables import applies_scales
 from .collectives import ALL_REDUCE, Collective
 from .path import choose_path
@@ -86,10 +89,11 @@ class LaunchDescriptor:
     collective: Collective
     numel: int  # Of a shard, where the collective has shards.
     algorithm: Algorithm
-    wire: AnyWire
+    wire: Wire
     piece_tiles: int
     world_size: int
     gemm: GemmLaunch | None = None  # Set if a GEMM runs in the same launch.
+    context: Context = NO_CONTEXT  # A communicator fills it in.
 
     def report(self) -> Plan:
         shards = tuple(self.shards(self.numel))
@@ -163,7 +167,7 @@ def plan_call(
         numel = _LONG_PART
         reasons.append("chunk_bytes, num_sm: as for a long message, because a rank knows only its own split sizes")
     alignment = (1 if math.gcd(channels, numel) % 16 else 16) if channels and applies_scales(config) else 0
-    require_features(algorithm, config, bool(alignment))
+    require_stages(algorithm, config, bool(alignment))
     shards = world_size if algorithm.sharded else 1
     # A chunk is counted in the larger tensor, which outside an all-reduce has a piece for every rank.
     pieces = world_size if collective.is_one_hop else shards
@@ -173,6 +177,7 @@ def plan_call(
     else:
         schedule = _over_process_group(request, resources, reasons)
     wire, piece_tiles, message_bytes, programs, needed = schedule
+    wire = wire.gather if collective.gathers else wire
 
     chunk_bytes = piece_tiles * wire.TILE * pieces * dtype.itemsize
     if config.chunk_bytes not in (None, chunk_bytes):
@@ -214,9 +219,13 @@ def _over_symmetric_memory(
             # A smaller tile is a whole piece, so that the resolved `chunk_bytes` leads back to it.
             smaller = _halved(tile, 2 * cdiv(share, shards) - 1, max(group_size, SMALL_MESSAGE_TILE))
             tile, piece_values = smaller, smaller if smaller < tile else piece_values
-        wire = wire_of(config, dtype, tile, resources.device_type, channel_alignment=alignment)
+        tiling = Tiling(dtype, tile, resources.device_type, channel_alignment=alignment)
+        if piece_values <= tile:  # A chunk then has a tile for each rank, and a larger batch would be part empty.
+            tiling = tiling._replace(largest_batch=min(tiling.largest_batch, next_power_of_2(resources.world_size)))
+        wire = wire_of(config, tiling)
         tiles, unit_bytes = _count_tiles(numel, wire), algorithm.slots * resources.world_size * wire.PACKET_BYTES
-        programs, piece_tiles = _fit(config, resources, unit_bytes, max(1, piece_values // tile), table_bytes)
+        piece_tiles = max(1, min(piece_values // tile, MOST_PIECE_TILES))
+        programs, piece_tiles = _fit(config, resources, unit_bytes, piece_tiles, table_bytes)
         tile_bytes = sum(hop.CODE_BYTES + hop.scale_bytes for hop in _hops(algorithm, wire))
 
     shard_tiles = cdiv(tiles, shards)
@@ -238,7 +247,8 @@ def _over_process_group(request: _Request, resources: Resources, reasons: list[s
     is_unencoded = collective.is_one_hop and not codec_of(config).bits
     default_bytes = _UNENCODED_CHUNK_BYTES if is_unencoded else defaults_of(resources).network_chunk_bytes
     tile = default_tile(resources.device_type, largest_group_of(config))
-    wire = wire_of(config, dtype, tile, resources.device_type, for_stage_kernels=True, channel_alignment=alignment)
+    tiling = Tiling(dtype, tile, resources.device_type, for_stage_kernels=True, channel_alignment=alignment)
+    wire = wire_of(config, tiling)
     piece_tiles = max(1, (config.chunk_bytes or default_bytes) // (pieces * dtype.itemsize * tile))
     padded_tiles = cdiv(_count_tiles(numel, wire), shards) * shards
     if config.num_sm:

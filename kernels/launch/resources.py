@@ -9,8 +9,8 @@ from ...configs.algorithm import Algorithm
 from ...configs.comm import CommConfig, within_sm_budget
 from ...configs.units import cdiv
 from .. import workspace_layout as layout
-from ..wire import Wire, wire_of
-from .catalog import largest_group_of
+from ..wire import Tiling, Wire
+from .catalog import largest_group_of, wire_of
 
 
 class Defaults(NamedTuple):
@@ -80,7 +80,7 @@ def default_tile(device_type: str, group_size: int) -> int:
 
 def tagged_wire(config: CommConfig, dtype: torch.dtype, resources: Resources, channel_alignment: int = 0) -> Wire:
     tile = max(largest_group_of(config), SMALL_MESSAGE_TILE)
-    return wire_of(config, dtype, tile, resources.device_type, tagged=True, channel_alignment=channel_alignment)
+    return wire_of(config, Tiling(dtype, tile, resources.device_type, tagged=True, channel_alignment=channel_alignment))
 
 
 def room_for_tagged(resources: Resources, algorithm: Algorithm, wire: Wire) -> int:

@@ -13,13 +13,12 @@ from ...toolchain.specialization import Int32, Int64, Specialization, bind, spec
 from ..chunks import Message
 from ..collectives.all_to_all import all_to_all_kernel
 from ..collectives.island_exchange import exchange_kernel
+from ..context import NO_CONTEXT, with_codecs
 from ..fused.gather_gemm import gather_gemm_kernel
 from ..fused.gemm_reduce import gemm_reduce_kernel
 from ..fused.gemm_tiles import Gemm
 from ..fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel
-from ..live_wire import as_argument, bring_to_life
 from ..signalling import Call, entry_kernel, idle_kernel, leave_kernel
-from ..wire import AnyWire
 from ..workspace_layout import MAX_RANKS
 from .arguments import OPS
 from .catalog import ALGORITHMS
@@ -28,7 +27,7 @@ from .collectives import ALL_REDUCE, ALL_TO_ALL, COLLECTIVES, WITH_GEMM, Collect
 from .gemm_plan import plan_gemm
 from .plan import LaunchDescriptor, plan_call
 from .resources import Resources
-from .stage_kernels import STAGE_REGISTERS, dequantize_kernel, parts_kernel, quantize_kernel, reduce_kernel, stage_call
+from .stage_kernels import STAGE_REGISTERS, parts_kernel, reduce_kernel, rows_kernel
 
 # Neither the length nor the number of ranks is compiled in, but a short message or a small chunk shrinks the tile.
 _ANY_LENGTH = 1 << 24
@@ -60,16 +59,16 @@ def collective_kernel(plan: LaunchDescriptor, op: str, target: int = 0) -> tuple
     if collective.reduces:
         arguments.append(tl.constexpr(op == "avg"))
     kernel = collective.kernel if collective.is_one_hop else plan.algorithm.kernel
-    return kernel, (_message(plan), *arguments, as_argument(plan.wire))
+    return kernel, (_message(plan), *arguments, tl.constexpr(plan.wire))
 
 
 def rmsnorm_arguments(plan: LaunchDescriptor, norm: Norm, program_rows: int) -> tuple[Any, ...]:
-    constants = tl.constexpr(plan.algorithm.kernel), as_argument(plan.wire)
+    constants = tl.constexpr(plan.algorithm.kernel), tl.constexpr(plan.wire)
     return _message(plan)._replace(solo=Int32(1)), norm, Int64(program_rows), *constants
 
 
 def exchange_arguments(plan: LaunchDescriptor, stride: int) -> tuple[Any, ...]:
-    return _message(plan), Int32(stride), as_argument(plan.wire)
+    return _message(plan), Int32(stride), tl.constexpr(plan.wire)
 
 
 def gemm_call(
@@ -84,7 +83,7 @@ def gemm_call(
 ) -> tuple[Any, tuple[Any, ...]]:
     """A fused GEMM's kernel and arguments. `shape` is M, K and N."""
     assert plan.gemm
-    (rows, depth, columns), constants = shape, (tl.constexpr(transposed), as_argument(plan.wire))
+    (rows, depth, columns), constants = shape, (tl.constexpr(transposed), tl.constexpr(plan.wire))
     # The depth and the columns are plain integers, so that rows which start on 16 bytes get wide accesses.
     if plan.collective.gathers:
         gemm = Gemm(gathered, b, Int32(world_size), Int32(rows), columns, depth)
@@ -93,7 +92,7 @@ def gemm_call(
     scatters = plan.collective.scatters
     bands = world_size if scatters else 1
     gemm = Gemm(a, b, Int32(bands), Int32(rows // bands), columns, depth)
-    return gemm_reduce_kernel, (gemm, out, tl.constexpr(scatters), *constants)
+    return gemm_reduce_kernel, (gemm, out, _message(plan), tl.constexpr(scatters), *constants)
 
 
 def specialize_collective(plan: LaunchDescriptor, op: str, aligned: Sequence[bool] = (True, True)) -> Specialization:
@@ -104,7 +103,7 @@ def specialize_collective(plan: LaunchDescriptor, op: str, aligned: Sequence[boo
 
 def all_to_all_arguments(plan: LaunchDescriptor, parts_are_aligned: bool) -> tuple[Any, ...]:
     """Those after the parts' bounds."""
-    return Int32(plan.piece_tiles), tl.constexpr(plan.wire.VECTOR if parts_are_aligned else 1), as_argument(plan.wire)
+    return _message(plan), tl.constexpr(plan.wire.VECTOR if parts_are_aligned else 1), tl.constexpr(plan.wire)
 
 
 def specialize_all_to_all(
@@ -132,7 +131,7 @@ def gpu_specializations(
     norm = Norm(tensor, tensor, tensor, 1e-6, 4096)
 
     def plan_for(config: CommConfig, numel: int, collective: Collective = ALL_REDUCE) -> LaunchDescriptor:
-        return _with_stand_ins(plan_call(config, numel, dtype, resources, collective, channels=channels))
+        return with_stand_ins(plan_call(config, numel, dtype, resources, collective, channels=channels))
 
     for algorithm in ALGORITHMS if config.algorithm == "auto" else [config.algorithm]:
         plan = plan_for(replace(config, algorithm=algorithm), _ANY_LENGTH)
@@ -155,35 +154,31 @@ def gpu_specializations(
             for op in OPS if collective.reduces else ["sum"]:
                 yield f"{collective.name} {op}", specialize_collective(plan, op)
     packets, network = stand_in(torch.uint8), replace(resources, transport="process_group")
-    wire = _with_stand_ins(
+    staged = with_stand_ins(
         plan_call(replace(config, algorithm="two_shot"), _ANY_LENGTH, dtype, network, channels=channels)
-    ).wire
+    )
+    wire, rest = staged.wire, (0, 0, staged.context)
     if not channels:
         yield (
             "exchange",
             specialize_call(exchange_kernel, (packets, packets, *exchange_arguments(plan, 0)), wire.num_warps),
         )
         yield "rmsnorm", specialize(rmsnorm_kernel, (tensor, norm))
-    stages = {
-        "quantize": (quantize_kernel, tensor, 0, 0, packets),
-        **{f"reduce {op}": (reduce_kernel, packets, 0, 0, packets, 0, op == "avg", False) for op in OPS},
-        **{f"reduce to values {op}": (reduce_kernel, packets, 0, 0, tensor, 0, op == "avg", False) for op in OPS},
-        "dequantize": (dequantize_kernel, packets, tensor, 0, 0),
-    }
-    for name, (kernel, *args) in stages.items():
-        yield name, _specialize_stage(kernel, wire.gather if name == "dequantize" else wire, *args)
+    yield "quantize", _specialize_stage(rows_kernel, tensor, 0, 0, packets, *rest, True, wire)
+    for (name, out), op in itertools.product((("reduce", packets), ("reduce to values", tensor)), OPS):
+        yield f"{name} {op}", _specialize_stage(reduce_kernel, packets, 0, 0, out, 0, *rest, op == "avg", False, wire)
+    yield "dequantize", _specialize_stage(rows_kernel, tensor, 0, 0, packets, *rest, False, wire.gather)
     yield from _gemm_specializations(config, dtype, resources, channels)
     if not channels:
         yield ALL_TO_ALL.name, specialize_all_to_all(plan_for(config, 0, ALL_TO_ALL))
-        wire = _with_stand_ins(plan_call(config, 0, dtype, network, ALL_TO_ALL)).wire
-        parts = tensor, stand_in(torch.int64), 0, packets, 0, 0, wire.VECTOR
+        plan = with_stand_ins(plan_call(config, 0, dtype, network, ALL_TO_ALL))
+        parts = tensor, stand_in(torch.int64), 0, packets, 0, 0, plan.context, plan.wire.VECTOR
         for name, encodes in (("quantize parts", True), ("dequantize parts", False)):
-            yield name, _specialize_stage(parts_kernel, wire, *parts, encodes)
+            yield name, _specialize_stage(parts_kernel, *parts, encodes, plan.wire)
 
 
-def _specialize_stage(kernel: Any, wire: AnyWire, *args: Any) -> Specialization:
-    kernel, arguments = stage_call(kernel, wire, *args)
-    return specialize(kernel, bind(kernel, arguments, {}), wire.num_warps, STAGE_REGISTERS)
+def _specialize_stage(kernel: Any, *args: Any) -> Specialization:
+    return specialize(kernel, bind(kernel, args, {}), args[-1].num_warps, STAGE_REGISTERS)
 
 
 def _gemm_specializations(
@@ -199,21 +194,20 @@ def _gemm_specializations(
     plans["matmul_all_reduce of few rows"] = plan_gemm(config, 1, size, dtype, resources, ALL_REDUCE, channels)
     for (name, plan), transposed in itertools.product(plans.items(), (True, False)):
         if plan.gemm:
-            call = gemm_call(_with_stand_ins(plan), resources.world_size, (size, size, size), transposed, *[tensor] * 4)
+            call = gemm_call(with_stand_ins(plan), resources.world_size, (size, size, size), transposed, *[tensor] * 4)
             yield f"{name}, b transposed" if transposed else name, specialize_call(*call, plan.gemm.num_warps)
 
 
-def _with_stand_ins(plan: LaunchDescriptor) -> LaunchDescriptor:
-    """For a live wire's run-time values."""
-    cpu = torch.device("cpu")
-    tables = tables_of(torch.ones(1, dtype=torch.float32, device=cpu) if plan.wire.SCALES_CHANNELS else None)
-    return replace(
-        plan, wire=bring_to_life(plan.wire, cpu, scales=tables.arguments(cpu, plan.wire.dtype) if tables else None)
-    )
+def with_stand_ins(plan: LaunchDescriptor) -> LaunchDescriptor:
+    """For a compile without a call: its context has tensors of the right kinds."""
+    cpu, wire = torch.device("cpu"), plan.wire
+    tables = tables_of(torch.ones(1, dtype=torch.float32, device=cpu) if wire.CHANNEL_ALIGNMENT else None)
+    return replace(plan, context=with_codecs(tables.context(cpu, wire.dtype) if tables else NO_CONTEXT, wire, cpu))
 
 
 def _message(plan: LaunchDescriptor) -> Message:
-    return Message(Int64(plan.numel), Int32(plan.piece_tiles), Int32(plan.config.ranks_per_numa or 1), Int32(0))
+    island_size = Int32(plan.config.ranks_per_numa or 1)
+    return Message(Int64(plan.numel), Int32(plan.piece_tiles), island_size, Int32(0), Int64(0), plan.context)
 
 
 def _any_call() -> Call:

@@ -1,66 +1,45 @@
-"""Each stage as a kernel of its own, with one program per tile.
+"""Each stage as a kernel of its own, with one program per tile, and its prepared launch.
 
-Values are [rows, length], where groups count from each row's start. Packets are uint8 [rows, tiles, bytes].
+Values are [rows, length], where groups count from each row's start. Packets are uint8 [rows, tiles, bytes]. The tensors
+that a `bind_` function takes are examples: those of each launch must have the same dtype, device and alignment. An
+`origin` is the position of a launch's first value in the whole tensor.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from ...toolchain.launcher import launch
-from ...toolchain.specialization import bind
-from ..live_wire import ISLAND_PHASE, LiveWire, advance, as_argument, at_tile, with_live_wire
-from ..packets import packet_at, store_packet
-from ..stages import dequantize_stage, encode_tile, for_gather, quantize_stage, reduce_stage, store_tile
-from ..wire import AnyWire
+from ...toolchain.launcher import bind_launch
+from ..chunks import Cut, Message, cut_message
+from ..context import Context
+from ..packets import encode_tile, packet_at, store_packet
+from ..stages import dequantize_tile, for_gather, load_tile, reduce_stage, store_tile
+from ..wire import Wire
 
 # Without a limit of ours, ptxas may spill registers to fit more programs on an SM.
 STAGE_REGISTERS = 128
 
-
-@triton.jit
-def quantize_kernel(
-    x_ptr: tl.tensor, length: tl.int64, row_stride: tl.tensor, packets_ptr: tl.tensor, WIRE: tl.constexpr
-) -> None:
-    tile, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    packet_ptr = packet_at(packets_ptr, row * tl.num_programs(0) + tile, WIRE)
-    quantize_stage(x_ptr + row * row_stride, length, tile, 1, packet_ptr, advance(WIRE, "origin", row * row_stride))
+Stage = Callable[[torch.Tensor, torch.Tensor, int, int], None]  # The source, the target, the origin and the sender.
 
 
 @triton.jit
-def reduce_kernel(
-    stacked_ptr: tl.tensor,
-    count: tl.int64,
-    divisor: tl.int64,
-    out_ptr: tl.tensor,
+def rows_kernel(
+    values_ptr: tl.tensor,
     length: tl.int64,
-    AVERAGE: tl.constexpr,
-    IS_ISLAND_SUM: tl.constexpr,
+    row_stride: tl.tensor,
+    packets_ptr: tl.tensor,
+    origin: tl.int64,
+    sender: tl.int32,
+    context: Context,
+    ENCODES: tl.constexpr,
     WIRE: tl.constexpr,
 ) -> None:
-    """The sum goes into packets if `out_ptr` is to bytes, and otherwise into `length` values, not quantized again."""
-    tile, tiles = tl.program_id(0), tl.num_programs(0)
-    total = reduce_stage(packet_at(stacked_ptr, tile, WIRE), tiles, count, divisor, AVERAGE, at_tile(WIRE, tile))
-    if IS_ISLAND_SUM:
-        island = WIRE.sender // count if WIRE.HAS_CONTEXT else 0
-        codes, scales = encode_tile(total, at_tile(WIRE, tile, island, ISLAND_PHASE))
-        store_packet(packet_at(out_ptr, tile, WIRE), codes, scales, WIRE)
-    elif out_ptr.dtype.element_ty == tl.uint8:
-        codes, scales = encode_tile(for_gather(total, WIRE), at_tile(WIRE.GATHER, tile))
-        store_packet(packet_at(out_ptr, tile, WIRE.GATHER), codes, scales, WIRE.GATHER)
-    else:
-        store_tile(out_ptr, length, tile, total, WIRE)
-
-
-@triton.jit
-def dequantize_kernel(
-    packets_ptr: tl.tensor, out_ptr: tl.tensor, length: tl.int64, row_stride: tl.tensor, WIRE: tl.constexpr
-) -> None:
-    tile, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    packet_ptr = packet_at(packets_ptr, row * tl.num_programs(0) + tile, WIRE)
-    dequantize_stage(packet_ptr, out_ptr + row * row_stride, length, tile, 1, advance(WIRE, "origin", row * row_stride))
+    start = tl.program_id(1).to(tl.int64) * row_stride
+    cut = _cut(length, origin + start, context, WIRE)
+    _convert(values_ptr + start, cut, tl.program_id(0), packets_ptr, sender, ENCODES, WIRE)
 
 
 @triton.jit
@@ -71,6 +50,7 @@ def parts_kernel(
     packets_ptr: tl.tensor,
     first_sender: tl.int32,
     sender_step: tl.int32,
+    context: Context,
     ALIGNMENT: tl.constexpr,
     ENCODES: tl.constexpr,
     WIRE: tl.constexpr,
@@ -81,64 +61,104 @@ def parts_kernel(
     start = tl.load(bounds_ptr + row) // ALIGNMENT * ALIGNMENT
     length = (tl.load(bounds_ptr + row + 1) - start) & -ALIGNMENT
     if tile.to(tl.int64) * WIRE.TILE < length:
-        packet_ptr = packet_at(packets_ptr, row.to(tl.int64) * tl.num_programs(0) + tl.program_id(0), WIRE)
-        sender = first_sender + row * sender_step
-        if ENCODES:
-            quantize_stage(values_ptr + start, length, tile, 1, packet_ptr, at_tile(WIRE, 0, sender))
-        else:
-            dequantize_stage(packet_ptr, values_ptr + start, length, tile, 1, at_tile(WIRE, 0, sender))
+        cut, sender = _cut(length, 0, context, WIRE), first_sender + row * sender_step
+        _convert(values_ptr + start, cut, tile, packets_ptr, sender, ENCODES, WIRE)
 
 
 @triton.jit
-def live_stage_kernel(args: tl.tuple, KERNEL: tl.constexpr) -> None:
-    KERNEL(*with_live_wire(args))
+def reduce_kernel(
+    stacked_ptr: tl.tensor,
+    count: tl.int64,
+    divisor: tl.int64,
+    out_ptr: tl.tensor,
+    length: tl.int64,
+    origin: tl.int64,
+    first_sender: tl.int32,
+    context: Context,
+    AVERAGE: tl.constexpr,
+    IS_ISLAND_SUM: tl.constexpr,
+    WIRE: tl.constexpr,
+) -> None:
+    """The sum goes into packets if `out_ptr` is to bytes, and otherwise into `length` values, not quantized again."""
+    tile, cut = tl.program_id(0), _cut(length, origin, context, WIRE)
+    total = reduce_stage(packet_at(stacked_ptr, tile, WIRE), count, cut, tile, WIRE, first_sender=first_sender)
+    if AVERAGE:
+        total = tl.div_rn(total, divisor.to(tl.float32))
+    if IS_ISLAND_SUM:
+        packet = encode_tile(total, cut, tile, first_sender // count, WIRE.ISLAND)
+        store_packet(packet_at(out_ptr, tile, WIRE), packet, WIRE.ISLAND)
+    elif out_ptr.dtype.element_ty == tl.uint8:
+        packet = encode_tile(for_gather(total, WIRE), cut, tile, 0, WIRE.GATHER)
+        store_packet(packet_at(out_ptr, tile, WIRE.GATHER), packet, WIRE.GATHER)
+    else:
+        store_tile(out_ptr, cut, tile, total, WIRE)
 
 
-def quantize_rows(x: torch.Tensor, tiles: int, wire: AnyWire) -> torch.Tensor:
+@triton.jit
+def _convert(
+    values_ptr: tl.tensor,
+    cut: Cut,
+    tile: tl.tensor,
+    packets_ptr: tl.tensor,
+    sender: tl.tensor,
+    ENCODES: tl.constexpr,
+    WIRE: tl.constexpr,
+) -> None:
+    """Between a tile and this program's packet."""
+    packet_ptr = packet_at(packets_ptr, tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0), WIRE)
+    if ENCODES:
+        store_packet(packet_ptr, encode_tile(load_tile(values_ptr, cut, tile, WIRE), cut, tile, sender, WIRE), WIRE)
+    else:
+        dequantize_tile(packet_ptr, values_ptr, cut, tile, sender, WIRE)
+
+
+@triton.jit
+def _cut(length: tl.tensor, origin: tl.tensor, context: Context, WIRE: tl.constexpr) -> Cut:
+    """A row of packets is one piece."""
+    return cut_message(Message(length, tl.num_programs(0), 1, 0, origin, context), 1, WIRE)
+
+
+def bind_quantize(x: torch.Tensor, row_stride: int, wire: Wire, context: Context) -> Stage:
     """Tiles past a row's end are zeros."""
-    packets = torch.empty(len(x), tiles, wire.PACKET_BYTES, dtype=torch.uint8, device=x.device)
-    _launch(quantize_kernel, (tiles, len(x)), wire, x, x.shape[1], _row_stride(x), packets)
-    return packets
+    launch = _bind(rows_kernel, (x, 0, row_stride, _no_packets(x), 0, 0), (context, True), wire)
+    return lambda x, packets, origin, sender: launch(packets, x, x.shape[1], row_stride, packets, origin, sender)
 
 
-def reduce_to_packets(stacked: torch.Tensor, divisor: int | None, wire: AnyWire) -> torch.Tensor:
-    """The sums become packets of `wire.gather`."""
-    packets = stacked.new_empty(stacked.shape[1], wire.gather.PACKET_BYTES)
-    _launch(reduce_kernel, len(packets), wire, stacked, len(stacked), divisor or 1, packets, 0, bool(divisor), False)
-    return packets
+def bind_dequantize(out: torch.Tensor, row_stride: int, wire: Wire, context: Context) -> Stage:
+    launch = _bind(rows_kernel, (out, 0, row_stride, _no_packets(out), 0, 0), (context, False), wire)
+    return lambda packets, out, origin, sender: launch(packets, out, out.shape[1], row_stride, packets, origin, sender)
 
 
-def reduce_into(stacked: torch.Tensor, divisor: int | None, out: torch.Tensor, wire: AnyWire) -> None:
-    _launch(
-        reduce_kernel,
-        stacked.shape[1],
-        wire,
-        stacked,
-        len(stacked),
-        divisor or 1,
-        out,
-        out.numel(),
-        bool(divisor),
-        False,
+def bind_reduce(out: torch.Tensor, divisor: int | None, wire: Wire, context: Context, in_island: bool = False) -> Stage:
+    """Into packets if `out` is bytes: those of `wire.gather`, or of `wire.island`. The sender is the first row's."""
+    is_island_sum = in_island and wire.gather is not wire  # Where the phases are alike, one kernel serves both.
+    launch = _bind(reduce_kernel, (_no_packets(out), 0, 1, out, 0, 0, 0), (context, bool(divisor), is_island_sum), wire)
+    return lambda stacked, out, origin, sender: launch(
+        stacked[:1], stacked, len(stacked), divisor or 1, out, out.numel(), origin, sender
     )
 
 
-def dequantize_into(packets: torch.Tensor, out: torch.Tensor, wire: AnyWire) -> None:
-    _launch(dequantize_kernel, (packets.shape[1], len(out)), wire, packets, out, out.shape[1], _row_stride(out))
+def bind_parts(
+    values: torch.Tensor,
+    bounds: torch.Tensor,
+    senders: range,
+    wire: Wire,
+    context: Context,
+    *,
+    is_aligned: bool,
+    encodes: bool,
+) -> Callable[[torch.Tensor, torch.Tensor, int, torch.Tensor], None]:
+    """Encodes or decodes a chunk of every part in one launch. `senders` has each part's, for a codec's seed."""
+    rest = senders.start, senders.step, context, wire.VECTOR if is_aligned else 1, encodes
+    launch = _bind(parts_kernel, (values, bounds, 0, _no_packets(values)), rest, wire)
+    return lambda values, bounds, first, packets: launch(packets, values, bounds, first, packets)
 
 
-def _row_stride(x: torch.Tensor) -> int:
-    # A single row's stride is never used, and must not cost it the variant for aligned rows.
-    return x.stride(0) if len(x) > 1 else 0
+def _no_packets(like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty(0, dtype=torch.uint8)
 
 
-def stage_call(kernel: Any, wire: AnyWire, *args: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The kernel to launch, and its arguments."""
-    if not isinstance(wire, LiveWire):
-        return kernel, (*args, as_argument(wire).value)
-    return live_stage_kernel, ((*bind(kernel, (*args, None), {})[:-1], as_argument(wire)), kernel)
-
-
-def _launch(kernel: Any, grid: Any, wire: AnyWire, *args: Any) -> None:
-    kernel, args = stage_call(kernel, wire, *args)
-    launch(kernel, grid, *args, num_warps=wire.num_warps, maxnreg=STAGE_REGISTERS)
+def _bind(kernel: Any, examples: tuple[Any, ...], rest: tuple[Any, ...], wire: Wire) -> Callable[..., None]:
+    """A function that takes packets, with a program for each, and then arguments like `examples`."""
+    launch = bind_launch(kernel, (*examples, *rest, wire), num_warps=wire.num_warps, maxnreg=STAGE_REGISTERS)
+    return lambda packets, *args: launch((packets.shape[1], len(packets), 1), (*args, *rest, wire))

@@ -7,11 +7,11 @@ import torch
 
 from ...configs.comm import CommConfig
 from ...configs.units import cdiv
+from ...kernels.context import NO_CONTEXT
 from ...kernels.launch.arguments import plain
 from ...kernels.launch.catalog import gather_config_of
 from ...kernels.launch.packed import stage_wire
-from ...kernels.launch.stage_kernels import dequantize_into, quantize_rows
-from ...kernels.live_wire import bring_to_life
+from ...kernels.launch.stage_kernels import bind_dequantize, bind_quantize
 from ..communicator import permute
 from .gemm import GemmRunner
 
@@ -38,7 +38,7 @@ def ring_gather_matmul(
     own = slice(comm.rank * parts, (comm.rank + 1) * parts)
 
     config = gather_config_of(config)
-    wire = bring_to_life(stage_wire(config, x.dtype, x.device.type), x.device)
+    wire = stage_wire(config, x.dtype, x.device.type)
     if wire.HAS_CONTEXT:
         raise ValueError(
             f"a ring exchange passes packets on without their context, so it cannot gather with {wire.codec}"
@@ -47,10 +47,10 @@ def ring_gather_matmul(
         travelling = gathered
         travelling[own] = x.reshape(gathered[own].shape)
     else:
-        values = plain(x).view(parts, x.numel() // parts)
-        packets = quantize_rows(values, cdiv(values.shape[1], wire.TILE), wire)
-        travelling = packets.new_empty(len(gathered), *packets.shape[1:]).view(torch.float32)  # Moved bit for bit.
-        travelling[own] = packets.view(torch.float32)
+        length = x.numel() // parts
+        packets = x.new_empty(len(gathered), cdiv(length, wire.TILE), wire.PACKET_BYTES, dtype=torch.uint8)
+        bind_quantize(values := plain(x).view(parts, length), length, wire, NO_CONTEXT)(values, packets[own], 0, 0)
+        travelling = packets.view(torch.float32)  # Moved bit for bit.
 
     # The communicator runs its calls in order, so each hop finds what the one before it brought.
     hops, as_is = _hops(comm.rank, comm.world_size, parts, aggregate), replace(config, codec="none", group_size=None)
@@ -62,7 +62,7 @@ def ring_gather_matmul(
         if work:
             work.wait()
         if not is_exact:
-            dequantize_into(travelling[blocks].view(torch.uint8), gathered[blocks].flatten(1), wire)
+            bind_dequantize(out := gathered[blocks].flatten(1), length, wire, NO_CONTEXT)(packets[blocks], out, 0, 0)
         multiply(gathered[blocks].flatten(0, 1), b, product[blocks].flatten(0, 1))
     return product.flatten(0, 1), gathered.flatten(0, 1)
 

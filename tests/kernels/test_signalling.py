@@ -42,9 +42,9 @@ def slow_reader_kernel(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIR
             if step >= 1:
                 two_shot.reduce(comm, cut, step - 1, AVERAGE, WIRE)
             tr.signal(comm, step + 1)
-        if step >= 2:
+        if ok & (step >= 2):
             dawdle(tl.where(comm.rank == 1, 300_000, 0))
-            two_shot.gather(comm, cut, two_shot.SUMS, step - 2, out_ptr, ok, WIRE)
+            two_shot.gather(comm, cut, step - 2, out_ptr, WIRE)
 
 
 SLOW_READER = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="slow_reader", kernel=slow_reader_kernel)

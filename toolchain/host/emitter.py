@@ -77,9 +77,12 @@ class Emitter:
         """A while loop that polls nothing goes round again."""
 
     def settle(self, value: Value, formula: Tile) -> Tile:
-        """Keeps a value as a formula, unless it is a scalar or worth an array."""
+        """Keeps a value as a formula, unless it has one element or is worth an array."""
         if not value.type.shape:
             return self.out.scalar(value.type, formula.at(()))
+        if value.type.size == 1:
+            only = self.out.scalar(replace(value.type, shape=()), formula.at(("0",) * len(value.type.shape)))
+            return Tile(value.type, lambda index: only.at(()), strides=(0,) * len(value.type.shape))
         if value not in self._stored or formula.storage:
             return formula
         storage = self._storage(value)

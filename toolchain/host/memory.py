@@ -56,6 +56,8 @@ def _first(out: Writer, address: Tile) -> str:
 
 def _is_all_true(out: VectorWriter, mask: Value | None, tiles: Mapping[Value, Tile]) -> str | None:
     """For a mask like `offsets < length`, whose offsets only grow, a test of its last element."""
+    if mask and (uniform := tiles[mask]).strides == (0,) * len(mask.type.shape):
+        return _first(out, uniform)
     compare = mask.producer if mask else None
     if compare is None or compare.name != "arith.cmpi" or compare.integer("predicate") != _SIGNED_LESS:
         return None
@@ -211,7 +213,8 @@ def _updated(access: Access, value: str) -> str:
 def strides_of(op: Op, operands: Sequence[Tile]) -> tuple[int | None, ...] | None:
     """How an offset grows along each axis. Like `Tile.unwrapped`, it takes arithmetic on ranges not to wrap."""
     type_ = op.results[0].type
-    if op.name in ("arith.constant", "tt.splat"):
+    is_one_repeated = op.name == "tt.broadcast" and operands[0].type.size == 1
+    if is_one_repeated or op.name in ("arith.constant", "tt.splat"):
         return (0,) * len(type_.shape)
     if op.name == "tt.make_range":
         return (1,)

@@ -19,7 +19,7 @@ _VIEWS = (*VIEWS, "tt.bitcast", "arith.bitcast")
 
 
 def has_lanes(tile: Tile) -> bool:
-    return fits_a_lane(tile.type.element) and bool(tile.lanes or tile.storage or not tile.type.shape)
+    return fits_a_lane(tile.type.element) and bool(tile.lanes or tile.storage or tile.type.size == 1)
 
 
 class VectorWriter(Writer):
@@ -71,7 +71,7 @@ class VectorWriter(Writer):
             code = f"load_{kind}({tile.storage} + {lanes.position()})"
             return self._kept(extended(f"-{code}", element, extension) if element == "i1" else code)
         # One element at a time, which as a rule is the same one.
-        is_same = lanes.is_uniform or not tile.type.shape
+        is_same = lanes.is_uniform or tile.type.size == 1
         indices = [lanes.indices(tile.type.shape, lane) for lane in range(1 if is_same else self.lane_count)]
         words = [f"{'-' * (element == 'i1')}(u32){to_bits(self.element(tile, index), element)}" for index in indices]
         code = f"splat({words[0]})" if is_same else f"(lanes){{{', '.join(words)}}}"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ....kernels.wire import AnyWire
+from ....kernels.wire import Wire
 from ...errors import CommSetupError, aborted_by
 from ..session import UNUSED_TAG
 from ..threads import in_background
@@ -75,7 +75,7 @@ class GlooSubgroup(BackendSubgroup):
         self._when_dropped = weakref.finalize(self, self.receipts.collect)
         self._when_dropped.atexit = False
 
-    def expect(self, received: torch.Tensor, wire: AnyWire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
+    def expect(self, received: torch.Tensor, wire: Wire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
         if targets:
             send_to = self._open({targets.index(self.rank): received}, timeout_s)
             return lambda sent: send_to({targets[self.rank]: sent})

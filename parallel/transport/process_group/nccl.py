@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions
 
-from ....kernels.wire import AnyWire
+from ....kernels.wire import Wire
 from ..streams import allocate_lasting
 from ..threads import in_background, poll
 from ..watchdog import Watchdog
@@ -63,7 +63,7 @@ class NcclSubgroup(BackendSubgroup):
             wait([in_background(self._abort)], CANCEL_TIMEOUT_S)
             raise
 
-    def expect(self, received: torch.Tensor, wire: AnyWire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
+    def expect(self, received: torch.Tensor, wire: Wire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
         return lambda sent: self._exchange(sent, received, timeout_s, targets)
 
     def expect_parts(self, received: Sequence[torch.Tensor], timeout_s: float) -> SendParts:

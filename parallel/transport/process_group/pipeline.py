@@ -13,11 +13,10 @@ import torch
 
 from ....configs.units import cdiv
 from ....kernels.codecs.fp8 import NONE
-from ....kernels.launch.bound_stages import bind_dequantize, bind_parts, bind_quantize, bind_reduce
 from ....kernels.launch.plan import LaunchDescriptor
 from ....kernels.launch.splits import Splits, possible_alignments
-from ....kernels.live_wire import ISLAND_PHASE, located
-from ....kernels.wire import AnyWire
+from ....kernels.launch.stage_kernels import bind_dequantize, bind_parts, bind_quantize, bind_reduce
+from ....kernels.wire import Wire
 from .comparison import Comparison
 from .subgroups import BackendSubgroup, Pending, Send, Subgroup
 
@@ -75,14 +74,17 @@ class Pipeline:
 
         source, target = (_example(wire.dtype, device, each) for each in aligned)
         packets = _example(torch.uint8, device)
+        context, has_islands = plan.context, len(subgroups) > 1
         if not self._is_as_is:
-            self._quantize = bind_quantize(source, plan.numel if collective.scatters else 0, wire)
+            self._quantize = bind_quantize(source, plan.numel if collective.scatters else 0, wire, context)
         if collective.reduces:
-            self._reduce = bind_reduce(target if collective.is_one_hop else packets, divisor, wire)
-        if len(subgroups) > 1:
-            self._reduce_in_island = bind_reduce(packets, None, wire, in_island=True)
+            sums = target if collective.is_one_hop else packets
+            self._reduce = bind_reduce(sums, divisor, wire.island if has_islands else wire, context)
+        if has_islands:
+            self._reduce_in_island = bind_reduce(packets, None, wire, context, in_island=True)
         if not (self._is_as_is or (collective.reduces and collective.is_one_hop)):
-            self._dequantize = bind_dequantize(target, plan.numel if collective.gathers else 0, wire.gather)
+            arriving = wire.gather if collective.reduces else wire
+            self._dequantize = bind_dequantize(target, plan.numel if collective.gathers else 0, arriving, context)
         for subgroup in subgroups:
             subgroup.prepare(wire)
             subgroup.prepare(wire.gather)
@@ -104,32 +106,31 @@ class Pipeline:
     def _sharded_all_reduce(
         self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int
     ) -> _Steps:
-        wire, origin, rank, phase = self._wire, start, self._rank, None
+        wire, origin, rank = self._wire, start, self._rank
         gathers: list[tuple[torch.Tensor, Send]] = []
         tiles = cdiv(source.shape[1], wire.TILE * self._ranks) * self._ranks
         for subgroup in self._subgroups:
             received, send = self._expect(subgroup, subgroup.size, tiles // subgroup.size, wire)
             if not gathers:
-                packets = self._encode(comparison, source, tiles, located(wire, start))
+                packets = self._encode(comparison, source, tiles, start, rank)
             finish, tiles = send(packets.view_as(received)), tiles // subgroup.size
             gathers.append(self._expect(subgroup, subgroup.size, tiles, wire.gather))
             yield from _in_flight(finish)
             (rank, member), is_last = divmod(rank, subgroup.size), subgroup is self._subgroups[-1]
             origin += member * tiles * wire.TILE
-            arrived, phase = located(wire, origin, rank * subgroup.size, phase), ISLAND_PHASE.value
             packets = self._packets(1, tiles, wire.gather if is_last else wire)
-            (self._reduce if is_last else self._reduce_in_island)(received, packets, arrived)
+            (self._reduce if is_last else self._reduce_in_island)(received, packets, origin, rank * subgroup.size)
         for received, send in reversed(gathers):
             yield from _in_flight(send(packets))
             packets = received.view(1, -1, received.shape[2])
-        self._dequantize(packets, target, located(wire.gather, start))
+        self._dequantize(packets, target, start, 0)
 
     def _one_hop(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int) -> _Steps:
         origin = start + self._rank * self._numel if self._collective.gathers else start
-        wire = located(self._wire, origin, self._targets[self._rank] if self._targets else None)
+        wire, sender = self._wire, self._targets[self._rank] if self._targets else self._rank
         senders, tiles = 1 if self._collective.point_to_point else self._ranks, cdiv(source.shape[1], wire.TILE)
         received, send = self._expect(self._subgroups[0], senders, tiles, wire)
-        yield from _in_flight(send(self._encode(comparison, source, tiles, wire)))
+        yield from _in_flight(send(self._encode(comparison, source, tiles, origin, sender)))
         self._write_output(received, target, start)
 
     def _one_hop_as_is(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int) -> _Steps:
@@ -151,30 +152,32 @@ class Pipeline:
         comparison.finish()
         return _in_flight(send(sent))
 
-    def _packets(self, rows: int, tiles: int, wire: AnyWire) -> torch.Tensor:
+    def _packets(self, rows: int, tiles: int, wire: Wire) -> torch.Tensor:
         return torch.empty(rows, tiles, wire.PACKET_BYTES, dtype=torch.uint8, device=self._device)
 
-    def _expect(self, subgroup: Subgroup, rows: int, tiles: int, wire: AnyWire) -> tuple[torch.Tensor, Send]:
+    def _expect(self, subgroup: Subgroup, rows: int, tiles: int, wire: Wire) -> tuple[torch.Tensor, Send]:
         received = self._packets(rows, tiles, wire)
         return received, subgroup.expect(received, wire, self._timeout_s, self._targets)
 
-    def _encode(self, comparison: Comparison, source: torch.Tensor, tiles: int, wire: AnyWire) -> torch.Tensor:
+    def _encode(
+        self, comparison: Comparison, source: torch.Tensor, tiles: int, origin: int, sender: int
+    ) -> torch.Tensor:
         """Packets that may be sent."""
         comparison.start()
-        self._quantize(source, packets := self._packets(self._source_rows, tiles, wire), wire)
+        self._quantize(source, packets := self._packets(self._source_rows, tiles, self._wire), origin, sender)
         comparison.finish()
         return packets
 
     def _write_output(self, received: torch.Tensor, target: torch.Tensor, start: int) -> None:
         wire = self._wire
         if not self._collective.reduces:
-            self._dequantize(received, target, located(wire, start))
+            self._dequantize(received, target, start, self._rank)
         elif self._collective.is_one_hop:
-            self._reduce(received, target, located(wire, start + self._rank * self._numel, 0))
+            self._reduce(received, target, start + self._rank * self._numel, 0)
         else:
             # A one-shot quantizes the sum again, which gives it the two-shot's bits.
-            self._reduce(received, packets := self._packets(1, received.shape[1], wire.gather), located(wire, start, 0))
-            self._dequantize(packets, target, located(wire.gather, start))
+            self._reduce(received, packets := self._packets(1, received.shape[1], wire.gather), start, 0)
+            self._dequantize(packets, target, start, 0)
 
 
 class PartsPipeline:
@@ -198,7 +201,9 @@ class PartsPipeline:
         values = [_example(wire.dtype, device, each) for each in aligned]
         self._encode, self._decode = (
             {
-                each: bind_parts(values[side], bounds[side], senders[side], wire, is_aligned=each, encodes=not side)
+                each: bind_parts(
+                    values[side], bounds[side], senders[side], wire, plan.context, is_aligned=each, encodes=not side
+                )
                 for each in possible_alignments(row_length)
             }
             for side in (0, 1)

@@ -15,12 +15,12 @@ import torch
 
 from ....configs.comm import CommConfig
 from ....kernels.collectives.island_exchange import exchange_kernel
+from ....kernels.context import NO_CONTEXT, with_codecs
 from ....kernels.launch.collectives import ALL_GATHER
 from ....kernels.launch.plan import plan_call
 from ....kernels.launch.resources import Resources
 from ....kernels.launch.specializations import exchange_arguments, specialize_call
-from ....kernels.live_wire import LiveWire, bring_to_life
-from ....kernels.wire import AnyWire, Wire
+from ....kernels.wire import Wire
 from ....toolchain.specialization import stand_in
 from ...errors import CommError
 from ..protocol import BoundCollective, Transport
@@ -39,11 +39,11 @@ _MOST_BOUND_EXCHANGES = 1024
 class Subgroup(Protocol):
     size: int
 
-    def prepare(self, wire: AnyWire) -> None:
+    def prepare(self, wire: Wire) -> None:
         """Compiles what an exchange needs."""
         return
 
-    def expect(self, received: torch.Tensor, wire: AnyWire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
+    def expect(self, received: torch.Tensor, wire: Wire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
         """Opens an exchange of contiguous rows, and returns the function that sends this rank's.
 
         Row r of `received` comes from member r. Row r of what is sent goes to member r, or its only row goes to all.
@@ -78,15 +78,15 @@ class IslandSubgroup(Subgroup):
         bind = functools.partial(_bind_exchange, transport, resources, device)
         self._bind = functools.lru_cache(_MOST_BOUND_EXCHANGES)(bind)
 
-    def prepare(self, wire: AnyWire) -> None:
-        self._bind(_compile_time_part(wire), 0, 0, 1.0)
+    def prepare(self, wire: Wire) -> None:
+        self._bind(wire, 0, 0, 1.0)
 
-    def expect(self, received: torch.Tensor, wire: AnyWire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
+    def expect(self, received: torch.Tensor, wire: Wire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
         assert not targets
 
         def send(sent: torch.Tensor) -> Pending:
             rows, tiles, _ = sent.shape
-            self._bind(_compile_time_part(wire), tiles, tiles if rows > 1 else 0, timeout_s)(sent, received)
+            self._bind(wire, tiles, tiles if rows > 1 else 0, timeout_s)(sent, received)
             try:
                 self._transport.raise_if_failed()
             except CommError as error:
@@ -106,25 +106,19 @@ class IslandSubgroup(Subgroup):
         self._transport.leave()
 
 
-def _compile_time_part(wire: AnyWire) -> tuple[Wire, torch.dtype]:
-    """A wire's own hash leaves out the dtype of the values."""
-    return wire.wire if isinstance(wire, LiveWire) else wire, wire.dtype
-
-
 def _bind_exchange(
     transport: Transport,
     resources: Resources,
     device: torch.device,
-    typed_wire: tuple[Wire, torch.dtype],
+    wire: Wire,
     tiles: int,
     stride: int,
     timeout_s: float,
 ) -> BoundCollective:
-    wire, dtype = typed_wire
     config = CommConfig(wire.codec, group_size=wire.GROUP)
-    plan = plan_call(config, tiles * wire.TILE, dtype, resources, ALL_GATHER, keeps_tile=True)
-    live = bring_to_life(plan.wire, device)
-    rest, packets = exchange_arguments(replace(plan, wire=live), stride), stand_in(torch.uint8)
+    plan = plan_call(config, tiles * wire.TILE, wire.dtype, resources, ALL_GATHER, keeps_tile=True)
+    plan = replace(plan, context=with_codecs(NO_CONTEXT, plan.wire, device))
+    rest, packets = exchange_arguments(plan, stride), stand_in(torch.uint8)
     kernel = specialize_call(exchange_kernel, (packets, packets, *rest), wire.num_warps)
     launch = transport.bind_kernel(kernel, make_signature("launch", 0, tiles), plan.config.num_sm or 1, timeout_s)
     return lambda source, target: launch((source, target, *rest))

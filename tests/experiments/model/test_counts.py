@@ -8,6 +8,7 @@ import pytest
 import triton
 import triton.language as tl
 from helpers import RELEASED_FILES
+from planted_faults import plant
 
 import thinreduce as tr
 from thinreduce.__main__ import main
@@ -57,11 +58,6 @@ def test_a_figure_says_that_it_is_modelled_and_how_well(from_the_record, tmp_pat
 
 
 @triton.jit
-def twice_kernel(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
-    return two_shot.two_shot_steps(comm, x_ptr, out_ptr, message, reduce_twice, AVERAGE, WIRE)
-
-
-@triton.jit
 def reduce_twice(comm, cut, chunk, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
     for _ in range(2):
         two_shot.reduce(comm, cut, chunk, AVERAGE, WIRE)
@@ -69,9 +65,9 @@ def reduce_twice(comm, cut, chunk, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
 
 
 @pytest.mark.integration
-def test_an_edited_kernel_moves_the_curve():
+def test_an_edited_kernel_moves_the_curve(monkeypatch):
     copy = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="copy")
-    edited = dataclasses.replace(copy, name="twice", kernel=twice_kernel)
+    edited = dataclasses.replace(plant(monkeypatch, two_shot, reduce=reduce_twice), name="twice")
     before, after = (speeds("sm", algorithm=each, ranks=2, num_sm=[1, 128]) for each in (copy, edited))
     assert after[0] < 0.9 * before[0]  # It executes more,
     assert after[1] == pytest.approx(before[1] / 1.5, rel=0.1)  # and it sends its sums twice.

@@ -147,16 +147,6 @@ def test_ranks_with_other_seeds_get_an_error():
     assert all(isinstance(each, tr.CallMismatchError) for each in tr.run_ranks(rank, 2))
 
 
-def test_features_do_not_pass_to_another_kernel():
-    renamed = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="mine")
-    edited = dataclasses.replace(renamed, kernel=tr.ALGORITHMS["two_shot_pcie"].kernel)
-    assert all(len(each.features) == 3 for each in (renamed, *tr.ALGORITHMS.values()))
-    assert dataclasses.replace(edited, features=("context",)).features == ("context",)
-    for feature, fields in (("context", {"codec": STOCHASTIC}), ("gather_codec", {"gather_codec": "int4"})):
-        with pytest.raises(ValueError, match=f"'{feature}' among the features of Algorithm"):
-            all_reduce(random_inputs(2, 100), tr.CommConfig(algorithm=edited, **fields))
-
-
 @pytest.mark.integration
 @pytest.mark.parametrize("codec", EXAMPLES, ids=lambda codec: codec.name)
 def test_an_example_passes_the_checker_with_its_references_bits(codec):

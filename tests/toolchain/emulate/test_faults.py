@@ -5,8 +5,10 @@ import torch
 import triton
 import triton.language as tl
 from helpers import assert_same_bits
+from planted_faults import no_barrier, plant
 
 import thinreduce as tr
+from thinreduce.kernels import packets
 
 
 @triton.jit
@@ -97,31 +99,24 @@ def test_dropped_undefined_bytes_and_equal_stores_are_no_faults():
 
 
 @pytest.mark.integration
-def test_a_deleted_barrier_in_signal(edited):
-    config = tr.CommConfig("int8", edited("signalling", "must come before it.\n    tl.debug_barrier()", ""))
+def test_a_deleted_barrier_in_signal(monkeypatch):
+    config = tr.CommConfig("int8", plant(monkeypatch, tr.signal, debug_barrier=no_barrier))
     with pytest.raises(tr.RaceError, match=r"packets.py:\d+") as caught:
         tr.emulate(lambda comm: comm.all_reduce(torch.ones(20_000).bfloat16()), 2, config)
     assert caught.value.kind == "barrier_before_release"
 
 
-PACKING_BY_FOLDS = """\
-    plane = _fold_halves(tl.reshape(codes & ((1 << BITS) - 1), (WIRE.TILE // columns, columns)), 4)
-    if BITS <= 2:
-        plane = _fold_halves(plane, 2)
-    if BITS == 1:
-        plane = _fold_halves(plane, 1)
-"""
-PACKING_BY_REDUCTION = """\
-    shifted = (codes & ((1 << BITS) - 1)) << (tl.arange(0, WIRE.ROWS) // rows * BITS).to(tl.uint8)[:, None]
-    plane = tl.xor_sum(tl.reshape(shifted, (8 // BITS, rows, WIRE.GROUP)), 0)
-"""
+@triton.jit
+def split_by_reduction(pairs):
+    is_second = tl.arange(0, 2) == 1
+    return tl.xor_sum(tl.where(is_second, 0, pairs), -1), tl.xor_sum(tl.where(is_second, pairs, 0), -1)
 
 
 @pytest.mark.integration
 @pytest.mark.skipif(not triton.__version__.startswith(("3.6.", "3.7.")), reason="this Triton compiles it correctly")
 @pytest.mark.parametrize("codec", ["int4", "int6"])
-def test_a_miscompile_that_the_cpu_backend_cannot_show(edited, codec):
-    edited("packets", PACKING_BY_FOLDS, PACKING_BY_REDUCTION)
+def test_a_miscompile_that_the_cpu_backend_cannot_show(monkeypatch, codec):
+    plant(monkeypatch, packets, split=split_by_reduction)
     a, b = torch.randint(-8, 9, (2, 64, 64)).bfloat16(), torch.randint(-8, 9, (2, 64, 128)).bfloat16()
 
     def rank(comm):

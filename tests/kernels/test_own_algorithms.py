@@ -1,0 +1,108 @@
+"""An algorithm that is built from the stages gets every feature, and any other is told what it lacks."""
+
+import dataclasses
+import subprocess
+import sys
+import traceback
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from helpers import assert_same_bits, random_inputs
+from research_codecs import DITHERED
+
+import thinreduce as tr
+from thinreduce.examples.ring import RING
+from thinreduce.kernels.chunks import MOST_PIECE_TILES, Cut, batch_of, count_tiles, cut_message
+from thinreduce.kernels.signalling import Comm
+from thinreduce.kernels.stages import for_gather, load_tile, store_tile
+
+SCALES = 2.0 ** (torch.arange(1000) % 7 - 3)
+
+
+def all_reduce(inputs, config, op="sum", **options):
+    return tr.run_ranks(lambda comm: comm.all_reduce(inputs[comm.rank], op, **options), len(inputs), config=config)
+
+
+@pytest.mark.parametrize(
+    ("codec", "gather_codec"),
+    [(DITHERED, "int6"), pytest.param("int8_hadamard", DITHERED, marks=pytest.mark.integration)],
+    ids=str,
+)
+def test_the_ring_has_every_feature(codec, gather_codec):
+    inputs, config = random_inputs(3, (11, 1000)), tr.CommConfig(codec, RING, gather_codec=gather_codec)
+    for result in all_reduce(inputs, config, "avg", channel_scales=SCALES):
+        assert_same_bits(result, tr.reference_all_reduce(inputs, config, "avg", channel_scales=SCALES))
+
+
+@triton.jit
+def raw_load_kernel(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
+    values = tl.reshape(tl.load(x_ptr + tl.arange(0, WIRE.TILE)), (WIRE.ROWS, WIRE.GROUP))
+    store_tile(out_ptr, cut_message(message, 1, WIRE), 0, values, WIRE.GATHER)
+
+
+@triton.jit
+def one_codec_kernel(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
+    cut = cut_message(message, 1, WIRE)
+    store_tile(out_ptr, cut, 0, for_gather(load_tile(x_ptr, cut, 0, WIRE), WIRE), WIRE)
+
+
+def test_a_kernel_that_bypasses_the_stages_cannot_take_their_features():
+    inputs, raw = random_inputs(2, (11, 1000)), dataclasses.replace(RING, kernel=raw_load_kernel)
+    with pytest.raises(ValueError, match=r"channel_scales needs .* never reaches load_tile\b"):
+        all_reduce(inputs, tr.CommConfig("int8", raw), channel_scales=SCALES)
+    with pytest.raises(ValueError, match=r"gather_codec needs .* never reaches load_tile or for_gather"):
+        all_reduce(inputs, tr.CommConfig("int8", raw, gather_codec="int4"))
+
+
+def test_a_kernel_cannot_ignore_the_gather_codec():
+    config = tr.CommConfig("int8", dataclasses.replace(RING, kernel=one_codec_kernel), gather_codec="fp8_e4m3")
+    with pytest.raises(triton.CompilationError) as caught:
+        all_reduce(random_inputs(2, 100), config)
+    assert "must go through for_gather" in "".join(traceback.format_exception(caught.value))
+
+
+@triton.jit
+def batches_kernel(out_ptr, rank, tiles, shard_tiles, piece_tiles, chunk):
+    comm, cut = Comm(rank, 0, 0, 0, 0, 0, 0), Cut(0, 0, 0, tiles, shard_tiles, piece_tiles, 0, 0, 1, 1)
+    count = count_tiles(cut, chunk)
+    for start in range(0, count, 4):
+        owners, places, numbers = batch_of(comm, cut, chunk, start, count, 4)
+        row_ptr = out_ptr + 3 * (start + tl.arange(0, 4))
+        tl.store(row_ptr, owners)
+        tl.store(row_ptr + 1, places)
+        tl.store(row_ptr + 2, numbers)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tiles", "piece_tiles"),
+    [(2, 1, 1), (3, 17, 2), (5, 6, 1), (8, 57, 3), (16, 16 * MOST_PIECE_TILES - 5, MOST_PIECE_TILES - 1)],
+)
+def test_batches_visit_each_tile_once_from_the_next_neighbour_on(ranks, tiles, piece_tiles):
+    shard_tiles = triton.cdiv(tiles, ranks)
+    for rank in (0, ranks - 2, ranks - 1):
+        for chunk in range(triton.cdiv(shard_tiles, piece_tiles)):
+            found = torch.full((ranks * piece_tiles + 3, 3), -1, dtype=torch.int32)
+            tr.launch(batches_kernel, 1, found, rank, tiles, shard_tiles, piece_tiles, chunk)
+            places = torch.arange(min(piece_tiles, shard_tiles - chunk * piece_tiles))
+            owners, places = torch.cartesian_prod((torch.arange(ranks) + rank + 1) % ranks, places).T
+            expected = torch.stack([owners, places, owners * shard_tiles + chunk * piece_tiles + places], 1)
+            expected = expected[expected[:, 2] < tiles]
+            assert torch.equal(found[: len(expected)].long(), expected)
+            spare = found[len(expected) : triton.cdiv(len(expected), 4) * 4]
+            assert (spare[:, 2] >= tiles).all() and (spare[:, :2] == expected[-1, :2]).all()
+
+
+@pytest.mark.integration
+def test_a_digest_does_not_depend_on_what_was_hashed_before():
+    """Ranks compare digests, and one of them may have run other kernels."""
+    program = (
+        "import sys, thinreduce as tr; from thinreduce.toolchain.specialization import source_digest;"
+        "print([source_digest(tr.ALGORITHMS[name].kernel) for name in sys.argv[1:]][-1])"
+    )
+    alone, later = (
+        subprocess.check_output([sys.executable, "-c", program, *names], timeout=120)
+        for names in (["two_shot"], ["low_latency", "two_shot"])
+    )
+    assert alone == later
