@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from ...configs.comm import CommConfig
 from ...configs.engine.plans import CommPlanConfig
 from ...kernels.wire import DTYPES
-from ..integrations.exemptions import BufferLayout, send_buffer
+from ..integrations.exemptions import BufferLayout, Route
 from ..integrations.fsdp import quantize_unit
 from ..integrations.fsdp_buffers import gradient_layout
 from .parallel_dims import Layout
@@ -80,7 +80,7 @@ def average_over(
     if (before := divisor * (1 if comm else group.size())) > 1:
         grad.div_(before)
     if comm:
-        send_buffer(comm, "all_reduce", comm.config, parts, grad, grad, op="avg")
+        Route(comm, comm.config, parts).send("all_reduce", grad, grad, op="avg")
     elif group.size() > 1:
         dist.all_reduce(grad, group=group)
 

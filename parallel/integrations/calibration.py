@@ -1,6 +1,7 @@
 """Channel scales for a whole model: those of every layer that `QuantizedRowwiseParallel` has split."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -29,22 +30,18 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, skip_tokens: int = 1)
         batches = [batches]
     layers = _scalable_layers(model)
     statistics = {name: ChannelStatistics(skip_tokens) for name in layers}
-    modes = {module: module.training for module in model.modules()}
-    try:
+    with ExitStack() as undo, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
         model.eval()
         for name, layer in layers.items():
+            undo.callback(setattr, layer, "_channel_statistics", None)
             layer._channel_statistics = statistics[name]
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            for batch in batches:
-                if isinstance(batch, Mapping):
-                    model(**batch)
-                else:
-                    model(*batch if isinstance(batch, tuple | list) else [batch])
-    finally:
-        for layer in layers.values():
-            layer._channel_statistics = None
-        for module, was_training in modes.items():
-            module.training = was_training
+        for batch in batches:
+            if isinstance(batch, Mapping):
+                model(**batch)
+            else:
+                model(*batch if isinstance(batch, tuple | list) else [batch])
     found = {}
     for name, each in statistics.items():
         if each.has_samples:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ...configs.codec import has_context
-from ...configs.comm import CommConfig, overlapped
+from ...configs.comm import overlapped
 from ...kernels.launch.catalog import codecs_of
 from ...kernels.wire import DTYPES
 from ..communicator import Communicator, counting_refusal, dispatcher_of, end_process_on_failure, require_communicator
@@ -18,7 +18,7 @@ from ..error_feedback import ErrorFeedback, require_scaler, reset_unless
 from ..exactness import exact
 from ..transport.work import future_of
 from .accumulation import accumulating, is_in_backward
-from .exemptions import BufferLayout, Exempt, Exemptions, is_small, require_layout, split_buffer
+from .exemptions import BufferLayout, Exempt, Exemptions, Route, is_small, require_layout, split_buffer
 
 
 class DDPState:
@@ -92,7 +92,7 @@ def _average(
         if index is not None and layout and not (first := split_buffer(layout, config)[0]).is_exact:
             feedback = state._residuals.feedback_for(index, parameters, (first, comm.rank, comm.world_size))
     if layout:
-        future = average_bucket(comm, config, layout, buffer, feedback)
+        future = average_bucket(Route(comm, config, layout), buffer, feedback)
     else:
         future = average_exactly(buffer, dispatcher_of(comm).rendezvous.group, comm.world_size)
     if is_finite is None:
@@ -117,14 +117,10 @@ def layout_of_bucket(buffer: torch.Tensor, parameters: Sequence[torch.Tensor], i
 
 
 def average_bucket(
-    comm: Communicator,
-    config: CommConfig,
-    layout: BufferLayout,
-    buffer: torch.Tensor,
-    feedback: ErrorFeedback | None = None,
-    exact_group: dist.ProcessGroup | None = None,
+    route: Route, buffer: torch.Tensor, feedback: ErrorFeedback | None = None, exact_group: Any = None
 ) -> torch.futures.Future[torch.Tensor]:
     """Given `exact_group`, the exact message travels there, overlapped with the quantized one instead of after it."""
+    comm, config, layout = route
     with counting_refusal(comm):
         calls = [(message, message.pack(buffer)) for message in split_buffer(layout, config)]
     overlapping = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ...configs.comm import AUTO_QUANTIZER, CommConfig, exact_config
@@ -44,14 +45,8 @@ class Exemptions:
         return parameter in self.listed if self._predicate is None else bool(self._predicate(parameter))
 
 
-@dataclass(frozen=True)
-class _LocalFunction:
+class _LocalFunction(functools.partial[bool]):
     """Pickle rejects a lambda or a nested function, which must not keep the model that it serves from being saved."""
-
-    function: Callable[[nn.Parameter], bool]
-
-    def __call__(self, parameter: nn.Parameter) -> bool:
-        return self.function(parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -64,12 +59,6 @@ def _was_not_saved(parameter: nn.Parameter) -> NoReturn:
     raise ValueError("exempt was a lambda or a nested function, which pickle cannot save: make a new DDPState")
 
 
-class _Run(NamedTuple):
-    in_buffer: int
-    in_message: int
-    length: int
-
-
 @dataclass(frozen=True)
 class Message:
     """Some of a buffer's tensors. The last dimension of a buffer is flat, and those before it count the ranks."""
@@ -77,7 +66,7 @@ class Message:
     is_exact: bool
     is_whole: bool  # Whether it is the buffer as it stands, so that nothing needs copying.
     length: int
-    runs: tuple[_Run, ...]
+    spans: tuple[tuple[int, int], ...]  # Each start and end in the buffer.
 
     def config_from(self, config: CommConfig) -> CommConfig:
         return exact_config(config) if self.is_exact else config
@@ -99,10 +88,8 @@ class Message:
             torch._foreach_copy_(targets, sources)
 
     def _parts(self, message: torch.Tensor, buffer: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        return (
-            [message.narrow(-1, run.in_message, run.length) for run in self.runs],
-            [buffer.narrow(-1, run.in_buffer, run.length) for run in self.runs],
-        )
+        in_buffer = [buffer[..., start:end] for start, end in self.spans]
+        return list(message.split([end - start for start, end in self.spans], -1)), in_buffer
 
 
 @functools.lru_cache(maxsize=64)
@@ -137,11 +124,8 @@ def split_buffer(layout: BufferLayout, config: CommConfig) -> tuple[Message, ...
 
 
 def _message(is_exact: bool, spans: list[tuple[int, int]], total: int) -> Message:
-    runs, length = [], 0
-    for start, end in spans:
-        runs.append(_Run(start, length, end - start))
-        length += end - start
-    return Message(is_exact, length == total, length, tuple(runs))
+    length = sum(end - start for start, end in spans)
+    return Message(is_exact, length == total, length, tuple(spans))
 
 
 def require_layout(layout: BufferLayout, length: int, owner: str) -> None:
@@ -152,23 +136,30 @@ def require_layout(layout: BufferLayout, length: int, owner: str) -> None:
         )
 
 
-def send_buffer(
-    comm: Communicator,
-    collective: str,
-    config: CommConfig,
-    layout: BufferLayout,
-    source: torch.Tensor,
-    target: torch.Tensor,
-    **keywords: Any,
-) -> None:
-    """Runs a collective on one of FSDP's buffers. `layout` is that of a shard, and the larger side has one per rank."""
-    with counting_refusal(comm):
-        length = min(source.numel(), target.numel())
-        require_layout(layout, length, "FSDP")
-        if not length:
-            return
-        source, target = source.view(-1, length), target.view(-1, length)
-        calls = [(each, each.pack(source), each.room_for(target)) for each in split_buffer(layout, config)]
-    for message, sent, received in calls:
-        getattr(comm, collective)(sent.view(-1), out=received.view(-1), config=message.config_from(config), **keywords)
-        message.unpack(received, target)
+class Route(NamedTuple):
+    """How one buffer travels. In FSDP, `layout` is that of a shard, and the larger side has one per rank."""
+
+    comm: Communicator
+    config: CommConfig
+    layout: BufferLayout = ()
+
+    def send(self, collective: str, source: torch.Tensor, target: torch.Tensor, **keywords: Any) -> None:
+        """Runs a collective on one of FSDP's buffers."""
+        comm, config, layout = self
+        with counting_refusal(comm):
+            length = min(source.numel(), target.numel())
+            require_layout(layout, length, "FSDP")
+            if not length:
+                return
+            source, target = source.view(-1, length), target.view(-1, length)
+            calls = [(each, each.pack(source), each.room_for(target)) for each in split_buffer(layout, config)]
+        run = getattr(comm, collective)
+        for message, sent, received in calls:
+            run(sent.view(-1), out=received.view(-1), config=message.config_from(config), **keywords)
+            message.unpack(received, target)
+
+    def reduce(self, collective: str, source: torch.Tensor, target: torch.Tensor, op: Any, divide_factor: Any) -> None:
+        """`op` is the one that FSDP asks for. It passes its divide factor in a `PREMUL_SUM`."""
+        self.send(collective, source, target, op="avg" if op == dist.ReduceOp.AVG else "sum")
+        if op == dist.ReduceOp.PREMUL_SUM and divide_factor != 1:
+            target.div_(divide_factor)

@@ -14,8 +14,8 @@ from ...kernels.launch.collectives import ALL_GATHER, REDUCE_SCATTER, Collective
 from ...kernels.wire import DTYPES
 from ..communicator import Communicator, end_process_on_failure, require_communicator, require_same_ranks
 from ..exactness import exact
-from .exemptions import Exempt, Exemptions, send_buffer
-from .fsdp_buffers import gradient_layout, parameter_layout, reduce_gradients, shard_length
+from .exemptions import Exempt, Exemptions, Route
+from .fsdp_buffers import gradient_layout, parameter_layout, shard_length
 
 
 def quantize_fsdp(
@@ -107,9 +107,8 @@ class _Collective:
         }
         # A config that the communicator cannot run raises now.
         length = sum(map(shard_length, self._group.fsdp_params)) * (1 if self.described.gathers else comm.world_size)
-        comm.explain(
-            torch.empty(1, dtype=torch.float32, device=comm.device).expand(length), self._config, self.described.name
-        )
+        sample = torch.empty(1, dtype=torch.float32, device=comm.device).expand(length)
+        comm.explain(sample, self._config, self.described.name)
 
     def install(self) -> None:
         raise NotImplementedError
@@ -152,7 +151,7 @@ class _ReduceScatter(_Collective):
                 scatter(output_tensor, input_tensor, op, group)
             return
         layout, factor = gradient_layout(self._with_gradients, self._exempt), self._group.gradient_divide_factor
-        reduce_gradients(self._comm, "reduce_scatter", self._config, layout, input_tensor, output_tensor, op, factor)
+        Route(self._comm, self._config, layout).reduce("reduce_scatter", input_tensor, output_tensor, op, factor)
 
 
 class _AllGather(_Collective):
@@ -174,7 +173,7 @@ class _AllGather(_Collective):
             )
         elif not is_subgroup:
             layout = parameter_layout(self._group.fsdp_params, self._exempt)
-            send_buffer(self._comm, "all_gather", self._config, layout, input_tensor, output_tensor)
+            Route(self._comm, self._config, layout).send("all_gather", input_tensor, output_tensor)
             return None
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         with exact():

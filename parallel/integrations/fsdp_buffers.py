@@ -3,28 +3,7 @@
 from collections.abc import Container, Iterable
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from ...configs.comm import CommConfig
-from ..communicator import Communicator
-from .exemptions import BufferLayout, is_small, send_buffer
-
-
-def reduce_gradients(
-    comm: Communicator,
-    collective: str,
-    config: CommConfig,
-    layout: BufferLayout,
-    source: torch.Tensor,
-    target: torch.Tensor,
-    op: Any,
-    divide_factor: Any,
-) -> None:
-    """`op` is the one that FSDP asks for. It passes its divide factor in a `PREMUL_SUM`."""
-    send_buffer(comm, collective, config, layout, source, target, op="avg" if op == dist.ReduceOp.AVG else "sum")
-    if op == dist.ReduceOp.PREMUL_SUM and divide_factor != 1:
-        target.div_(divide_factor)
+from .exemptions import BufferLayout, is_small
 
 
 def gradient_layout(records: Iterable[Any], exempt: Container[Any] = ()) -> BufferLayout:

@@ -19,6 +19,7 @@ from .overlap import OverlappedGemm
 class _ParallelLinear(nn.Module):
     _SHARDED_DIM: int  # Of the weight.
     _LIKE: str  # The GEMMs of a transformer layer that this kind of layer runs.
+    _collectives: tuple[str | None, ...]  # Those of fprop, dgrad and wgrad.
 
     def __init__(
         self,
@@ -77,9 +78,6 @@ class _ParallelLinear(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, ranks={self.comm.world_size}"
 
-    def _collectives(self) -> dict[str, str | None]:
-        raise NotImplementedError
-
     def _operands(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The input as a matrix, and the weight, both in the dtype to compute in."""
         require_tensor("x", x)
@@ -121,16 +119,13 @@ class ColumnParallelLinear(_ParallelLinear):
         self._dgrad_scatters = dgrad is not None and not isinstance(dgrad, BulkOverlapCfg)
         if self._dgrad_scatters and wgrad is not None:
             raise ValueError("wgrad must be None unless dgrad is bulk or None: dgrad already runs its reduce-scatter")
+        backward = ("reduce_scatter", None) if self._dgrad_scatters else ("all_gather", "reduce_scatter")
+        self._collectives = "all_gather", *backward
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = GatherThenMultiply.apply(*self._operands(x), self._gemms, self._dgrad_scatters)
         y = y.view(len(x) * self.comm.world_size, *x.shape[1:-1], y.shape[1])
         return y if self.bias is None else y + self.bias.to(y.dtype)
-
-    def _collectives(self) -> dict[str, str | None]:
-        if self._dgrad_scatters:
-            return {"fprop": "all_gather", "dgrad": "reduce_scatter", "wgrad": None}
-        return {"fprop": "all_gather", "dgrad": "all_gather", "wgrad": "reduce_scatter"}
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -143,6 +138,7 @@ class RowParallelLinear(_ParallelLinear):
     """
 
     _SHARDED_DIM, _LIKE = 1, "proj"
+    _collectives = "reduce_scatter", "all_gather"
 
     def __init__(
         self,
@@ -163,9 +159,6 @@ class RowParallelLinear(_ParallelLinear):
         y = MultiplyThenScatter.apply(*operands, self._gemms).view(*shape[:-1], self.out_features)
         return y if self.bias is None else y + replicated(self.bias, self.comm).to(y.dtype)
 
-    def _collectives(self) -> dict[str, str | None]:
-        return {"fprop": "reduce_scatter", "dgrad": "all_gather"}
-
 
 def explanations_of(linear: _ParallelLinear, tokens: int) -> dict[str, str]:
     """By the GEMM's name."""
@@ -173,10 +166,10 @@ def explanations_of(linear: _ParallelLinear, tokens: int) -> dict[str, str]:
     share_of("tokens", tokens, linear.comm)
     hidden, dtype = linear.weight.shape[1 - linear._SHARDED_DIM], _compute_dtype(linear.weight)
     return {
-        name: linear._gemms[name].explain(collective, tokens, hidden, dtype)
+        name: gemm.explain(collective, tokens, hidden, dtype)
         if collective
         else "no overlap: dgrad runs the reduce-scatter, and the input is gathered before this GEMM"
-        for name, collective in linear._collectives().items()
+        for (name, gemm), collective in zip(linear._gemms.items(), linear._collectives, strict=True)
     }
 
 

@@ -18,6 +18,7 @@ from ...exactness import is_exact, never_traced
 from ...tracing import OBSERVERS, IssuedCall, observed
 from ...transport.streams import is_capturing
 from ...transport.work import Work
+from ..exemptions import Route
 from .calls import METHODS, Call, Method, as_call, copy_arguments, count_values
 from .quantizer import Quantizer
 from .work import BackendWork, NcclWork
@@ -25,7 +26,7 @@ from .work import BackendWork, NcclWork
 # Point-to-point calls are not here. Ranks need not issue them in one order with the collectives, so they never wait.
 _ALWAYS_EXACT = ("allgather_coalesced", "barrier", "broadcast", "gather", "reduce", "scatter")
 _BACKEND_TYPE = dist.ProcessGroup.BackendType
-_Operands = Sequence[Any]
+_Calls = list[tuple[Sequence[Any], Call | None]]  # Each one's operands, and its `Call` if it may be quantized.
 
 
 class QuantizingGroup(dist.ProcessGroup):
@@ -125,8 +126,8 @@ class QuantizingGroup(dist.ProcessGroup):
         return self._run_exact(name, args, kwargs)
 
     def _put_off(self, name: str, args: tuple[Any, ...], call: Callable[[], Any]) -> BackendWork:
-        tensors = _tensors_in(args)
-        device = tensors[0].device if tensors else torch.device("cuda" if self._uses_gpu() else "cpu")
+        tensors, uses_gpu = _tensors_in(args), self._has_nccl and torch.cuda.is_initialized()
+        device = tensors[0].device if tensors else torch.device("cuda" if uses_gpu else "cpu")
         if OBSERVERS:  # They count the calls of the thread that issues them.
             observed(IssuedCall(None, name, tuple(tensors)), call)
         return BackendWork(self._backlog.add(call, device, tensors), _tensors_in(args[:1]), self._forget)
@@ -150,14 +151,7 @@ class QuantizingGroup(dist.ProcessGroup):
         only_launches = self.quantizer.never_blocks(call.collective, call.collective, call.inputs[0].device)
         return self._votes(call) or not (only_launches and call.is_direct)
 
-    def _run(
-        self,
-        name: str,
-        args: tuple[Any, ...],
-        calls: list[tuple[_Operands, Call | None]],
-        wants_exact: bool,
-        async_op: bool,
-    ) -> Work | None:
+    def _run(self, name: str, args: tuple[Any, ...], calls: _Calls, wants_exact: bool, async_op: bool) -> Work | None:
         """Returns what is left to wait for."""
         chosen = [(each, call, call and self._communicator(call, wants_exact)) for each, call in calls]
         if rest := [each for each, _, comm in chosen if not comm]:
@@ -169,7 +163,8 @@ class QuantizingGroup(dist.ProcessGroup):
                 self._follow_exact()
                 config = self.quantizer.config(call.collective, comm.device)
                 work = call.start(comm, config, async_op)
-                self.quantizer.ledger.record_call(self.quantizer.ranks, comm, call, config)
+                dtype, splits = call.inputs[0].dtype, call.settings.get("input_split_sizes", ())
+                self.quantizer.count(Route(comm, config), "unknown", call.collective, dtype, call.nbytes, splits)
                 self._running_quantized = None if is_capturing(comm.device) else work
         return work
 
@@ -221,9 +216,6 @@ class QuantizingGroup(dist.ProcessGroup):
         except RuntimeError:  # Some of Gloo's have none. It does not order its async calls either.
             return
         future.wait()
-
-    def _uses_gpu(self) -> bool:
-        return self._has_nccl and torch.cuda.is_initialized()
 
     def _is_capturing(self) -> bool:
         return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -4,34 +4,32 @@ import contextvars
 import functools
 import sys
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ....configs.backend import Policy
-from ....configs.comm import CommConfig, with_default_timeout
+from ....configs.comm import CommConfig, name_codecs, with_default_timeout
 from ....configs.meanings import LIKELY_MEANINGS
 from ....configs.units import format_bytes
+from ....kernels.launch.collectives import COLLECTIVES
 from ....kernels.wire import DTYPES
 from ...communicator import Communicator, dispatcher_of, end_process_on_failure, leave
 from ...errors import CommSetupError
 from ...exactness import is_exact
 from ...transport.streams import is_capturing
 from ...transport.threads import in_background
-from ..exemptions import BufferLayout, split_buffer
+from ..exemptions import BufferLayout, Route, split_buffer
 from .backlog import Backlog
 from .calls import has_own_dispatch
 from .race import describe_loss, may_lose, race
-from .report import LEDGERS, Ledger
+from .report import LEDGERS, Ledger, QuantizedCalls
 
+NAME = "thinreduce"
 QUANTIZERS: dict[dist.ProcessGroup, "Quantizer"] = {}  # By the NCCL or Gloo group, until it is destroyed.
 _ANY_CALL = "calls"  # Calls of unknown meaning share a communicator, which keeps them in order.
-
-
-class Route(NamedTuple):
-    comm: Communicator
-    config: CommConfig
 
 
 class _Connection(NamedTuple):
@@ -45,6 +43,8 @@ class Quantizer:
     Args:
         group: The one that the program uses. It is `plain`, or wraps it.
     """
+
+    launcher_policy: ClassVar[Policy | None] = None  # Under the launcher, that of every NCCL and Gloo group.
 
     def __init__(self, group: dist.ProcessGroup, plain: Any, policy: Policy) -> None:
         self.policy, self.ledger, self.backlog = policy, Ledger(), Backlog()
@@ -69,13 +69,27 @@ class Quantizer:
         if comm is None:
             self.ledger.exact_calls += 1
             return None
-        config, ranks = self.config(meaning, whole.device), comm.world_size
-        parts = [(config, whole.numel())]
-        if layout:
-            shards = 1 if collective == "all_reduce" else ranks
-            parts = [(each.config_from(config), each.length * shards) for each in split_buffer(layout, config)]
-        self.ledger.record(self.ranks, comm, meaning, collective, whole.dtype, whole.nbytes, parts)
-        return Route(comm, config)
+        route = Route(comm, self.config(meaning, whole.device), layout or ())
+        self.count(route, meaning, collective, whole.dtype, whole.nbytes)
+        return route
+
+    def count(
+        self, route: Route, meaning: str, collective: str, dtype: torch.dtype, nbytes: int, splits: Sequence[int] = ()
+    ) -> None:
+        """For the report. `nbytes` is the whole message, and `splits` has what an all-to-all sends to each rank."""
+        comm, config, layout = route
+        plan, ranks = functools.partial(dispatcher_of(comm).message_plan, COLLECTIVES[collective]), comm.world_size
+        exact = nbytes * (ranks - 1) * (2 if collective == "all_reduce" else 1) // ranks
+        if splits:
+            parts = [length for peer, length in enumerate(splits) if peer != comm.rank]
+            plans, exact = [plan(0, dtype, config).for_parts(parts)], sum(parts) * dtype.itemsize
+        elif layout:
+            shards, messages = 1 if collective == "all_reduce" else ranks, split_buffer(layout, config)
+            plans = [plan(each.length * shards, dtype, each.config_from(config)) for each in messages]
+        else:
+            plans = [plan(nbytes // dtype.itemsize, dtype, config)]
+        codec, sent = name_codecs(plans[0].config), sum(each.wire_bytes for each in plans)
+        self.ledger.add(QuantizedCalls(self._ranks, collective, dtype, codec, 1, nbytes, nbytes, sent, exact, meaning))
 
     def communicator(
         self, kind: str, collective: str, device: torch.device, dtype: torch.dtype, nbytes: int
@@ -115,8 +129,8 @@ class Quantizer:
 
     def never_blocks(self, kind: str, collective: str, device: torch.device) -> bool:
         """Whether such a call only launches a kernel, and so never holds the host until a peer arrives."""
-        connection = self._connections.get(_key(kind, collective, device))
-        return device.type == "cuda" and connection is not None and _transport_of(connection.comm).can_be_captured
+        connection = self._connections.get(_key(kind, collective, device)) if device.type == "cuda" else None
+        return connection is not None and dispatcher_of(connection.comm).transport.can_be_captured
 
     def config(self, kind: str, device: torch.device) -> CommConfig:
         """A program may change the group's timeout at any time."""
@@ -139,7 +153,7 @@ class Quantizer:
             connection.comm.abort()
 
     @functools.cached_property
-    def ranks(self) -> tuple[int, ...]:
+    def _ranks(self) -> tuple[int, ...]:
         listed: Any = dist.distributed_c10d._world.pg_group_ranks
         return tuple(listed.get(self._group()) or range(self._plain.size()))
 
@@ -174,16 +188,26 @@ class Quantizer:
             _say_once(f"thinreduce: {_name(kind)} stay exact where {reason}")
 
 
+def names_plain_backends(backend: str) -> bool:
+    return {pair.rpartition(":")[2] for pair in backend.split(",")} <= {"nccl", "gloo", "undefined"}
+
+
+def quantizer_of(group: Any) -> Quantizer | None:
+    """None for a group that neither the launcher nor the backend's name has put in our care."""
+    if hasattr(group, "quantizer"):  # A `QuantizingGroup`.
+        return group.quantizer
+    if group not in QUANTIZERS and (entry := dist.distributed_c10d._world.pg_map.get(group)):
+        if NAME in entry[0] or (Quantizer.launcher_policy and names_plain_backends(entry[0])):
+            return Quantizer(group, group, Quantizer.launcher_policy or Policy.of())
+    return QUANTIZERS.get(group)
+
+
 def _key(kind: str, collective: str, device: torch.device) -> tuple[Any, ...]:
     return (_ANY_CALL, device) if kind in LIKELY_MEANINGS else (kind, collective, device)
 
 
 def _name(kind: str) -> str:
     return f"{kind} calls" if kind in LIKELY_MEANINGS else kind
-
-
-def _transport_of(comm: Communicator) -> Any:
-    return dispatcher_of(comm).transport
 
 
 @functools.cache

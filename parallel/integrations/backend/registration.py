@@ -16,10 +16,9 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
 
 from ....configs.backend import BackendOptions, Policy, policy_of
-from ..recognition import install
+from ..recognition.patching import keep_checkpoints_exact, recognise
 from .group import QuantizingGroup
-from .policies import NAME, launcher_policy, names_plain_backends, quantizer_of, set_launcher_policy
-from .quantizer import QUANTIZERS
+from .quantizer import NAME, QUANTIZERS, Quantizer, names_plain_backends, quantizer_of
 from .report import LEDGERS, BackendReport, report_of
 
 _c10d: Any = dist.distributed_c10d
@@ -32,7 +31,7 @@ def register() -> None:
 
 def apply_to_all_groups(policy: Policy) -> None:
     """From now on, NCCL and Gloo groups follow `policy`. They keep their backend's name, which programs look at."""
-    set_launcher_policy(policy)
+    Quantizer.launcher_policy = policy
     _c10d._new_process_group_helper = _new_launched_group
     _start()
 
@@ -90,7 +89,7 @@ def _split_options(pg_options: Any) -> tuple[Policy | None, Any]:
     """The policy, if it needs the group to be wrapped, and the options of the plain backend."""
     if isinstance(pg_options, BackendOptions):
         return policy_of(pg_options), None
-    policy = launcher_policy()
+    policy = Quantizer.launcher_policy
     return policy if policy and policy.collectives else None, pg_options
 
 
@@ -118,13 +117,13 @@ def _start() -> None:
         return _wrap(plain, policy) if plain is not None and policy else plain
 
     group.shutdown, group.abort, group.split_group = shutdown, abort, split_group
-    install.recognise()
+    recognise()
 
 
 def _wrap(plain: dist.ProcessGroup, policy: Policy) -> QuantizingGroup:
     _batch_through_plain_groups()
     if "all_gather" in policy.collectives:
-        install.keep_checkpoints_exact()
+        keep_checkpoints_exact()
     return QuantizingGroup(plain, policy)
 
 

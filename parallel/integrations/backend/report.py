@@ -6,11 +6,7 @@ from typing import Any
 
 import torch
 
-from ....configs.comm import CommConfig, name_codecs
 from ....configs.units import format_bytes
-from ....kernels.launch.collectives import COLLECTIVES
-from ...communicator import Communicator, dispatcher_of
-from .calls import Call
 
 _NOTHING_RECOGNISED = (
     "nothing was quantized, because this process ran no DDP model, FSDP2 model or row-parallel layer on NCCL or Gloo.\n"
@@ -90,36 +86,7 @@ class Ledger:
     rows: dict[tuple[Any, ...], QuantizedCalls] = field(default_factory=dict)
     reasons: dict[str, None] = field(default_factory=dict)  # An ordered set.
 
-    def record(
-        self,
-        ranks: tuple[int, ...],
-        comm: Communicator,
-        meaning: str,
-        collective: str,
-        dtype: torch.dtype,
-        size: int,
-        parts: Sequence[tuple[CommConfig, int]],
-    ) -> None:
-        """A part is a config, and the values in the whole message that was sent with it. The first is quantized."""
-        plans = [dispatcher_of(comm).message_plan(COLLECTIVES[collective], numel, dtype, own) for own, numel in parts]
-        exact = size * (len(ranks) - 1) * (2 if collective == "all_reduce" else 1) // len(ranks)
-        sent = sum(plan.wire_bytes for plan in plans)
-        self._add(
-            QuantizedCalls(ranks, collective, dtype, name_codecs(plans[0].config), 1, size, size, sent, exact, meaning)
-        )
-
-    def record_call(self, ranks: tuple[int, ...], comm: Communicator, call: Call, config: CommConfig) -> None:
-        """For one of unknown meaning."""
-        name, dtype, size = call.collective, call.inputs[0].dtype, call.nbytes
-        if name != "all_to_all":
-            self.record(ranks, comm, "unknown", name, dtype, size, [(config, size // dtype.itemsize)])
-            return
-        parts = [length for peer, length in enumerate(call.settings["input_split_sizes"]) if peer != comm.rank]
-        plan = dispatcher_of(comm).message_plan(COLLECTIVES[name], 0, dtype, config).for_parts(parts)
-        amounts = size, size, plan.wire_bytes, sum(parts) * dtype.itemsize
-        self._add(QuantizedCalls(ranks, name, dtype, name_codecs(plan.config), 1, *amounts, "unknown"))
-
-    def _add(self, call: QuantizedCalls) -> None:
+    def add(self, call: QuantizedCalls) -> None:
         key = call.meaning, call.collective, call.dtype, call.codec
         if row := self.rows.get(key):
             call = replace(

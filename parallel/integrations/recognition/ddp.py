@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ....configs.meanings import GRADIENTS
 from ...exactness import exact, never_traced
 from ..accumulation import accumulating, is_in_backward
-from ..backend.policies import quantizer_of
+from ..backend.quantizer import quantizer_of
 from ..ddp import average_bucket, average_exactly, layout_of_bucket
 
 _Future = torch.futures.Future[torch.Tensor]
@@ -53,7 +53,7 @@ class _Hook:
         if not (route := quantizer.route(GRADIENTS, "all_reduce", buffer, layout)):
             return average_exactly(buffer, group, divisor)
         # On a GPU, our second call is only a launch, and waiting for Gloo would hold the host.
-        average = average_bucket(*route, layout, buffer, exact_group=group if buffer.is_cpu else None)
+        average = average_bucket(route, buffer, exact_group=group if buffer.is_cpu else None)
         factor = group.size() / divisor
         return average if factor == 1 else average.then(lambda done: done.value().mul_(factor))
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +10,8 @@ import torch.distributed as dist
 
 from ....configs.meanings import GRADIENTS, PARAMETERS
 from ...exactness import exact
-from ..backend.policies import quantizer_of
-from ..backend.quantizer import Route
-from ..exemptions import BufferLayout, send_buffer
-from ..fsdp_buffers import gradient_layout, parameter_layout, reduce_gradients
+from ..backend.quantizer import quantizer_of
+from ..fsdp_buffers import gradient_layout, parameter_layout
 from .interrupts import deferring_ctrl_c
 from .patching import with_all_reduce
 
@@ -60,11 +57,6 @@ def recognise_fsdp(module: Any) -> None:
     module.foreach_reduce, module.FSDPParamGroup.unshard = foreach_reduce, unshard
 
 
-def _route(group: Any, meaning: str, collective: str, whole: torch.Tensor, layout: BufferLayout) -> Route | None:
-    quantizer = quantizer_of(group)
-    return quantizer.route(meaning, collective, whole, layout) if quantizer else None
-
-
 class _Gradients:
     """The collectives of one reduction."""
 
@@ -73,33 +65,25 @@ class _Gradients:
         self._layout, self._divide_factor = gradient_layout(records), divide_factor
 
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any) -> None:
-        plain = functools.partial(self.plain, output_tensor, input_tensor, group)
-        self._reduce("reduce_scatter", input_tensor, output_tensor, group, op, plain)
+        self._reduce("reduce_scatter", input_tensor, output_tensor, group, op)
 
     def all_reduce(self, tensor: torch.Tensor, op: Any, group: Any) -> None:
         """Between the replicas of hybrid sharding."""
-        self._reduce("all_reduce", tensor, tensor, group, op, functools.partial(dist.all_reduce, tensor, group=group))
+        self._reduce("all_reduce", tensor, tensor, group, op)
 
-    def _reduce(
-        self,
-        collective: str,
-        source: torch.Tensor,
-        target: torch.Tensor,
-        group: Any,
-        op: Any,
-        plain: Callable[..., Any],
-    ) -> None:
-        if route := _route(group, GRADIENTS, collective, source, self._layout):
-            comm, config = route
-            with deferring_ctrl_c(comm.device):
-                reduce_gradients(comm, collective, config, self._layout, source, target, op, self._divide_factor)
+    def _reduce(self, collective: str, source: torch.Tensor, target: torch.Tensor, group: Any, op: Any) -> None:
+        quantizer = quantizer_of(group)
+        if quantizer and (route := quantizer.route(GRADIENTS, collective, source, self._layout)):
+            with deferring_ctrl_c(route.comm.device):
+                route.reduce(collective, source, target, op, self._divide_factor)
             return
+        # Gloo lacks this op, and may be standing in for NCCL.
+        divides_after = op == dist.ReduceOp.PREMUL_SUM and target.is_cpu
+        plain = dist.all_reduce if collective == "all_reduce" else functools.partial(self.plain, target)
         with exact():
-            if op == dist.ReduceOp.PREMUL_SUM and target.is_cpu:  # Gloo lacks it, and may be standing in for NCCL.
-                plain(op=dist.ReduceOp.SUM)
-                target.div_(self._divide_factor)
-            else:
-                plain(op=op)
+            plain(source, group=group, op=dist.ReduceOp.SUM if divides_after else op)
+        if divides_after:
+            target.div_(self._divide_factor)
 
 
 class _Parameters:
@@ -116,7 +100,7 @@ class _Parameters:
             if route := quantizer.route(PARAMETERS, "all_gather", output_tensor, layout):
                 _DECODED.add(self._unit)
                 with deferring_ctrl_c(route.comm.device):
-                    send_buffer(route.comm, "all_gather", route.config, layout, input_tensor, output_tensor)
+                    route.send("all_gather", input_tensor, output_tensor)
                 return None
         with exact():
             return self._plain(output_tensor, input_tensor, group, async_op)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ....configs.meanings import ACTIVATIONS
 from ...exactness import exact
-from ..backend.policies import quantizer_of
+from ..backend.quantizer import quantizer_of
 from ..exemptions import group_size_for
 from ..ordered_ops import can_be_ordered, constant_when_compiled, define_op
 from .interrupts import deferring_ctrl_c
@@ -86,43 +86,37 @@ def _summed(x: Any, target: Placement) -> Any:
 def _in_whole_groups(ops: Any, x: torch.Tensor, group: str, **keywords: Any) -> torch.Tensor:
     """No scale spans two tokens, so a padding token's huge values or NaNs stay in its own row."""
     width = x.size(-1)
-    if padding := -width % _group_size(group):
+    if padding := -width % _limits(group)[0]:
         return ops[can_be_ordered()](nn.functional.pad(x, (0, padding)), group=group, **keywords)[..., :width]
     return ops[can_be_ordered()](x, group=group, **keywords)
 
 
 def _may_quantize(x: torch.Tensor, group: str, collective: str, width: int) -> bool:
     """Other calls keep PyTorch's own ops, which its compiler can overlap and fuse. So does an exported program."""
-    if torch.compiler.is_exporting() or not _is_ours(group):
+    if torch.compiler.is_exporting() or not (limits := _limits(group)):
         return False
-    if width < _group_size(group):  # The few outputs of a head may each have a unit of their own.
+    group_size, min_bytes = limits
+    if width < group_size:  # The few outputs of a head may each have a unit of their own.
         _explain(group, "a token has fewer values than the codec's group")
         return False
     # Compiled code may know the size only as a symbol, on which it can branch, but which it cannot pass on.
-    if x.numel() * x.element_size() < _min_bytes(group):
+    if x.numel() * x.element_size() < min_bytes:
         return _connects(group, collective, x.device, x.dtype, 0)
     return _connects(group, collective, x.device, x.dtype, sys.maxsize)
 
 
 @constant_when_compiled
-def _is_ours(group: str) -> bool:
-    return quantizer_of(_group_named(group)) is not None
+def _limits(group: str) -> tuple[int, ...]:
+    """The codec's group size and the smallest message that is quantized. Empty if the process group is not ours."""
+    if not (quantizer := _quantizer(group)):
+        return ()
+    return group_size_for(quantizer.policy.configs[ACTIVATIONS]), quantizer.policy.min_bytes
 
 
 @constant_when_compiled
 def _explain(group: str, reason: str) -> None:
     if quantizer := _quantizer(group):
         quantizer.explain(ACTIVATIONS, reason)
-
-
-@constant_when_compiled
-def _group_size(group: str) -> int:
-    return group_size_for(_quantizer(group).policy.configs[ACTIVATIONS])
-
-
-@constant_when_compiled
-def _min_bytes(group: str) -> int:
-    return _quantizer(group).policy.min_bytes
 
 
 @constant_when_compiled

@@ -46,7 +46,7 @@ def test_a_tensors_sum_does_not_depend_on_its_neighbours(config, layout, data):
 def test_large_tensors_travel_in_place_and_only_their_edges_go_exact():
     quantized, exact = split_buffer(((2, True), (100_000, False), (100_000, False)), tr.CommConfig())
     assert quantized.is_whole and not quantized.is_exact
-    assert [(run.in_buffer, run.length) for run in exact.runs] == [(0, 128), (99_968, 128)]
+    assert exact.spans == ((0, 128), (99_968, 100_096))
 
 
 def test_a_large_exempt_tensor_is_not_sent_twice():

@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinreduce as tr
 from thinreduce.configs.backend import Policy
-from thinreduce.parallel.integrations.backend import policies
+from thinreduce.parallel.integrations.backend.quantizer import Quantizer
 
 WIDTH = 520  # A square weight is just over 1 MiB, and is no whole number of groups.
 
@@ -218,7 +218,7 @@ def test_fsdp_keeps_its_divide_factor_and_its_replicas(shape):
         ranks, names = dist.get_world_size(), ("replicas", "shards")[-len(shape) :]
         mesh = DeviceMesh("cpu", torch.arange(ranks).view(shape), mesh_dim_names=names)
         expected = gradients(DistributedDataParallel(mlp(), process_group=plain))
-        policies.set_launcher_policy(Policy.of(min_bytes=1 << 18))  # The replicas exchange only shards.
+        Quantizer.launcher_policy = Policy.of(min_bytes=1 << 18)  # The replicas exchange only shards.
         for factor in (None, 1.0, 5.0) if shape[-1] > 1 else (None, 1.0):
             scaled = [each * ranks / (factor or ranks) for each in expected]
             assert kinds(gradients(model := sharded(mesh, factor)), scaled) == WEIGHTS_ONLY
@@ -233,7 +233,7 @@ def test_fsdp_keeps_its_divide_factor_and_its_replicas(shape):
 @pytest.mark.integration
 def test_parameters_are_quantized_on_request_and_only_for_a_pass():
     def check(ours, plain):
-        policies.set_launcher_policy(Policy.of(["parameters"]))
+        Quantizer.launcher_policy = Policy.of(["parameters"])
         model, whole = sharded(DeviceMesh.from_group(ours, "cpu")), mlp()
         assert kinds([model(batch())], [whole(batch())]) == ["close"]
         assert reported() == {("parameters", "all_gather", "int8_hadamard")}
