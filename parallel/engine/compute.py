@@ -12,7 +12,7 @@ from ...configs.engine.plans import LINEAR_CONVERTER, QuantizeConfig
 from ..layers.mxfp8_linear import is_native, mxfp8_linear
 from .guard.borders import Trusted, keeping_marks
 from .parallel_dims import Layout
-from .steps import Planning, Step, is_within, outermost
+from .steps import Planning, is_within, outermost
 
 
 def plan_recomputation(planning: Planning) -> None:
@@ -24,7 +24,7 @@ def plan_recomputation(planning: Planning) -> None:
     if not patterns:
         raise ValueError("recompute needs a recompute_plan that names the modules")
     for name in outermost(planning.callable_matches("recompute_plan", patterns)):
-        planning.steps.append(Step(name, "recomputed", planning.wrapping(name, _checkpointed)))
+        planning.wrap(name, "recomputed", _checkpointed)
     planning.turn_cache_off()
 
 
@@ -63,11 +63,11 @@ def plan_mxfp8(planning: Planning) -> None:
             "quantization_plan: MXFP8 is emulated, which rounds alike but is slower than bf16. "
             "It is native only for E4M3, from sm_100 on"
         )
+    description = f"MXFP8 matmuls, {'native in bf16' if native else 'emulated'}"
     for name in names:
-        apply: Any = functools.partial(_use_mxfp8, planning.modules[name], gradients)
-        if planning.is_guarded and planning.sizes.cp > 1:  # The guard cannot follow the kernels that quantize.
-            apply = Trusted(name, None).around(planning.modules[name], apply)
-        planning.steps.append(Step(name, f"MXFP8 matmuls, {'native in bf16' if native else 'emulated'}", apply))
+        # The guard cannot follow the kernels that quantize.
+        trusted = Trusted(name, None) if planning.sizes.cp > 1 else None
+        planning.add(name, description, _use_mxfp8, gradients, trusted=trusted)
 
 
 def _use_mxfp8(layer: Any, gradients: torch.dtype, layout: Layout) -> None:
@@ -91,9 +91,8 @@ class _Distribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: torch.Tensor, mesh: Any, is_column: bool) -> DTensor:
         ctx.gradient_placement = Shard(y.dim() - 1) if is_column else Replicate()
-        return DTensor.from_local(
-            y.detach(), mesh, [ctx.gradient_placement if is_column else Partial()], run_check=False
-        )
+        placement = ctx.gradient_placement if is_column else Partial()
+        return DTensor.from_local(y.detach(), mesh, [placement], run_check=False)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[torch.Tensor | None, ...]:

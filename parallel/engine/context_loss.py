@@ -16,6 +16,7 @@ from .all_to_all import Route, start_all_to_all, wait_for
 from .guard.borders import released
 from .guard.parts import Guard
 from .hooks import change_output
+from .parallel_dims import Layout
 
 
 def own_part(x: torch.Tensor, mesh: DeviceMesh, dim: int = 1) -> torch.Tensor:
@@ -27,8 +28,8 @@ def own_part(x: torch.Tensor, mesh: DeviceMesh, dim: int = 1) -> torch.Tensor:
 class ContextLoss:
     """Making one adds its hooks. The `decoder` gives the hidden states that the model's head takes."""
 
-    def __init__(self, model: Any, decoder: Any, mesh: DeviceMesh, guard: Guard | None) -> None:
-        self._mesh, self._guard = mesh, guard
+    def __init__(self, model: Any, decoder: Any, is_pack: bool, guard: Guard | None, layout: Layout) -> None:
+        self._mesh, self._is_pack, self._guard = layout.axis("cp"), is_pack, guard
         self._names = list(inspect.signature(model.forward).parameters)
         self._replaced: dict[str, Any] | None = None
         self._gathers = False
@@ -37,7 +38,9 @@ class ContextLoss:
         change_output(decoder, self._after_decoder)
 
     def _begin(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        has_labels = (dict(zip(self._names, args, strict=False)) | kwargs).get("labels") is not None
+        kwargs = dict(zip(self._names, args, strict=False)) | kwargs
+        _require_whole_sequences(model, kwargs, self._is_pack)
+        has_labels = kwargs.get("labels") is not None
         self._gathers = has_labels and not _has_causal_loss(model)
         if has_labels and not self._gathers:
             self._replaced = {key: each for key, each in vars(model).items() if key == "_loss_function"}
@@ -59,6 +62,18 @@ class ContextLoss:
         if gathered and getattr(result, "logits", None) is not None and isinstance(result, dict):
             result.logits = own_part(result.logits, self._mesh)  # type: ignore[attr-defined]
         return result
+
+
+def _require_whole_sequences(model: Any, kwargs: dict[str, Any], is_pack: bool) -> None:
+    keeps_all = isinstance(kept := kwargs.get("logits_to_keep", 0), int) and kept == 0
+    has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+    if kwargs.get("use_cache") or has_cache or not keeps_all:
+        raise ValueError("context_parallel_size is for whole sequences: it cannot generate, or use a cache")
+    balances = kwargs.get("output_router_logits", getattr(model.config, "output_router_logits", False))
+    if balances and kwargs.get("attention_mask") is not None:
+        raise ValueError("context_parallel_size: the routers' balancing loss cannot take an attention_mask")
+    if is_pack and (kwargs.get("position_ids") is None or kwargs.get("attention_mask") is not None):
+        raise ValueError("cp_plan.is_pack needs position_ids that restart with each sequence, and no attention_mask")
 
 
 def _has_causal_loss(model: Any) -> bool:

@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ...configs.comm import CommConfig, name_codecs
 from .all_to_all import Route, start_all_to_all, wait_for
 from .context_loss import ContextLoss, own_part
 from .guard.borders import Held, Trusted, across, attend_by_heads, restore_marks
 from .guard.parts import Guard, split_along
-from .hooks import change_input
+from .hooks import change_input, change_rotations
 from .parallel_dims import Layout
-from .steps import Planning, Step, is_within, parent_of
+from .steps import Planning, is_within, parent_of
 from .trial.context_check import verify_context
 from .trial.split_activations import NEEDS_INPUTS
 from .trial.split_check import SplitError
@@ -61,8 +62,7 @@ def plan_context_parallel(planning: Planning) -> None:
                 f"context_parallel_size={ranks} does not divide the {heads} heads that a rank has in {name}"
             )
         description = "Ulysses attention over cp" + (f", sent as {name_codecs(traffic)}" if traffic else "")
-        apply = functools.partial(_attend_over_cp, modules[name], traffic, guard)
-        planning.steps.append(Step(name, description, apply))
+        planning.add(name, description, _attend_over_cp, traffic, guard)
     try:
         problem = verify_context(planning, blocks[0], attentions)
     except SplitError as error:
@@ -73,23 +73,21 @@ def plan_context_parallel(planning: Planning) -> None:
             f"are wrong if it mixes tokens outside its attention function. {NEEDS_INPUTS}"
         )
     # This split must come before sequence parallelism's.
-    apply = functools.partial(_split_input, modules[blocks[0]], guard)
-    planning.steps.insert(0, Step(blocks[0], "keeps its part of the context", apply))
+    planning.add(blocks[0], "keeps its part of the context", _split_input, guard, is_first=True)
     if guard:
         _guard_blocks(planning, blocks, guard)
     last, is_pack = modules[decoder or blocks[-1]], planning.config.cp_plan.is_pack
-    apply = functools.partial(_split_labels, model, last, is_pack, guard)
-    planning.steps.append(Step("", "keeps its part of the labels", apply))
+    planning.add("", "keeps its part of the labels", ContextLoss, last, is_pack, guard)
     planning.turn_cache_off()
 
 
 def _guard_blocks(planning: Planning, blocks: list[str], guard: Guard) -> None:
     for block in blocks:
-        planning.steps.append(Step(block, "", functools.partial(restore_marks, planning.modules[block], guard)))
+        planning.add(block, "", restore_marks, guard)
         for name in planning.children(block):
-            if _has_experts(module := planning.modules[name]):
+            if _has_experts(planning.modules[name]):
                 # They sort the tokens by their values, which the guard cannot follow.
-                planning.steps.append(Step(name, "", Trusted(name, None, draws=True).around(module)))
+                planning.add(name, "", trusted=Trusted(name, None, draws=True))
 
 
 def _has_experts(module: nn.Module) -> bool:
@@ -110,54 +108,32 @@ def _split_input(block: nn.Module, guard: Guard | None, layout: Layout) -> None:
     change_input(block, split)
 
 
-def _split_labels(model: nn.Module, decoder: nn.Module, is_pack: bool, guard: Guard | None, layout: Layout) -> None:
-    names = list(inspect.signature(model.forward).parameters)
-    model.register_forward_pre_hook(functools.partial(_require_whole_sequences, names, is_pack), with_kwargs=True)
-    ContextLoss(model, decoder, layout.axis("cp"), guard)
-
-
-def _require_whole_sequences(
-    names: list[str], is_pack: bool, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    kwargs = dict(zip(names, args, strict=False)) | kwargs
-    keeps_all = isinstance(kept := kwargs.get("logits_to_keep", 0), int) and kept == 0
-    has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-    if kwargs.get("use_cache") or has_cache or not keeps_all:
-        raise ValueError("context_parallel_size is for whole sequences: it cannot generate, or use a cache")
-    balances = kwargs.get("output_router_logits", getattr(model.config, "output_router_logits", False))
-    if balances and kwargs.get("attention_mask") is not None:
-        raise ValueError("context_parallel_size: the routers' balancing loss cannot take an attention_mask")
-    if is_pack and (kwargs.get("position_ids") is None or kwargs.get("attention_mask") is not None):
-        raise ValueError("cp_plan.is_pack needs position_ids that restart with each sequence, and no attention_mask")
-
-
 def _attend_over_cp(attention: Any, traffic: CommConfig | None, guard: Guard | None, layout: Layout) -> None:
     inner = (attention.config._attn_implementation or "eager").removeprefix(_PREFIX)
-    attention._ulysses = _Ulysses(inner, Route(layout.axis("cp"), layout.communicator("cp", traffic)), guard)
-    attention.register_forward_pre_hook(attention._ulysses.with_own_rotations, with_kwargs=True)
+    attention._ulysses = _Ulysses(inner, Route(layout.axis("cp"), layout.communicator("cp", traffic)))
+    change_rotations(attention, functools.partial(_own_rotations, layout.axis("cp"), guard))
     attention.config._attn_implementation = _PREFIX + inner
+
+
+def _own_rotations(mesh: DeviceMesh, guard: Guard | None, x: torch.Tensor) -> torch.Tensor:
+    x = own_part(x, mesh, -2)
+    return split_along(guard, -2, x) if guard else x
 
 
 class _Ulysses:
     """Making one registers the implementation with Hugging Face, and so does unpickling one in another process."""
 
-    def __init__(self, inner: str, route: Route, guard: Guard | None) -> None:
+    def __init__(self, inner: str, route: Route) -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
 
-        self._inner, self.route, self._guard = inner, route, guard
+        self._inner, self.route = inner, route
         AttentionInterface.register(
             _PREFIX + inner, functools.partial(attend_by_heads, functools.partial(_attention, inner))
         )
         AttentionMaskInterface.register(_PREFIX + inner, AttentionMaskInterface()[inner])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._inner, self.route, self._guard)
-
-    def with_own_rotations(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        rotations = tuple(own_part(each, self.route.mesh, -2) for each in kwargs["position_embeddings"])
-        if self._guard:
-            rotations = tuple(split_along(self._guard, -2, each) for each in rotations)
-        return args, kwargs | {"position_embeddings": rotations}
+        return type(self), (self._inner, self.route)
 
 
 class _WithOwnHeads:

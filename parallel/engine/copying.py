@@ -129,12 +129,9 @@ def _restore_unit(module: Any, saved: tuple[dict[str, Any], Unit, Layout, Any]) 
     shard_copyably(replace(unit, keywords={"reshard_after_forward": True} | unit.keywords), layout)
     _assign(unit, shards)  # FSDP takes them over at the first call, as after `load_state_dict(assign=True)`.
     for hooks in (getattr(module, name) for name in _CALL_HOOKS):
-        (old,), (new,) = ([key for key, hook in hooks.items() if test(hook)] for test in (_is_gap, _is_of_fsdp))
+        (old,) = [key for key, hook in hooks.items() if hook is None]
+        (new,) = [key for key, hook in hooks.items() if _is_of_fsdp(hook)]
         hooks[old] = hooks.pop(new)
-
-
-def _is_gap(hook: Any) -> bool:
-    return hook is None
 
 
 def _before_sharding(shard: Any) -> nn.Parameter:

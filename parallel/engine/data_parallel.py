@@ -38,10 +38,11 @@ def plan_data_parallel(planning: Planning, experts: list[str]) -> None:
     ]:
         raise ValueError(f"fsdp_plan.ignored_modules: {clash[0]} holds experts, which ep_plan shards")
     for name in ignored:
-        planning.steps.append(Step(name, "left whole by FSDP, with gradients averaged"))
+        planning.add(name, "left whole by FSDP, with gradients averaged")
         if plan.param_dtype:
-            apply = functools.partial(_cast_around, planning.modules[name], DTYPE_OF[str(plan.param_dtype)])
-            planning.steps.insert(0, Step(name, "computes in its own dtype", apply))
+            planning.add(
+                name, "computes in its own dtype", _cast_around, DTYPE_OF[str(plan.param_dtype)], is_first=True
+            )
 
     use, wrapped = GradientUse(planning.device), _units(planning, ignored, experts)
     whole = [slot for name in ignored for slot in slots_of(planning.modules[name])]
@@ -53,10 +54,11 @@ def plan_data_parallel(planning: Planning, experts: list[str]) -> None:
         _require_shardable(planning, name, slots)
         keywords = {"mp_policy": _precision_of(plan, is_root=not name), **wrapped[name]}
         axes = ("efsdp", "edp") if name in experts else ("fsdp", "dp")
-        units[name] = unit = Unit(module, slots, _among(slots, exempt), keywords, *axes, traffic, use)
+        exempt_slots = [(owner, key) for owner, key in slots if owner._parameters[key] in exempt]
+        units[name] = unit = Unit(module, slots, exempt_slots, keywords, *axes, traffic, use)
         planning.steps.append(Step(name, _describe(planning, unit), functools.partial(shard_copyably, unit)))
-    begin = functools.partial(_watch_calls, planning.modules[""], use, whole, _among(whole, exempt), traffic.gradients)
-    planning.steps.append(Step("", "", begin))
+    configs = [None if each in exempt else traffic.gradients for each in parameters_in(whole)]
+    planning.add("", "", _watch_calls, use, whole, configs)
     if plan.num_to_forward_prefetch or plan.num_to_backward_prefetch:
         _plan_prefetch(planning, units[""], [name for name in wrapped if name and name not in experts])
 
@@ -84,10 +86,6 @@ def _exempt_parameters(planning: Planning) -> set[nn.Parameter]:
     return exempt
 
 
-def _among(slots: list[Slot], parameters: set[nn.Parameter]) -> list[Slot]:
-    return [(owner, key) for owner, key in slots if owner._parameters[key] in parameters]
-
-
 def _require_shardable(planning: Planning, name: str, slots: list[Slot]) -> None:
     """FSDP would raise halfway through the model, or at its first call."""
     parameters, remedy = parameters_in(slots), "or name its module in fsdp_plan.ignored_modules"
@@ -112,7 +110,7 @@ def _units(planning: Planning, ignored: list[str], experts: list[str]) -> dict[s
     for name in list(keywords):
         own = Counter(id(each) for _, each in planning.modules[name].named_parameters(remove_duplicate=False))
         if any(count < owners[key] for key, count in own.items()):
-            planning.steps.append(Step(name, "sharded with the root, because its weight is tied to another module's"))
+            planning.add(name, "sharded with the root, because its weight is tied to another module's")
             del keywords[name]
     keywords |= {name: {"shard_placement_fn": _along_dim_1} for name in experts}
     return {name: keywords[name] for name in planning.modules if name in keywords}
@@ -129,15 +127,7 @@ def _precision_of(plan: FSDPPlanConfig, is_root: bool) -> MixedPrecisionPolicy:
     return MixedPrecisionPolicy(param, reduce, output, plan.cast_forward_inputs)
 
 
-def _watch_calls(
-    model: nn.Module,
-    use: GradientUse,
-    whole: list[Slot],
-    exempt: list[Slot],
-    traffic: CommConfig | None,
-    layout: Layout,
-) -> None:
-    configs = [None if slot in exempt else traffic for slot in whole]
+def _watch_calls(model: nn.Module, use: GradientUse, whole: list[Slot], configs: list[Any], layout: Layout) -> None:
     model.register_forward_pre_hook(functools.partial(_begin_call, use, whole, configs, layout))
 
 
@@ -174,4 +164,4 @@ def _plan_prefetch(planning: Planning, root: Unit, units: list[str]) -> None:
         for position, name in enumerate(order, start=1):
             if ahead := [modules[each] for each in order[position : position + count]]:
                 root.prefetches.append((modules[name], direction, ahead))
-                planning.steps.append(Step(name, f"prefetches {len(ahead)} {direction}"))
+                planning.add(name, f"prefetches {len(ahead)} {direction}")

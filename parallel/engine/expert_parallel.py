@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.utils.stateless import _reparametrize_module
 
 from ...configs.comm import CommConfig, name_codecs
 from ...configs.engine.plans import EPPlanConfig
 from .all_to_all import Route, start_all_to_all, wait_for
-from .hooks import using_parameters
 from .parallel_dims import Layout
-from .steps import Planning, Step, outermost
+from .steps import Planning, outermost
 
 Dispatcher = str | Callable[..., Any]
 _OVERLAPPED_CHUNKS = 2
@@ -33,10 +33,11 @@ def plan_experts(planning: Planning) -> list[str]:
         planning.no_effect("comm_plan.experts", reason)
         traffic = None
     if not sizes.has_expert_mesh:
-        for field in ["ep_plan"] * (plan != EPPlanConfig()) + ["expert_data_parallel_size"] * (
-            planning.config.expert_data_parallel_size > 1
-        ):
-            planning.no_effect(field, "expert_parallel_size and expert_fully_shard_parallel_size are 1")
+        reason = "expert_parallel_size and expert_fully_shard_parallel_size are 1"
+        if plan != EPPlanConfig():
+            planning.no_effect("ep_plan", reason)
+        if planning.config.expert_data_parallel_size > 1:
+            planning.no_effect("expert_data_parallel_size", reason)
         return []
     names = outermost(planning.matching("ep_plan.apply_modules", plan.apply_modules))
     sharded = outermost(planning.matching("ep_plan.apply_efsdp_modules", plan.apply_efsdp_modules))
@@ -49,13 +50,12 @@ def plan_experts(planning: Planning) -> list[str]:
     for name in names:
         count = _count_experts(planning, name)
         if sizes.ep > 1:
-            _require_dispatchable(name, module := planning.modules[name], plan.dispatcher)
+            _require_dispatchable(name, planning.modules[name], plan.dispatcher)
             own, label = count // sizes.ep, getattr(plan.dispatcher, "__name__", plan.dispatcher)
             description = f"{own} of {count} experts over ep, dispatcher {label}"
             if traffic:
                 description += f", sent as {name_codecs(traffic)}"
-            apply = functools.partial(_spread, module, plan.dispatcher, own, traffic)
-            planning.steps.append(Step(name, description, apply))
+            planning.add(name, description, _spread, plan.dispatcher, own, traffic)
     return names
 
 
@@ -96,7 +96,7 @@ def _spread(module: Any, dispatcher: Dispatcher, own_experts: int, traffic: Comm
 
 
 def _on_own_experts(module: Any, dispatcher: Dispatcher, route: Route, /, *args: Any, **kwargs: Any) -> Any:
-    with using_parameters(module, {name: each.to_local() for name, each in module.named_parameters()}):
+    with _reparametrize_module(module, {name: each.to_local() for name, each in module.named_parameters()}):
         if callable(dispatcher):
             return dispatcher(route.group, module, *args, **kwargs)
         compute = type(module).forward

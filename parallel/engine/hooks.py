@@ -5,8 +5,7 @@ to them, is a top-level function or a partial of one. For the same reason, they 
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +22,11 @@ def change_input(module: nn.Module, change: Change) -> Any:
 def change_output(module: nn.Module, change: Change) -> Any:
     """Of its result, or the first of them."""
     return module.register_forward_hook(functools.partial(_changed_output, change))
+
+
+def change_rotations(attention: nn.Module, change: Change) -> None:
+    """Of the rotary embedding's tensors, which Hugging Face's attention is called with."""
+    attention.register_forward_pre_hook(functools.partial(_changed_rotations, change), with_kwargs=True)
 
 
 def wrap_forward(caller: nn.Module, module: nn.Module, around: Callable[..., Any]) -> None:
@@ -66,17 +70,6 @@ def _restore(originals: list[Any], module: nn.Module, *_: Any) -> None:
         module._parameters.update(originals.pop())
 
 
-@contextmanager
-def using_parameters(module: nn.Module, tensors: dict[str, Any]) -> Iterator[None]:
-    """Inside the block, the module's own code finds these in place of its parameters."""
-    before = dict(module._parameters)
-    module._parameters.update(tensors)
-    try:
-        yield
-    finally:
-        module._parameters.update(before)
-
-
 def _changed_input(change: Change, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     if args:
         return (change(args[0]), *args[1:]), kwargs
@@ -91,3 +84,7 @@ def _changed_output(change: Change, _: nn.Module, args: tuple[Any, ...], y: Any)
         y[first] = change(y[first])
         return y
     return (change(y[0]), *y[1:]) if isinstance(y, tuple) else change(y)
+
+
+def _changed_rotations(change: Change, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    return args, kwargs | {"position_embeddings": tuple(map(change, kwargs["position_embeddings"]))}

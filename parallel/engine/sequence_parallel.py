@@ -21,7 +21,7 @@ from .guard.parts import Guard
 from .hooks import change_input, change_output
 from .parallel_dims import Layout
 from .placement import SEQUENCE, distribute, moved
-from .steps import Planning, Step, parent_of
+from .steps import Planning, parent_of
 from .trial.split_activations import NEEDS_INPUTS, Pairs, most_that_pass
 from .trial.split_check import Cut, SplitCheck, SplitError
 
@@ -47,25 +47,20 @@ def plan_sequence_parallel(
         planning.no_effect("tp_plan.sequence_parallel", f"it is not shown to be right here: {error}")
         return []
 
+    def add_moves(side: Any) -> None:
+        for cut in _cuts(planning, norms, blocks, scattering):
+            if cut.side is side:
+                description = "splits the sequence" if cut.leaves is Held.SEQUENCE else "gathers the sequence"
+                planning.add(cut.name, description, _move_at, cut, traffic, guard)
+
     # A norm must get its part before it makes a DTensor of it, and make a tensor of its result before that is gathered.
-    cuts = _cuts(planning, norms, blocks, scattering)
-    moves = [
-        Step(
-            cut.name,
-            "splits the sequence" if cut.leaves is Held.SEQUENCE else "gathers the sequence",
-            functools.partial(_move_at, modules[cut.name], cut, traffic, guard),
-        )
-        for cut in cuts
-    ]
-    planning.steps += [step for step, cut in zip(moves, cuts, strict=True) if cut.side is change_input]
+    add_moves(change_input)
     for name in norms:
-        apply: Any = functools.partial(_work_on_part, modules[name])
-        if guard:
-            apply = Trusted(name, guard, Held.SEQUENCE, Held.SEQUENCE, draws=True).around(modules[name], apply)
-        planning.steps.append(Step(name, "sequence-parallel over tp", apply))
-    if guard:
-        planning.steps += [Step(name, "", functools.partial(restore_marks, modules[name], guard)) for name in blocks]
-    planning.steps += [step for step, cut in zip(moves, cuts, strict=True) if cut.side is change_output]
+        trusted = Trusted(name, guard, Held.SEQUENCE, Held.SEQUENCE, draws=True)
+        planning.add(name, "sequence-parallel over tp", _work_on_part, trusted=trusted)
+    for name in blocks if guard else ():
+        planning.add(name, "", restore_marks, guard)
+    add_moves(change_output)
     return scattering
 
 

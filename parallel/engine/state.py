@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
-from .loss_scaling import ShardedGradScaler, local_gradient
 from .parallel_dims import Layout
 from .sharded_unit import reshard
 from .steps import Step, without_numbers
@@ -55,7 +55,7 @@ class ParallelState:
         reshard(self._model)
         pieces, total = [], torch.zeros((), dtype=torch.float64, device=self._layout.device)
         for parameter in self._model.parameters():
-            grad, shards = local_gradient(parameter), 1
+            grad, shards = _local_gradient(parameter), 1
             if isinstance(parameter, DTensor):
                 dims = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
                 shards = math.prod(size for size, each in dims if not each.is_replicate())
@@ -97,3 +97,32 @@ def parallel_state(model: nn.Module) -> ParallelState:
     if not hasattr(model, STATE_ATTRIBUTE):
         raise ValueError("this model has not been through parallelize")
     return getattr(model, STATE_ATTRIBUTE)
+
+
+class ShardedGradScaler(torch.amp.GradScaler):
+    """Works on each rank's shards of the gradients, since PyTorch's operations on lists cannot mix meshes."""
+
+    @torch.no_grad()
+    def _unscale_grads_(
+        self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
+    ) -> dict[torch.device, torch.Tensor]:
+        """`unscale_` goes through this, and so does the check before a fused optimizer's step."""
+        holders = []
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if (grad := _local_gradient(parameter)) is not None:
+                    holders.append(holder := grad.detach())
+                    holder.grad = grad
+        local: Any = SimpleNamespace(param_groups=[{"params": holders}])
+        for found in super()._unscale_grads_(local, inv_scale, found_inf, allow_fp16).values():
+            found_inf = torch.maximum(found_inf, found.to(found_inf.device))
+        dist.all_reduce(found_inf, dist.ReduceOp.MAX)
+        return {found_inf.device: found_inf}
+
+
+def _local_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    """This rank's shard, to be changed in place. A gradient that is still a partial sum is first reduced."""
+    if isinstance(parameter.grad, DTensor) and isinstance(parameter, DTensor):
+        parameter.grad = grad = parameter.grad.redistribute(placements=parameter.placements)
+        return grad.to_local()
+    return parameter.grad

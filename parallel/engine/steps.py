@@ -1,6 +1,7 @@
 """What the planners share: the model's modules by name, and the steps that will change them."""
 
 import difflib
+import functools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from torch import nn
 
 from ...configs.engine.config import ParallelEngineConfig
 from ...configs.engine.module_patterns import matches
-from .guard.borders import close_after_call, watched
+from .guard.borders import Trusted, close_after_call, watched
 from .guard.parts import Guard
 from .hooks import wrap_forward
 from .parallel_dims import Layout, Sizes
@@ -20,7 +21,7 @@ from .parallel_dims import Layout, Sizes
 class Step(NamedTuple):
     name: str  # Of the module.
     description: str  # Empty for what the user need not hear of.
-    apply: Callable[[Layout], object] = lambda layout: None
+    apply: Callable[[Layout], object]
 
 
 @dataclass
@@ -36,6 +37,21 @@ class Planning:
     steps: list[Step] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     with_split_activations: list[str] = field(default_factory=list)  # The modules in which TP keeps them split.
+
+    def add(
+        self,
+        name: str,
+        description: str,
+        change: Callable[..., object] = lambda module, layout: None,
+        *arguments: Any,
+        trusted: Trusted | None = None,
+        is_first: bool = False,
+    ) -> None:
+        """A step that calls `change(module, *arguments, layout)`, inside the hooks of `trusted` if there is a guard."""
+        apply: Any = functools.partial(change, self.modules[name], *arguments)
+        if trusted and self.is_guarded:
+            apply = trusted.around(self.modules[name], apply)
+        self.steps.insert(0 if is_first else len(self.steps), Step(name, description, apply))
 
     def matching(self, field: str, patterns: Iterable[str]) -> list[str]:
         """The names that any pattern matches, in the model's order. Each pattern must match one."""
@@ -64,9 +80,10 @@ class Planning:
             name = parent_of(name)
         return name
 
-    def wrapping(self, name: str, around: Callable[..., Any]) -> Callable[[Layout], None]:
-        """A step that calls `wrap_forward` for this module."""
-        return lambda layout: wrap_forward(self.modules[self.caller_of(name)], self.modules[name], around)
+    def wrap(self, name: str, description: str, around: Callable[..., Any]) -> None:
+        """Adds a step that calls `wrap_forward` for this module."""
+        caller = self.modules[self.caller_of(name)]
+        self.add(name, description, lambda module, layout: wrap_forward(caller, module, around))
 
     def children(self, name: str) -> list[str]:
         """Those that have parameters."""
@@ -79,13 +96,14 @@ class Planning:
             return None
         guard, modules = Guard(axis), {name: self.modules[name] for name in ("", *callers, *splitting)}
 
-        def start(layout: Layout) -> None:
+        def start(model: nn.Module, layout: Layout) -> None:
             guard.mesh = layout.axis(axis)
             for name, module in modules.items():
                 close_after_call(module, name, guard)
 
-        self.steps.append(Step("", "", start))
-        self.steps += [Step(name, "", self.wrapping(name, watched)) for name in dict.fromkeys(splitting)]
+        self.add("", "", start)
+        for name in dict.fromkeys(splitting):
+            self.wrap(name, "", watched)
         return guard
 
     def no_effect(self, field: str, reason: str) -> None:
@@ -93,7 +111,7 @@ class Planning:
 
     def leave_whole(self, name: str, reason: str) -> None:
         """For a module that the model's own plan would split."""
-        self.steps.append(Step(name, f"left whole over tp, because it {reason}"))
+        self.add(name, f"left whole over tp, because it {reason}")
 
     def turn_cache_off(self) -> None:
         """A Hugging Face model keeps keys and values even in training. Its text model may have a config of its own."""
@@ -101,12 +119,12 @@ class Planning:
         text = root.get_text_config(decoder=True) if hasattr(root, "get_text_config") else None
         caching: list[Any] = [each for each in (root, text) if getattr(each, "use_cache", False)]
 
-        def turn_off(layout: Layout) -> None:
+        def turn_off(model: nn.Module, layout: Layout) -> None:
             for each in caching:
                 each.use_cache = False
 
         if caching and not any("use_cache" in step.description for step in self.steps):
-            self.steps.append(Step("", "use_cache off by default", turn_off))
+            self.add("", "use_cache off by default", turn_off)
 
 
 def parent_of(name: str) -> str:

@@ -14,12 +14,12 @@ from ...configs.engine.plans import TPPlanConfig
 from ..integrations.dtensor_styles import QuantizedRowwiseParallel
 from .declared_plan import declared_layers
 from .guard.borders import Held, Trusted, trust_attention_kernels
-from .guard.parts import with_summed_gradient
+from .guard.parts import Guard, with_summed_gradient
 from .hooks import change_input, substitute_parameters
 from .parallel_dims import Layout
 from .placement import SEQUENCE, distribute, moved
 from .sequence_parallel import plan_sequence_parallel
-from .steps import Planning, Step, is_within, outermost, parent_of, without_numbers
+from .steps import Planning, is_within, outermost, parent_of, without_numbers
 from .trial.split_activations import proposed_by_shapes, verified_pairs
 from .trial.split_check import SplitCheck
 
@@ -49,10 +49,9 @@ def plan_tensor_parallel(planning: Planning) -> None:
     splitting = [*owners, *(name for name in pairs.layers if not is_within(name, owners))] if norms else [*pairs.layers]
     guard = planning.new_guard("tp", splitting, owners)
     for name in pairs.summed:
-        step = Step(name, "gradients summed over tp")  # The guard does so for whatever meets a part.
-        planning.steps.append(step if guard else step._replace(apply=functools.partial(_sum, planning.modules[name])))
+        planning.add(name, "gradients summed over tp", _sum, guard)
     for name in pairs.layers if guard else ():
-        planning.steps.append(Step(name, "", functools.partial(trust_attention_kernels, planning.modules[name])))
+        planning.add(name, "", trust_attention_kernels)
     scattering = plan_sequence_parallel(planning, norms, check, pairs, guard)
     for name in columns + rows:
         module, is_column = planning.modules[name], name in columns
@@ -63,12 +62,9 @@ def plan_tensor_parallel(planning: Planning) -> None:
         description += ", reduce-scattered along the sequence" * (scatters and not is_column)
         description += f", sent as {name_codecs(quantized)}" if quantized else ""
         split = _split_columns if is_column else _split_rows
-        apply: Any = functools.partial(split, module, is_paired, scatters, quantized)
-        if guard:
-            inner, outer = Held.FEATURES if is_paired else Held.WHOLE, Held.SEQUENCE if scatters else Held.WHOLE
-            takes, gives = (Held.WHOLE, inner) if is_column else (inner, outer)
-            apply = Trusted(name, guard, takes, gives).around(module, apply)
-        planning.steps.append(Step(name, description, apply))
+        inner, outer = Held.FEATURES if is_paired else Held.WHOLE, Held.SEQUENCE if scatters else Held.WHOLE
+        trusted = Trusted(name, guard, Held.WHOLE, inner) if is_column else Trusted(name, guard, inner, outer)
+        planning.add(name, description, split, is_paired, scatters, quantized, trusted=trusted)
     planning.with_split_activations = list(pairs.layers)
 
 
@@ -147,7 +143,7 @@ def _require_whole_heads(planning: Planning, parent: str, columns: list[str]) ->
 
 def _report_gathering(planning: Planning, reasons: dict[str, str], warns: bool) -> None:
     for name in reasons:
-        planning.steps.append(Step(name, "computes on whole activations"))
+        planning.add(name, "computes on whole activations")
     for name in {without_numbers(name): name for name in reversed(reasons)}.values() if warns else ():
         planning.warnings.append(
             f"tp_plan: {without_numbers(name) or 'the model'} gathers its activations, which is right but slower. "
@@ -164,22 +160,20 @@ def _split_columns(module: Any, is_paired: bool, scatters: bool, traffic: CommCo
 
 
 def _split_rows(module: Any, is_paired: bool, scatters: bool, traffic: CommConfig | None, layout: Layout) -> None:
-    mesh, given, output = (
-        layout.axis("tp"),
-        Shard(-1) if is_paired else Replicate(),
-        SEQUENCE if scatters else Replicate(),
-    )
+    mesh, whole = layout.axis("tp"), Replicate()
+    given, output = Shard(-1) if is_paired else whole, SEQUENCE if scatters else whole
     if comm := layout.communicator("tp", traffic):
         style = QuantizedRowwiseParallel(comm, input_layouts=given, output_layouts=output)
         parallelize_module(module, mesh, style, src_data_rank=None)
     elif isinstance(module, nn.Linear):
         distribute(module, mesh, {"weight": Shard(1)}, given, Shard(-1), output)
     else:
-        distribute(module, mesh, {"weight": Shard(0)}, given, Replicate(), output)
+        distribute(module, mesh, {"weight": Shard(0)}, given, whole, output)
 
 
-def _sum(module: nn.Module, layout: Layout) -> None:
-    substitute_parameters(module, functools.partial(_with_summed_gradients, layout.axis("tp")))
+def _sum(module: nn.Module, guard: Guard | None, layout: Layout) -> None:
+    if not guard:  # A guard does so for whatever meets a part.
+        substitute_parameters(module, functools.partial(_with_summed_gradients, layout.axis("tp")))
 
 
 def _with_summed_gradients(mesh: DeviceMesh, module: nn.Module) -> dict[str, Any]:

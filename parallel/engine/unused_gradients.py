@@ -111,11 +111,8 @@ class GradientUse:
         for parameter, average in self._whole.items():
             if users[parameter]:
                 own, before = (parameter.grad, earlier[parameter]) if parameter in used else (None, parameter.grad)
-                if (
-                    isinstance(own, DTensor)
-                    and isinstance(parameter, DTensor)
-                    and users[parameter] < dist.get_world_size()
-                ):
+                is_used_by_all = users[parameter] == dist.get_world_size()
+                if isinstance(own, DTensor) and isinstance(parameter, DTensor) and not is_used_by_all:
                     own = own.redistribute(placements=parameter.placements)  # As the other ranks' zeros are placed.
                 if own is None and parameter in used:  # `torch.autograd.grad` leaves `grad` alone.
                     parameter.grad = before

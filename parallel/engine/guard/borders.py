@@ -93,7 +93,7 @@ class Trusted:
         self._draws = draws
         self._calls: list[tuple[Splits, ExitStack]] = []
 
-    def around(self, module: nn.Module, apply: Apply = lambda layout: None) -> Apply:
+    def around(self, module: nn.Module, apply: Apply) -> Apply:
         """A step whose hooks enclose those that `apply` adds."""
 
         def enclosed(layout: Layout) -> None:

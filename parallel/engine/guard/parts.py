@@ -42,6 +42,7 @@ _READS_VALUES = {"tolist", "numpy", "__array__", "item", "__bool__", "__float__"
 _GIVES_MEMORY = {"data_ptr", "__dlpack__", "__cuda_array_interface__"}
 _INDEXING = ("__getitem__", "__setitem__")
 _RANDOM = {"dropout": "p", ATTENTION: "dropout_p"}
+_DRAWS = ("rand", "bernoulli", "normal", "uniform", "exponential", "rrelu", "native_dropout")
 # These have rules of their own. Any other function is followed through the ATen ops that it runs, which is slower.
 _SIGNATURES = {
     "linear": ("input",),
@@ -288,7 +289,7 @@ class _Op:
         if (arguments := self._arguments(func, args, kwargs)) is None:
             with _Follower(self, tensors) as follower:
                 result = func(*args, **kwargs)
-            written = operands(args[0], getattr(args[0], "_base", None)) if follower.has_written and args else []
+            written = operands(args[0], getattr(args[0], "_base", None)) if follower.written and args else []
             marks = [(x, follower.splits_of(x)) for x in (*operands(result), *written)]
         else:
             given = [(x, splits_of(x)) for x in tensors[: 1 if name in ("to", "type_as") else None]]
@@ -315,7 +316,7 @@ class _Op:
             return {"size": (*args[0].shape[:at], *args[2], *args[0].shape[at + 1 :])}
         if name in _SIGNATURES:
             return dict(zip(_SIGNATURES[name], args, strict=False)) | kwargs
-        is_simple = is_pointwise(name) and not (_draws(name) or "out" in kwargs or name.endswith("_"))
+        is_simple = is_pointwise(name) and not (name.startswith(_DRAWS) or "out" in kwargs or name.endswith("_"))
         return {} if is_simple and (name != "where" or len(args) == 3) else None
 
     def _with_summed_gradients(self, guard: Guard, mesh: DeviceMesh, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -380,27 +381,18 @@ def _passes_check(name: str, result: torch.Tensor) -> bool:
     return (name == "any" and not result.any()) or (name == "all" and bool(result.all()))
 
 
-@functools.cache
-def _draws(name: str) -> bool:
-    return name.startswith(("rand", "bernoulli", "normal", "uniform", "exponential", "rrelu", "native_dropout"))
-
-
 class _Follower(TorchDispatchMode):
     """Applies the rules to each ATen op of one function. Tensors are known by their memory, which autograd keeps."""
 
     def __init__(self, op: _Op, tensors: list[torch.Tensor]) -> None:
         super().__init__()
         self._op, self._splits = op, {_memory(x): splits_of(x) for x in tensors if isinstance(x, Part)}
-        self._written: list[tuple[torch.Tensor, Splits]] = []
-
-    @property
-    def has_written(self) -> bool:
-        return bool(self._written)
+        self.written: list[tuple[torch.Tensor, Splits]] = []
 
     def splits_of(self, x: torch.Tensor) -> Splits:
         if found := self._splits.get(_memory(x)):
             return found
-        for view, splits in self._written:  # A buffer that is filled through a view.
+        for view, splits in self.written:  # A buffer that is filled through a view.
             if _memory(view)[0] == _memory(x)[0]:
                 return {guard: _in_base(view, places, x) for guard, places in splits.items()} | splits_of(x)
         return {}
@@ -426,7 +418,7 @@ class _Follower(TorchDispatchMode):
             # An op that returns a number reduces to a scalar.
             splits = self._op.splits_after(name, arguments, inputs, results[0] if results else torch.empty(()))
             if results and func._schema.is_mutable:
-                self._written.append((results[0], splits))
+                self.written.append((results[0], splits))
         for x in results:
             self._splits[_memory(x)] = splits if x.dim() == results[0].dim() else {}
         return result

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from ..hooks import change_input
+from ..hooks import change_input, change_rotations
 from ..steps import Planning
 from .split_check import SplitError, describe, is_close, trial_devices
 from .stand_in import Call, StandIn
@@ -23,16 +23,14 @@ Record = list[tuple[torch.Tensor, int | None]]  # Each tensor, and the dimension
 
 def verify_context(planning: Planning, first_block: str, attentions: list[str]) -> str | None:
     """Raises `SplitError` if the model mixes tokens elsewhere. Returns why it cannot be tried, if it cannot."""
-    problem = None
+    model, ranks, problem = planning.modules[""], planning.sizes.cp, None
     for place in trial_devices(planning):
         # Guessed tokens are tried even with an example, whose tokens may be too alike to show any mixing.
         for inputs in [None] if planning.example_inputs is None else [None, planning.example_inputs]:
             try:
-                stand_in = StandIn(planning.modules[""], place, shared_by=planning.sizes.cp)
+                stand_in = StandIn(model, place, shared_by=ranks)
                 calls = stand_in.guessed_calls("") if inputs is None else stand_in.calls_with(inputs)
-                _verify(
-                    stand_in, _for_logits(planning.modules[""], calls[0]), planning.sizes.cp, first_block, attentions
-                )
+                _verify(stand_in, _for_logits(model, calls[0]), ranks, first_block, attentions)
                 problem = None
             except SplitError:
                 raise
@@ -58,9 +56,7 @@ def _verify(stand_in: StandIn, call: Call, ranks: int, first_block: str, attenti
     stand_in.renew("")
     change_input(stand_in.modules[first_block], functools.partial(_last_part, ranks))
     for name in attentions:
-        stand_in.modules[name].register_forward_pre_hook(
-            functools.partial(_with_own_rotations, ranks), with_kwargs=True
-        )
+        change_rotations(stand_in.modules[name], functools.partial(_last_part, ranks, dim=-2))
     try:
         own = _record_of(stand_in, call, attentions)
     except Exception as error:
@@ -75,11 +71,6 @@ def _verify(stand_in: StandIn, call: Call, ranks: int, first_block: str, attenti
 
 def _last_part(ranks: int, x: torch.Tensor, dim: int | None = 1) -> torch.Tensor:
     return x if dim is None else x.chunk(ranks, dim)[-1]
-
-
-def _with_own_rotations(ranks: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    rotations = tuple(_last_part(ranks, each, -2) for each in kwargs["position_embeddings"])
-    return args, kwargs | {"position_embeddings": rotations}
 
 
 def _record_of(stand_in: StandIn, call: Call, attentions: list[str]) -> Record:

@@ -215,7 +215,10 @@ class _CheapAndRepeatable(TorchFunctionMode):
         if func is F.dropout:
             return args[0]
         if func is F.scaled_dot_product_attention:
-            return func(*args[:4], *[0.0 for _ in args[4:5]], *args[5:], **_without(kwargs, "dropout_p"))
+            if len(args) > 4:
+                args = (*args[:4], 0.0, *args[5:])
+            else:
+                kwargs = kwargs | {"dropout_p": 0.0}
         if func is F.linear and len(args) > 1 and args[1].dim() == 2 and self._is_weight(args[1]):
             x, weight, *bias = args
             rank, gain = min(_MATMUL_RANK, *weight.shape), _WEIGHT_SCALE**-2 * (_MATMUL_RANK * weight.shape[1]) ** -0.5
@@ -226,7 +229,3 @@ class _CheapAndRepeatable(TorchFunctionMode):
 
     def _is_weight(self, x: torch.Tensor) -> bool:
         return x.untyped_storage().data_ptr() == self._weights_at
-
-
-def _without(keywords: dict[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in keywords.items() if name != key}
