@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from triton.compiler import ASTSource
+from triton.compiler.errors import CompilationError
 from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -34,7 +35,16 @@ class _Source(ASTSource):
     def make_ir(self, *args: Any) -> Any:
         self.was_lowered = True
         with _parsing():
-            return super().make_ir(*args)
+            try:
+                return super().make_ir(*args)
+            except CompilationError as error:
+                # Triton prints the cause first, and then every caller, so the last lines would name only the outermost.
+                innermost = error
+                while isinstance(innermost.__cause__, CompilationError):
+                    innermost = innermost.__cause__
+                if innermost is not error:
+                    error.add_note(f"The cause is {innermost}\n{innermost.__cause__ or ''}".rstrip())
+                raise
 
 
 @contextmanager

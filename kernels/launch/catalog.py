@@ -76,12 +76,16 @@ def wire_of(config: CommConfig, tiling: Tiling) -> Wire:
 
 
 def require_stages(algorithm: Algorithm, config: CommConfig, scales_channels: bool) -> None:
-    """A kernel that bypasses the stages would ignore a gather codec, or undo scales that it had not applied."""
-    first, second = codecs_of(config)
+    """A kernel that bypasses the stages would ignore a gather codec, or undo what it had not done to the values."""
+    if algorithm in ALGORITHMS.values():
+        return
+    (first, second), called = codecs_of(config), {each.fn for each in call_graph(algorithm.kernel)}
     needs = {"channel_scales": [load_tile, store_tile]} if scales_channels else {}
-    needs |= {} if first is second else {"gather_codec": [load_tile, for_gather, store_tile]}
+    if first is not second:
+        needs["gather_codec"] = [load_tile, for_gather, store_tile]
+    if first.rotated and called & {load_tile.fn, store_tile.fn}:
+        needs[f"the rotation of {first.name}"] = [load_tile, store_tile]
     for feature, stages in needs.items():
-        called = {each.fn for each in call_graph(algorithm.kernel)}
         if missing := [stage.__name__ for stage in stages if stage.fn not in called]:
             raise ValueError(
                 f"{feature} needs a kernel that is built from thinreduce.kernels.stages, "

@@ -3,7 +3,6 @@
 import dataclasses
 import subprocess
 import sys
-import traceback
 
 import pytest
 import torch
@@ -54,13 +53,15 @@ def test_a_kernel_that_bypasses_the_stages_cannot_take_their_features():
         all_reduce(inputs, tr.CommConfig("int8", raw), channel_scales=SCALES)
     with pytest.raises(ValueError, match=r"gather_codec needs .* never reaches load_tile or for_gather"):
         all_reduce(inputs, tr.CommConfig("int8", raw, gather_codec="int4"))
+    with pytest.raises(ValueError, match=r"the rotation of int4 needs .* never reaches load_tile"):
+        all_reduce(inputs, tr.CommConfig("int4", raw))
 
 
 def test_a_kernel_cannot_ignore_the_gather_codec():
     config = tr.CommConfig("int8", dataclasses.replace(RING, kernel=one_codec_kernel), gather_codec="fp8_e4m3")
     with pytest.raises(triton.CompilationError) as caught:
         all_reduce(random_inputs(2, 100), config)
-    assert "must go through for_gather" in "".join(traceback.format_exception(caught.value))
+    assert "must go through for_gather" in caught.value.__notes__[0]
 
 
 @triton.jit
