@@ -25,18 +25,14 @@ def packet_at(packets_ptr: tl.tensor, index: tl.tensor, WIRE: tl.constexpr) -> t
 @triton.jit
 def encode_tile(values: tl.tensor, cut: Cut, tile: tl.tensor, sender: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
     """The packet, as a peer would load it. A codec's seed goes by the `tile` and the `sender`."""
-    if WIRE.ENCODE_TAKES_CONTEXT:
-        encoded = WIRE.ENCODE(values, codec_context(cut.context, position_of(cut, tile, WIRE), sender, WIRE))
-    else:
-        encoded = WIRE.ENCODE(values)
+    encoded = _call_codec((values,), cut, position_of(cut, tile, WIRE), sender, True, WIRE)
     codes = encoded[0]
     if tl.uint8 == WIRE.CODE_DTYPE and codes.dtype.is_floating():
         codes = codes.to(tl.int32)  # So that a negative code wraps, as it does in PyTorch.
     codes = codes.to(WIRE.CODE_DTYPE)
     packet: tl.tuple = (codes & ((1 << WIRE.BITS) - 1) if WIRE.BITS < 8 else codes,)
     for index in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
-        section = encoded[1 + index].to(WIRE.SECTIONS[index].DTYPE)
-        packet += (tl.broadcast_to(section, (values.shape[0],)) if section.numel == 1 else section,)
+        packet += (encoded[1 + index].to(WIRE.SECTIONS[index].DTYPE),)
     return packet
 
 
@@ -45,10 +41,7 @@ def decode_tile(packet: tl.tuple, cut: Cut, tile: tl.tensor, sender: tl.tensor, 
     """`tile` and `sender` are those that it was encoded with."""
     if WIRE.SECTION_COUNT == 0:
         packet = (packet[0], tl.full((packet[0].shape[0],), 1.0, tl.float32))
-    if WIRE.DECODE_TAKES_CONTEXT:
-        return WIRE.DECODE(*packet, codec_context(cut.context, position_of(cut, tile, WIRE), sender, WIRE))
-    else:
-        return WIRE.DECODE(*packet)
+    return _call_codec(packet, cut, position_of(cut, tile, WIRE), sender, False, WIRE)[0]
 
 
 @triton.jit
@@ -86,7 +79,10 @@ def load_packet(packet_ptr: tl.tensor, WIRE: tl.constexpr, FOR_OUTPUT: tl.conste
 @triton.jit
 def position_of(cut: Cut, tile: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
     """Of each tile's first value in the whole tensor."""
-    return per_tile(cut.origin + tl.cast(tile, tl.int64) * WIRE.TILE)
+    tile = tl.cast(tile, tl.int64)
+    if tile.numel > 1:
+        tile = tl.minimum(tile, cut.tiles - 1)  # A codec may index a table by position, even for a batch's filler.
+    return per_tile(cut.origin + tile * WIRE.TILE)
 
 
 @triton.jit
@@ -99,6 +95,43 @@ def per_tile(value: tl.tensor) -> tl.tensor:
 def tile_offsets(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """0, 1, 2, ... as [1, runs, RUN]. No thread accesses more than one run at once."""
     return (tl.arange(0, SIZE // RUN)[:, None] * RUN + tl.arange(0, RUN)[None, :])[None, :, :]
+
+
+@triton.jit
+def tile_of(batch: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """The rows of one of a batch's `COUNT` tiles. Every thread holds a part of each, so this moves nothing."""
+    if COUNT == 1:
+        return batch
+    else:
+        half = tl.split(tl.trans(tl.reshape(batch, (2, batch.numel // 2))))[2 * INDEX // COUNT]
+        return tile_of(tl.reshape(half, (batch.shape[0] // 2,) + batch.shape[1:]), INDEX % (COUNT // 2), COUNT // 2)
+
+
+@triton.jit
+def _call_codec(
+    tensors: tl.tuple, cut: Cut, start: tl.tensor, sender: tl.tensor, ENCODES: tl.constexpr, WIRE: tl.constexpr
+) -> tl.tuple:
+    """A user's codec gets one tile at a time, since it may depend on the tile's shape."""
+    results: tl.tuple = ()
+    if tensors[0].numel > WIRE.TILE and not WIRE.TAKES_BATCHES:
+        first = _call_codec([tile_of(each, 0, 2) for each in tensors], cut, tile_of(start, 0, 2), sender, ENCODES, WIRE)
+        last = _call_codec([tile_of(each, 1, 2) for each in tensors], cut, tile_of(start, 1, 2), sender, ENCODES, WIRE)
+        for index in tl.static_range(len(first)):
+            both = tl.trans(tl.join(tl.ravel(first[index]), tl.ravel(last[index])))
+            results += (tl.reshape(both, (2 * first[index].shape[0],) + first[index].shape[1:]),)
+    elif ENCODES:
+        if WIRE.ENCODE_TAKES_CONTEXT:
+            encoded = WIRE.ENCODE(*tensors, codec_context(cut.context, start, sender, WIRE))
+        else:
+            encoded = WIRE.ENCODE(*tensors)
+        for index in tl.static_range(tl.constexpr(1 + WIRE.SECTION_COUNT)):
+            part = encoded[index]  # A single scale stands for every group.
+            results += (tl.broadcast_to(part, (tensors[0].shape[0],)) if part.numel == 1 else part,)
+    elif WIRE.DECODE_TAKES_CONTEXT:
+        results += (WIRE.DECODE(*tensors, codec_context(cut.context, start, sender, WIRE)),)
+    else:
+        results += (WIRE.DECODE(*tensors),)
+    return results
 
 
 @triton.jit

@@ -20,6 +20,7 @@ from .packets import (
     per_tile,
     position_of,
     store_packet,
+    tile_of,
     tile_offsets,
 )
 
@@ -94,16 +95,6 @@ def pick(batch: tl.tensor, index: tl.tensor) -> tl.tensor:
     if len(batch.shape) > 0:
         batch = tl.sum(tl.where(tl.arange(0, batch.numel) == index, batch, 0))
     return batch
-
-
-@triton.jit
-def tile_of(batch: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """The rows of one of a batch's `COUNT` tiles. Every thread holds a part of each, so this moves nothing."""
-    if COUNT == 1:
-        return batch
-    else:
-        half = tl.split(tl.trans(tl.reshape(batch, (2, batch.numel // 2))))[2 * INDEX // COUNT]
-        return tile_of(tl.reshape(half, (batch.shape[0] // 2,) + batch.shape[1:]), INDEX % (COUNT // 2), COUNT // 2)
 
 
 @triton.jit

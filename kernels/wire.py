@@ -70,13 +70,14 @@ class Wire:
         has_seeds = has_context(own.codec) or has_context(gather.codec)
         self.gather = Wire.__new__(Wire) if has_seeds or gather != own else self
         self.island = Wire.__new__(Wire) if has_seeds else self
-        phases = [(self, own, INPUT_PHASE), (self.island, own, ISLAND_PHASE), (self.gather, gather, GATHER_PHASE)]
-        for wire, (codec, group_size), phase in reversed(phases):
+        phases = [(self.gather, gather, GATHER_PHASE), (self.island, own, ISLAND_PHASE)]
+        phases = [*(each for each in phases if each[0] is not self), (self, own, INPUT_PHASE)]
+        for wire, (codec, group_size), phase in phases:
             wire.gather, wire.island, wire.HAS_CONTEXT, wire.PHASE = self.gather, self.island, has_seeds, phase.value
             wire._lay_out(codec, group_size, tiling)
         # Every phase's packets lie in slots of one size, unless a backend sends them whole.
         slot_bytes = 0 if tiling.for_stage_kernels else max(self.PACKET_BYTES, self.gather.PACKET_BYTES)
-        for wire, _, _ in reversed(phases):
+        for wire, _, _ in phases:
             wire.PACKET_BYTES = slot_bytes or wire.PACKET_BYTES
             wire._schedule(min(self.BITS, self.gather.BITS), tiling)
             wire._identify(tiling)
@@ -88,6 +89,8 @@ class Wire:
         self.DTYPE, self.CODE_DTYPE = _triton_dtype(dtype), _triton_dtype(self.code_dtype)
         self.ENCODE, self.DECODE, self.ROTATED = codec.encode, codec.decode, codec.rotated
         self.ENCODE_TAKES_CONTEXT, self.DECODE_TAKES_CONTEXT = takes_context(codec.encode), takes_context(codec.decode)
+        # The built-in functions treat each group alone, so they can take several tiles at once.
+        self.TAKES_BATCHES = all(each.__module__.startswith(__package__) for each in (codec.encode, codec.decode))
         self.TILE, self.GROUP, self.ROWS = tile, group_size, tile // group_size
         self.BITS, self.GROUP_LOG2 = codec.bits or 8 * dtype.itemsize, group_size.bit_length() - 1
         self.CODE_BYTES, self.CHANNEL_ALIGNMENT = tile * self.BITS // 8, tiling.channel_alignment
@@ -137,8 +140,8 @@ class Wire:
         self.numerics: str = f"{kind} {_digest_context(self.codec)} {'' if is_gathers_format else gather.numerics}"
         shape = self.DTYPE, self.TILE, self.PACKET_BYTES, self.WARPS, self.VECTOR, self.TILE_BATCH, self.PACKET_BATCH
         shortcut = self.HAS_SHORTCUT and source_digest(self.SHORTCUT)
-        extras = self.PHASE, list(self.codec.parameters), self.CHANNEL_ALIGNMENT, self.IS_FINAL, shortcut
-        key = f"{kind} {shape} {extras} {gather is not self and gather.cache_key}"
+        extras = self.PHASE, list(self.codec.parameters), self.CHANNEL_ALIGNMENT, self.IS_FINAL, self.TAKES_BATCHES
+        key = f"{kind} {shape} {extras} {shortcut} {gather is not self and gather.cache_key}"
         self.cache_key: str = hashlib.sha256(key.encode()).hexdigest()
 
     @property

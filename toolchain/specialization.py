@@ -4,7 +4,7 @@ import functools
 import gc
 import hashlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import CodeType, ModuleType
@@ -63,28 +63,32 @@ def _parsing() -> Iterator[None]:
 def source_digest(function: JITFunction) -> str:
     """Changes with the source of a jit function and of all that it calls."""
     with _parsing():
-        if function.hash is None or function.__module__ == "__main__":
+        if not _is_settled(function):
             # Callees first, or else Triton's digest would depend on which of them it had hashed before.
-            for each in call_graph(function):
+            for each in call_graph(function, skip=_is_settled):
                 if each.__module__ == "__main__":
                     _forget_if_stale(each)
                 _ = each.cache_key
         return function.cache_key
 
 
-def call_graph(function: JITFunction) -> list[JITFunction]:
+def call_graph(function: JITFunction, skip: Callable[[JITFunction], bool] = lambda _: False) -> list[JITFunction]:
     """The jit functions that it can reach, each after those that it calls, and itself last."""
     seen, order = set(), []
 
     def visit(caller: JITFunction) -> None:
         seen.add(id(caller))
         for callee in _named_by(caller):
-            if isinstance(callee, JITFunction) and id(callee) not in seen:
+            if isinstance(callee, JITFunction) and id(callee) not in seen and not skip(callee):
                 visit(callee)
         order.append(caller)
 
     visit(function)
     return order
+
+
+def _is_settled(function: JITFunction) -> bool:
+    return function.hash is not None and function.__module__ != "__main__"
 
 
 def _named_by(function: JITFunction) -> list[Any]:

@@ -11,8 +11,8 @@ import triton.language as tl
 from ...toolchain.intrinsics import keep_in_order, load_in_place
 from ..chunks import Cut, part_of
 from ..context import multiply_by_scales
-from ..packets import load_packet, per_tile, position_of
-from ..stages import pick, store_tile, tile_of, write_values
+from ..packets import load_packet, per_tile, position_of, tile_of
+from ..stages import pick, store_tile, write_values
 from .hadamard import is_negated
 
 _GROUP = tl.constexpr(64)

@@ -50,6 +50,8 @@ def ring_gather_matmul(
         length = x.numel() // parts
         packets = x.new_empty(len(gathered), cdiv(length, wire.TILE), wire.PACKET_BYTES, dtype=torch.uint8)
         bind_quantize(values := plain(x).view(parts, length), length, wire, NO_CONTEXT)(values, packets[own], 0, 0)
+        # Every block is aligned if the second is.
+        dequantize = bind_dequantize(gathered[1 % len(gathered)], length, wire, NO_CONTEXT)
         travelling = packets.view(torch.float32)  # Moved bit for bit.
 
     # The communicator runs its calls in order, so each hop finds what the one before it brought.
@@ -62,7 +64,7 @@ def ring_gather_matmul(
         if work:
             work.wait()
         if not is_exact:
-            bind_dequantize(out := gathered[blocks].flatten(1), length, wire, NO_CONTEXT)(packets[blocks], out, 0, 0)
+            dequantize(packets[blocks], gathered[blocks].flatten(1), 0, 0)
         multiply(gathered[blocks].flatten(0, 1), b, product[blocks].flatten(0, 1))
     return product.flatten(0, 1), gathered.flatten(0, 1)
 

@@ -8,6 +8,7 @@ import helpers
 import pytest
 import torch
 import triton
+import triton.language as tl
 from helpers import FLOATS, assert_same_bits, random_inputs
 from research_codecs import DITHERED, EXAMPLES
 
@@ -304,3 +305,27 @@ def test_a_rows_norm_does_not_depend_on_the_tile_or_the_device():
     on_the_cpu = tr.run_ranks(rank, 2, config=tr.CommConfig("int8"))[0]
     for chunk_bytes in (None, 8192):
         assert_same_bits(tr.emulate(rank, 2, tr.CommConfig("int8", chunk_bytes=chunk_bytes))[0], on_the_cpu)
+
+
+@triton.jit
+def encode_by_tile(values, context):
+    """One scale for the tile, a bias that goes by the row in the tile, and weights that end with the tensor."""
+    values *= tl.load(context.weights + context.positions)
+    scale = tl.max(tl.abs(values)) / 60.0
+    return tl.floor(values / scale + 0.5) + 64.0 + tl.arange(0, values.shape[0])[:, None] % 128, scale
+
+
+@triton.jit
+def decode_by_tile(codes, scales):
+    return (codes.to(tl.float32) - 64.0 - tl.arange(0, codes.shape[0])[:, None] % 128) * scales[:, None]
+
+
+@pytest.mark.integration
+def test_a_users_codec_sees_one_tile_and_only_positions_of_the_tensor():
+    inputs = torch.randn(3, 3, 8192).bfloat16()
+    inputs[:, 1] *= 1000
+    weights = {"weights": torch.ones(inputs[0].numel())}
+    codec = tr.Codec(name="by_tile", bits=8, encode=encode_by_tile, decode=decode_by_tile, parameters=weights)
+    config, exact = tr.CommConfig(codec, "two_shot", num_sm=1, chunk_bytes=inputs[0].nbytes), inputs.float().sum(0)
+    for result in tr.emulate(lambda comm: comm.all_reduce(inputs[comm.rank]), 3, config):
+        assert ((result - exact).norm(dim=1) < 0.05 * exact.norm(dim=1)).all()
