@@ -14,7 +14,7 @@ import torch
 import triton.language as tl
 from triton.compiler import ASTSource
 from triton.compiler.errors import CompilationError
-from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
+from triton.runtime.jit import JITCallable, JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 _ALIGNMENT = 16
@@ -61,14 +61,13 @@ def _parsing() -> Iterator[None]:
 
 
 def source_digest(function: JITFunction) -> str:
-    """Changes with the source of a jit function and of all that it calls."""
+    """Changes with the source of a jit function and of all that it calls, and is the same in every process."""
     with _parsing():
         if not _is_settled(function):
-            # Callees first, or else Triton's digest would depend on which of them it had hashed before.
             for each in call_graph(function, skip=_is_settled):
                 if each.__module__ == "__main__":
                     _forget_if_stale(each)
-                _ = each.cache_key
+                _hash_after_callees(each)
         return function.cache_key
 
 
@@ -79,12 +78,28 @@ def call_graph(function: JITFunction, skip: Callable[[JITFunction], bool] = lamb
     def visit(caller: JITFunction) -> None:
         seen.add(id(caller))
         for callee in _named_by(caller):
-            if isinstance(callee, JITFunction) and id(callee) not in seen and not skip(callee):
+            if isinstance(callee, JITCallable) and id(callee) not in seen and not skip(callee):
                 visit(callee)
         order.append(caller)
 
     visit(function)
     return order
+
+
+def _hash_after_callees(function: JITFunction) -> None:
+    """Triton would mix in the globals of the callees that it has hashed before, ordered by name and then by address.
+
+    Their own digests cover those, so they are hidden meanwhile.
+    """
+    callees = {id(each): (each, each.used_global_vals) for each in _named_by(function) if isinstance(each, JITCallable)}
+    callees.pop(id(function), None)
+    try:
+        for callee, _ in callees.values():
+            callee.used_global_vals = {}
+        _ = function.cache_key
+    finally:
+        for callee, used in callees.values():
+            callee.used_global_vals = used
 
 
 def _is_settled(function: JITFunction) -> bool:
@@ -104,7 +119,7 @@ def _forget_if_stale(function: JITFunction) -> None:
     """Triton keeps a function's digest for good, but a notebook may redefine what the function uses."""
     named = _named_by(function)
     used = [repr(each) for each in named if isinstance(each, tl.constexpr)]
-    used += [each.hash for each in named if isinstance(each, JITFunction) and each is not function]
+    used += [each.hash for each in named if isinstance(each, JITCallable) and each is not function]
     if vars(function).setdefault("_used", used) != used:
         vars(function)["_used"], function.hash, function.used_global_vals = used, None, {}
 

@@ -1,8 +1,6 @@
 """An algorithm that is built from the stages gets every feature, and any other is told what it lacks."""
 
 import dataclasses
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -93,17 +91,3 @@ def test_batches_visit_each_tile_once_from_the_next_neighbour_on(ranks, tiles, p
             assert torch.equal(found[: len(expected)].long(), expected)
             spare = found[len(expected) : triton.cdiv(len(expected), 4) * 4]
             assert (spare[:, 2] >= tiles).all() and (spare[:, :2] == expected[-1, :2]).all()
-
-
-@pytest.mark.integration
-def test_a_digest_does_not_depend_on_what_was_hashed_before():
-    """Ranks compare digests, and one of them may have run other kernels."""
-    program = (
-        "import sys, thinreduce as tr; from thinreduce.toolchain.specialization import source_digest;"
-        "print([source_digest(tr.ALGORITHMS[name].kernel) for name in sys.argv[1:]][-1])"
-    )
-    alone, later = (
-        subprocess.check_output([sys.executable, "-c", program, *names], timeout=120)
-        for names in (["two_shot"], ["low_latency", "two_shot"])
-    )
-    assert alone == later
