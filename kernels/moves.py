@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from .chunks import Cut, batch_of, count_tiles, in_turn, part_of, piece, slot
-from .packets import packet_at, store_packet
+from .packets import encode_tile, packet_at, store_packet
 from .signalling import Comm
-from .stages import dequantize_tile, poison, quantize_tile
+from .stages import dequantize_tile, load_tile, poison
 
 
 @triton.jit
@@ -26,13 +26,12 @@ def scatter_pieces(
     count = count_tiles(cut, chunk) * (1 if stride is None else comm.world_size)
     for start in range(0, count, WIRE.TILE_BATCH):
         owners, places, tiles = batch_of(comm, cut, chunk, start, count, WIRE.TILE_BATCH)
-        packet_ptr = packet_at(slot(comm, cut, owners, ring, chunk, comm.rank, WIRE), places, WIRE)
-        if stride is None:
-            quantize_tile(x_ptr, packet_ptr, cut, tiles, comm.rank, WIRE)
-        else:
-            shards = part_of(cut, owners.to(tl.int64) * stride, cut.numel)
-            shard_ptr = x_ptr + owners.to(tl.int64) * stride
-            quantize_tile(shard_ptr, packet_ptr, shards, tiles - owners * cut.shard_tiles, comm.rank, WIRE)
+        slots = slot(comm, cut, owners, ring, chunk, comm.rank, WIRE)
+        offsets = 0 if stride is None else owners.to(tl.int64) * stride
+        tiles -= 0 if stride is None else owners * cut.shard_tiles
+        shards = part_of(cut, offsets, cut.numel)
+        packet = encode_tile(load_tile(x_ptr + offsets, shards, tiles, WIRE), shards, tiles, comm.rank, WIRE)
+        store_packet(packet_at(slots, places, WIRE), packet, WIRE, mask=tiles < cut.tiles)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from thinreduce.kernels.moves import gather
 from thinreduce.kernels.packets import encode_tile, packet_at, store_packet
 from thinreduce.kernels.reference_sums import hierarchical_error_bound, hierarchical_reference
 from thinreduce.kernels.signalling import Comm, Waited, signal, wait
-from thinreduce.kernels.stages import copy_stage, for_gather, quantize_tile, reduce_stage
+from thinreduce.kernels.stages import copy_stage, for_gather, load_tile, reduce_stage
 
 PIECES = tl.constexpr(0)
 ISLAND_SUMS = tl.constexpr(1)
@@ -60,7 +60,8 @@ def scatter_in_island(
         owners, places, tiles = batch_of(comm, cut, chunk, start, count, WIRE.TILE_BATCH)
         shifts = owners % size - comm.rank % size
         slots = slot(comm, cut, comm.rank + shifts, PIECES, chunk, owners - shifts, WIRE)
-        quantize_tile(x_ptr, packet_at(slots, places, WIRE), cut, tiles, comm.rank, WIRE)
+        packet = encode_tile(load_tile(x_ptr, cut, tiles, WIRE), cut, tiles, comm.rank, WIRE)
+        store_packet(packet_at(slots, places, WIRE), packet, WIRE, mask=tiles < cut.tiles)
 
 
 @triton.jit

@@ -57,6 +57,7 @@ def scatter(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, WIRE: tl.c
     count = count_tiles(cut, chunk)
     for start in range(0, count, WIRE.TILE_BATCH):
         owners, places, tiles = batch_of(comm, cut, chunk, start, count, WIRE.TILE_BATCH)
+        # A peer's address is a load too. Asked for here and first used below, it arrives with the values.
         slots = slot(comm, cut, owners, PIECES, chunk, comm.rank, WIRE)
         values = load_tile(x_ptr, cut, tiles, WIRE)
         packet = encode_tile(values, cut, tiles, comm.rank, WIRE)

@@ -43,12 +43,15 @@ class QuantizedRowwiseParallel(RowwiseParallel):
         require_same_ranks(self._comm, device_mesh.get_group(), "the mesh is")
         scales = None if self._channel_scales is None else scales_for(module, self._channel_scales, self._comm.config)
         distribute_module(module, device_mesh, self._partition_linear_fn)
-        distribute_calls(module, device_mesh, self.input_layouts[0], Shard(-1), self._sum_output)
+        give = functools.partial(self._prepare_output_fn, self.output_layouts, self.use_local_output)
+        distribute_calls(module, device_mesh, self.input_layouts[0], Shard(-1), give)
         vars(module).update(channel_scales=scales, _channel_statistics=None, _comm_config=self._comm.config)
         return module
 
-    def _sum_output(self, module: Any, args: Any, output: DTensor) -> Any:
-        (layout,), scales, mesh = self.output_layouts, module.channel_scales, output.device_mesh
+    def _prepare_output_fn(  # type: ignore[override]
+        self, layouts: Any, use_local_output: bool, module: Any, output: DTensor, mesh: DeviceMesh
+    ) -> Any:
+        (layout,), scales = layouts, module.channel_scales
         is_summed = output.placements == (Partial(),) and not layout.is_partial()
         if isinstance(layout, Shard) and layout.dim in (-1, output.dim() - 1):
             if scales is not None or module._channel_statistics is not None:
@@ -63,10 +66,10 @@ class QuantizedRowwiseParallel(RowwiseParallel):
                 total = total.transpose(0, layout.dim).contiguous()
             else:
                 total = custom_ops.all_reduce(partial, self._comm, backward="identity", channel_scales=scales)
-            if self.use_local_output:
+            if use_local_output:
                 return total
-            output = DTensor.from_local(total, mesh, [layout], run_check=False)
-        return placed_output(layout, self.use_local_output, module, args, output)
+            output = DTensor.from_local(total, mesh, layouts, run_check=False)
+        return placed_output(layout, use_local_output, module, output, mesh)
 
 
 def distribute_calls(
@@ -74,17 +77,18 @@ def distribute_calls(
 ) -> None:
     """The hooks of PyTorch's styles, but these can be pickled, and take an input that comes by keyword.
 
-    The input is placed as `given`, and the module needs it as `wanted`. `give` is its forward hook.
+    Stored pickles name them, so their names and arguments must stay.
+    The input is placed as `given`, and the module needs it as `wanted`. It returns `give(module, output, mesh)`.
     """
     handles = (
         module.register_forward_pre_hook(functools.partial(_take, mesh, given, wanted), with_kwargs=True),
-        module.register_forward_hook(give),
+        module.register_forward_hook(functools.partial(_give, mesh, give)),
     )
     # Unpickling a handle reserves its number, which a later hook would otherwise take, and so replace ours.
     vars(module)["_distributing_hooks"] = handles
 
 
-def placed_output(target: Placement, is_local: bool, module: nn.Module, args: Any, output: DTensor) -> Any:
+def placed_output(target: Placement, is_local: bool, module: nn.Module, output: DTensor, mesh: DeviceMesh) -> Any:
     if output.placements != (target,):
         output = output.redistribute(placements=[target], async_op=True)
     return local_result(output) if is_local else output
@@ -120,6 +124,10 @@ def _take(
     if given != wanted:
         x = x.redistribute(placements=[wanted], async_op=True)
     return ((x, *args[1:]), kwargs) if key is None else (args, kwargs | {key: x})
+
+
+def _give(mesh: DeviceMesh, give: Callable[..., Any], module: nn.Module, _: Any, output: DTensor) -> Any:
+    return give(module, output, mesh)
 
 
 def scales_for(layer: nn.Linear, scales: torch.Tensor, config: CommConfig) -> torch.Tensor:
