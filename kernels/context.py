@@ -72,14 +72,14 @@ def codec_context(context: Context, start: tl.tensor, sender: tl.tensor, WIRE: t
 def divide_by_scales(
     values: tl.tensor, context: Context, start: tl.tensor, offsets: tl.tensor, WIRE: tl.constexpr
 ) -> tl.tensor:
-    """Gives fp32 values. They are at the positions `start + offsets` of the tensor."""
+    """The values are at the positions `start + offsets` of the tensor."""
     if WIRE.CHANNEL_ALIGNMENT:
         inverses = load_scales(context.inverses_ptr, context, start, offsets, WIRE)
         if values.dtype.is_bf16() and WIRE.VECTOR > 1:  # On a GPU, LLVM would pair each value with the wrong neighbour.
             values = tl.inline_asm_elementwise(_WIDE_PRODUCTS, "=r,=r,r,r", [values, inverses], tl.float32, True, 2)
         else:
             values = values.to(inverses.dtype) * inverses
-    return values.to(tl.float32)
+    return values
 
 
 @triton.jit

@@ -39,7 +39,7 @@ def load_tile(x_ptr: tl.tensor, cut: Cut, tile: tl.tensor, WIRE: tl.constexpr) -
         is_rest = _is_rest(cut.numel, rest, offsets, WIRE)
         loaded = tl.where(is_rest, tl.load(ptrs, is_rest), loaded)
     values = divide_by_scales(loaded, cut.context, start, offsets, WIRE)
-    return rotate(tl.reshape(values, (values.numel // WIRE.GROUP, WIRE.GROUP)), WIRE)
+    return rotate(tl.reshape(values, (values.numel // WIRE.GROUP, WIRE.GROUP)).to(tl.float32), WIRE)
 
 
 @triton.jit

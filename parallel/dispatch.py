@@ -60,7 +60,7 @@ def _cached(tensors: int = 0) -> Callable[[_Binder], _Binder]:
         @functools.wraps(binder)
         def look_up(self: "Dispatcher", *arguments: Any) -> Any:
             try:
-                key = binder, is_exact(), arguments[tensors:], *map(_describe, arguments[:tensors])
+                key = binder, is_exact(), arguments[tensors:], _describe(arguments[:tensors])
                 if bound := self._cache.get(key):
                     return bound
             except (AttributeError, RuntimeError, TypeError):
@@ -77,19 +77,16 @@ def _cached(tensors: int = 0) -> Callable[[_Binder], _Binder]:
     return decorate
 
 
-def _describe(x: torch.Tensor | None) -> tuple[Any, ...] | None:
-    """All that a binder may ask of a tensor."""
-    if x is None:
-        return None
-    address = x.data_ptr()
-    return (
-        x.shape,
-        x.is_contiguous() or x.stride(),
-        x.dtype,
-        x.device,
-        x.is_neg(),
-        address % 16 == 0 if address else None,
-    )
+def _describe(tensors: tuple[torch.Tensor | None, ...]) -> tuple[Any, ...]:
+    """All that a binder may ask of its tensors."""
+    facts: tuple[Any, ...] = ()
+    for x in tensors:
+        if x is None:
+            facts += (None,)
+        else:
+            address, layout = x.data_ptr(), x.is_contiguous() or x.stride()
+            facts += x.shape, layout, x.dtype, x.device, x.is_neg(), address % 16 == 0 if address else None
+    return facts
 
 
 class Dispatcher:
@@ -233,8 +230,9 @@ class Dispatcher:
         if any(isinstance(arg, torch.Tensor) for arg in leaves(args)) and device_of(args) != self.device:
             raise ValueError(f"the tensors are on {device_of(args)}, the communicator on {self.device}")
         signature = make_signature("launch", self._refusals, schedule=f"{source_digest(kernel)} {programs}")
-        run = self.transport.bind_kernel(specialize_call(kernel, args, num_warps), signature, programs, self.timeout_s)
-        return functools.partial(run, args), None, ()
+        specialization = specialize_call(kernel, args, num_warps)
+        prepare = self.transport.bind_kernel(specialization, signature, programs, self.timeout_s)
+        return prepare(lambda: args, 0), None, ()
 
     @_cached()
     def barrier(self) -> BoundCall:
@@ -387,7 +385,7 @@ class Dispatcher:
             examples = arguments(*map(stand_in, (x.dtype, *dtypes)))
             kernel = specialize_call(all_reduce_rmsnorm_kernel, examples, plan.wire.num_warps)
             fused = self.transport.bind_kernel(kernel, signature, max(1, cdiv(rows, share)), plan.config.timeout_s)
-            return self._counted(plan, lambda *tensors: fused(arguments(*tensors)))
+            return self._counted(plan, fused(arguments, 5))
 
         def norm_arguments(target: torch.Tensor, *tensors: torch.Tensor) -> tuple[Any, ...]:
             return target, Norm._make((*tensors, eps, hidden))
@@ -430,7 +428,7 @@ class Dispatcher:
         kernel = specialize_call(*call(*[stand_in(a.dtype)] * 4), plan.gemm.num_warps)
         cluster_size, _ = fit_clusters(plan.config, plan.gemm.programs, self.device)
         fused = self.transport.bind_kernel(kernel, signature, plan.gemm.programs, plan.config.timeout_s, cluster_size)
-        return shapes, is_transposed, self._counted(plan, lambda *tensors: fused(call(*tensors)[1]))
+        return shapes, is_transposed, self._counted(plan, fused(lambda *given: call(*given)[1], 2 + len(shapes)))
 
     def _bind_plan(
         self,

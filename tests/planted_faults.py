@@ -22,7 +22,8 @@ def plant(monkeypatch, within, **faults):
 
     def copy_of(kernel):
         for function in call_graph(kernel):
-            if id(function) not in copies and function.__module__.startswith("thinreduce"):
+            is_ours = isinstance(function, JITFunction) and function.__module__.startswith("thinreduce")
+            if is_ours and id(function) not in copies:
                 copies[id(function)] = rebuilt(function)
         return copies[id(kernel)]
 

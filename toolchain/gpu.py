@@ -91,17 +91,24 @@ class GpuExecutable:
         clustered._cluster_size, clustered._compiled = size, _Borrowed(self._compiled, size)
         return clustered
 
-    def __call__(
+    def prepare(
         self,
         grid: tuple[int, int, int],
-        args: Sequence[Any],
+        arguments: Callable[..., Sequence[Any]],
+        tensors: int = 0,
         threads: int = 1,
         while_waiting: Callable[[], None] | None = None,
-    ) -> None:
-        """Enqueues the kernel on the device's current stream. The last two arguments concern only the CPU."""
+    ) -> Callable[..., None]:
+        """A launch enqueues the kernel on the device's current stream."""
         run = self._compiled[grid[0] // self._cluster_size, grid[1], grid[2]]
-        if torch.cuda.current_device() == self._device.index:  # Switching costs microseconds even then.
-            run(*args)
-            return
-        with torch.cuda.device(self._device):
-            run(*args)
+
+        def launch(*given: torch.Tensor) -> None:
+            # Given a tensor in place of its address, Triton would ask the driver where it is.
+            args = arguments(*[each.data_ptr() for each in given])
+            if torch.cuda.current_device() == self._device.index:  # Switching costs microseconds even then.
+                run(*args)
+                return
+            with torch.cuda.device(self._device):
+                run(*args)
+
+        return launch

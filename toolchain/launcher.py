@@ -35,9 +35,20 @@ _MISFITS = (CompileTimeAssertionFailure, OutOfResources, DoesNotFitError)
 
 
 class Executable(Protocol):
-    def __call__(
-        self, grid: Grid, args: Sequence[Any], threads: int = 1, while_waiting: Callable[[], None] | None = None
-    ) -> None: ...
+    def prepare(
+        self,
+        grid: Grid,
+        arguments: Callable[..., Sequence[Any]],
+        tensors: int = 0,
+        threads: int = 1,
+        while_waiting: Callable[[], None] | None = None,
+    ) -> Callable[..., None]:
+        """A function that launches the kernel on `tensors` tensors. Its calls must not overlap.
+
+        `arguments` puts those among the kernel's other arguments, and must not look at them. `threads` and
+        `while_waiting` concern only the CPU.
+        """
+        ...
 
 
 # The race checker and the emulator set this, to get their own build of every kernel that is loaded in its context.
@@ -139,7 +150,7 @@ def bind_launch(
 
 def _run(executable: Executable, grid: Grid, args: Sequence[Any]) -> None:
     if programs := grid[0] * grid[1] * grid[2]:
-        executable(grid, args, min(programs, torch.get_num_threads()))
+        executable.prepare(grid, lambda: args, threads=min(programs, torch.get_num_threads()))()
 
 
 def _split_options(parameters: Sequence[str], keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

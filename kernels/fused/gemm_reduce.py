@@ -60,7 +60,7 @@ def multiply_and_push(
     product = multiply_tile(gemm, place, BLOCK_ROWS, TRANSPOSED).to(gemm.a_ptr.dtype.element_ty)
     values = tl.reshape(product, (WIRE.ROWS, WIRE.GROUP))
     values = divide_by_scales(values, cut.context, place.column, _columns(WIRE), WIRE)
-    packet = encode_tile(rotate(values, WIRE), cut, 0, comm.rank, WIRE)
+    packet = encode_tile(rotate(values.to(tl.float32), WIRE), cut, 0, comm.rank, WIRE)
     store_packet(_packet(comm, _owner(comm, step), step, comm.rank, WIRE), packet, WIRE)
 
 

@@ -20,7 +20,7 @@ from .signature import Signature
 
 BoundCollective = Callable[[torch.Tensor, torch.Tensor], None]  # From a contiguous input into a contiguous output.
 BoundAllToAll = Callable[[Splits, torch.Tensor, torch.Tensor], None]  # The two must not overlap.
-BoundKernel = Callable[[tuple[Any, ...]], None]
+BoundKernel = Callable[[Callable[..., tuple[Any, ...]], int], Callable[..., None]]  # See `Executable.prepare`.
 
 
 class Transport(Protocol):

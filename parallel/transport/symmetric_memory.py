@@ -81,10 +81,9 @@ class SymmetricMemoryTransport(Transport):
         _, rest = collective_kernel(plan, op, targets[self._rank] if targets else 0)
         assert programs and timeout_s
         cluster_size, _ = fit_clusters(plan.config, programs, self._device)
-        launch = self.bind_kernel(
-            specialize_collective(plan, op, aligned), signature, programs, timeout_s, cluster_size
-        )
-        return lambda source, target: launch((source, target, *rest))
+        kernel = specialize_collective(plan, op, aligned)
+        prepare = self.bind_kernel(kernel, signature, programs, timeout_s, cluster_size)
+        return prepare(lambda source, target: (source, target, *rest), 2)
 
     def bind_all_to_all(
         self, plan: LaunchDescriptor, row_length: int, aligned: Sequence[bool], signature: Signature
@@ -94,40 +93,44 @@ class SymmetricMemoryTransport(Transport):
         cluster_size, _ = fit_clusters(plan.config, programs, self._device)
         for parts_are_aligned in possible_alignments(row_length):
             kernel = specialize_all_to_all(plan, aligned, parts_are_aligned)
-            launch = self.bind_kernel(kernel, signature, programs, timeout_s, cluster_size)
-            variants[parts_are_aligned] = launch, all_to_all_arguments(plan, parts_are_aligned)
+            prepare = self.bind_kernel(kernel, signature, programs, timeout_s, cluster_size)
+            variants[parts_are_aligned] = prepare, all_to_all_arguments(plan, parts_are_aligned)
         padding = layout.MAX_RANKS.value - plan.world_size
 
         def run(splits: Splits, source: torch.Tensor, target: torch.Tensor) -> None:
             # The bounds travel as the kernel's arguments, so nothing is copied to the device.
             sent, received = splits.sent + splits.sent[-1:] * padding, splits.received + splits.received[-1:] * padding
-            launch, rest = variants[splits.is_aligned]
-            launch((source, target, sent, received, *rest))
+            prepare, rest = variants[splits.is_aligned]
+            prepare(lambda: (source, target, sent, received, *rest), 0)()
 
         return run
 
     def bind_barrier(self, signature: Signature, timeout_s: float) -> Callable[[], None]:
-        launch = self.bind_kernel(specialize_idle(), signature, 1, timeout_s)
-        return lambda: launch(())
+        return self.bind_kernel(specialize_idle(), signature, 1, timeout_s)(tuple, 0)
 
     def bind_kernel(
         self, kernel: Specialization, signature: Signature, programs: int, timeout_s: float, cluster_size: int = 1
     ) -> BoundKernel:
         executable, call = self._load(kernel, cluster_size), self._call(signature, timeout_s)
-        grid, threads, while_waiting = (programs, 1, 1), min(programs, self._threads), self._stop_if_failed
+        grid, threads, stop = (programs, 1, 1), min(programs, self._threads), self._stop_if_failed
         words, finished = self._words[self._rank] if self._words else None, _finished_word(self._rank)
 
-        def launch(args: tuple[Any, ...]) -> None:
-            needs_barriers = self._shares_gpu and not torch.cuda.is_current_stream_capturing()
-            if needs_barriers:
-                self._host_barrier(timeout_s)
-            executable(grid, (call, args, None), threads, while_waiting)
-            if needs_barriers:
-                self._host_barrier(timeout_s)
-            if words and self._are_processes:
-                words[finished] = words[_CALLS]  # Tells the peers which calls are finished, in case this process ends.
+        def prepare(arguments: Callable[..., tuple[Any, ...]], tensors: int) -> Callable[..., None]:
+            run = executable.prepare(grid, lambda *given: (call, arguments(*given), None), tensors, threads, stop)
 
-        return launch
+            def launch(*given: torch.Tensor) -> None:
+                needs_barriers = self._shares_gpu and not torch.cuda.is_current_stream_capturing()
+                if needs_barriers:
+                    self._host_barrier(timeout_s)
+                run(*given)
+                if needs_barriers:
+                    self._host_barrier(timeout_s)
+                if words and self._are_processes:
+                    words[finished] = words[_CALLS]  # Tells the peers which calls are finished, if this process ends.
+
+            return launch
+
+        return prepare
 
     def dependents(self) -> list[Dependent]:
         return [self]
@@ -146,7 +149,7 @@ class SymmetricMemoryTransport(Transport):
         """Ranks that share a GPU learn it at their next host barrier."""
         self._status[_STATUS_HOLD_NS] = 0  # No output is at stake any more.
         if self._device.type == "cpu":
-            self._load(specialize_leave())((1, 1, 1), (self._call(signature, 0),))
+            self._load(specialize_leave()).prepare((1, 1, 1), lambda: (self._call(signature, 0),))()
         elif not self._shares_gpu:
             # Freed GPU memory may be handed out again, so the peers must be past their last write to it.
             self.bind_barrier(signature, timeout_s)()

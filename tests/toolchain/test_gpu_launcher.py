@@ -61,13 +61,18 @@ def launch_through_the_stand_in():
             super().__init__(specialization, device)
             self.emulated = EmulatedKernel(specialization, architecture)
 
-        def __call__(self, grid, args, *others):
+        def prepare(self, grid, arguments, *others, **keywords):
             declared = re.findall(r"\.param \.\w(\d+) ", self._compiled.asm["ptx"].split("{")[0])
-            sizes[:] = parameters[:] = [0] * 64
-            sizes[: len(declared)] = [int(bits) // 8 for bits in declared]
-            super().__call__(grid, args, *others)
-            self.seen = parameters[: len(declared)]
-            assert self.seen == self.emulated.pack(args).tolist()
+            run = super().prepare(grid, arguments, *others, **keywords)
+
+            def launch(*tensors):
+                sizes[:] = parameters[:] = [0] * 64
+                sizes[: len(declared)] = [int(bits) // 8 for bits in declared]
+                run(*tensors)
+                self.seen = parameters[: len(declared)]
+                assert self.seen == self.emulated.pack(arguments(*tensors)).tolist()
+
+            return launch
 
     def load(specialization, device, while_compiling):
         loaded.append(Compared(specialization, device))
@@ -109,7 +114,7 @@ def launch_through_the_stand_in():
         pass
 
     args = torch.zeros(4), -5, 2**40 + 1, 0.1, True, (7, -2.5)
-    Compared(specialize(scalars_kernel, args, 4, None), torch.device("cpu"))((1, 1, 1), args)
+    Compared(specialize(scalars_kernel, args, 4, None), torch.device("cpu")).prepare((1, 1, 1), lambda: args)()
 
     @triton.jit
     def descriptor_kernel(source, target_ptr, stride):

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import functools
 import inspect
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -15,7 +16,7 @@ from ..errors import format_stack
 from ..frontend import lower
 from ..host.build import load_library
 from ..host.emitter import Emitter
-from ..host.executable import argument_packer, cache_key, host_variant
+from ..host.executable import argument_words, cache_key, host_variant
 from ..host.scalars import byte_width, to_bits
 from ..host.writer import Tile
 from ..ir import Module, Op, SourceLine, Type, Value, reached
@@ -137,8 +138,11 @@ class InstrumentedKernel:
             Site(**{**site, "stack": tuple(SourceLine(*frame) for frame in site["stack"])}) for site in notes["sites"]
         ]
         self.plain_waits: Sequence[str] = notes["plain_waits"]
-        self.pack = argument_packer(specialization)
+        self._list_words, self._formats = argument_words(specialization)
         self._assertions = notes["assertions"]
+
+    def pack(self, args: Sequence[Any]) -> bytes:
+        return struct.pack(f"={self._formats}", *self._list_words(args))
 
     def start(
         self, actor: Actor, place: Grid, grid: Grid, arguments: bytes, detector: Detector, clock_ns: Callable[[], int]

@@ -15,6 +15,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from ..launcher import Executable, Grid, compile_lock
@@ -111,12 +112,12 @@ class Scheduler:
             with compile_lock:
                 kernel = self._build(specialization)
 
-            def execute(
-                grid: Grid, args: Sequence[Any], threads: int = 1, while_waiting: Callable[[], None] | None = None
-            ) -> None:
+            def run(grid: Grid, args: Sequence[Any]) -> None:
                 self._run(Launch(rank, self._describe(specialization, args), kernel, grid, args, kernel.pack(args)))
 
-            return execute
+            return SimpleNamespace(
+                prepare=lambda grid, arguments, *_, **__: lambda *given: run(grid, arguments(*given))
+            )
 
         return load
 

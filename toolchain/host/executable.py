@@ -25,29 +25,23 @@ def load_runtime() -> ctypes.CDLL:
     return library
 
 
-def argument_packer(specialization: Specialization, header_words: int = 0) -> Callable[..., bytes]:
-    """A function `pack(args, *header)` that lays out a kernel's run-time arguments as 64-bit words."""
+def argument_words(specialization: Specialization) -> tuple[Callable[[Sequence[Any]], list[Any]], str]:
+    """A function that lists a kernel's run-time arguments, and the `struct` format that gives each 64 bits."""
     formats: list[str] = []
-    words: list[str] = []
 
-    def pattern(types: Any, name: str) -> str:
-        """The target of an assignment that takes an argument apart."""
+    def expressions(types: Any, path: str) -> list[str]:
         if isinstance(types, tuple):
-            return "[" + ", ".join(pattern(item, f"{name}_{index}") for index, item in enumerate(types)) + "]"
+            return [code for index, item in enumerate(types) for code in expressions(item, f"{path}[{index}]")]
+        if types == "constexpr":
+            return []
         if is_descriptor_type(types):
-            for index, kind in enumerate(parameter_types(types)):
-                pattern(kind, f"parameter_values({name})[{index}]")
-        elif types != "constexpr":
-            formats.append(_WORD_FORMATS.get(types, "q"))
-            words.append(f"{name}.data_ptr()" if types.startswith("*") else name)
-        return name
+            return expressions(tuple(parameter_types(types)), f"parameter_values({path})")
+        formats.append(_WORD_FORMATS.get(types, "q"))
+        return [f"{path}.data_ptr()" if types.startswith("*") else path]
 
     # Generated, as Triton's own binder is, because walking the tuples would cost more than a small launch.
-    target, header = pattern(specialization.types, "arg"), [f"header_{index}" for index in range(header_words)]
-    layout = struct.Struct("=" + "q" * header_words + "".join(formats))
-    scope: dict[str, Any] = {"layout": layout.pack, "parameter_values": parameter_values}
-    exec(f"def pack(args, {', '.join(header)}): {target} = args; return layout({', '.join(header + words)})", scope)
-    return scope["pack"]
+    words = ", ".join(expressions(specialization.types, "args"))
+    return eval(f"lambda args: [{words}]", {"parameter_values": parameter_values}), "".join(formats)
 
 
 def host_variant(specialization: Specialization) -> Specialization:
@@ -72,29 +66,48 @@ class HostExecutable:
         self._library, notes = load_library(cache_key(specialization), generate)
         self._address = ctypes.cast(self._library.kernel, ctypes.c_void_p).value
         self._frame_bytes, self._assertions = notes["frame_bytes"], notes["assertions"]
-        self._pack = argument_packer(specialization, header_words=6)
+        self._list_words, formats = argument_words(specialization)
+        self._pack = struct.Struct(f"=6q{formats}").pack
         self._runtime = load_runtime()
 
-    def __call__(
+    def prepare(
         self,
         grid: tuple[int, int, int],
-        args: Sequence[Any],
+        arguments: Callable[..., Sequence[Any]],
+        tensors: int = 0,
         threads: int = 1,
         while_waiting: Callable[[], None] | None = None,
-    ) -> None:
-        """Runs to the end. An exception from `while_waiting`, or Ctrl-C, drops the programs where they spin."""
-        words = self._pack(args, self._address, self._frame_bytes, threads, *grid)
-        launch = ctypes.c_void_p()
-        try:
-            outcome = self._runtime.tr_start(ctypes.byref(launch), words)
-            while outcome == _PENDING:
-                if while_waiting:
-                    while_waiting()
-                outcome = self._runtime.tr_resume(ctypes.byref(launch))
-        finally:
-            if launch:
-                self._runtime.tr_cancel(ctypes.byref(launch))
-        if outcome == _OUT_OF_MEMORY:
-            raise MemoryError(f"no memory for a program's stack of {self._frame_bytes} bytes")
-        if outcome:
-            raise AssertionError(f"device assertion failed: {self._assertions[outcome - 1]}")
+    ) -> Callable[..., None]:
+        """A launch runs to the end. Ctrl-C, or an exception from `while_waiting`, drops its spinning programs."""
+        args = arguments(*map(_Later, range(tensors)))
+        values = [self._address, self._frame_bytes, threads, *grid, *self._list_words(args)]
+        blanks = [(at, int(each)) for at, each in enumerate(values) if type(each) is _Later] if tensors else []
+        words = (ctypes.c_uint64 * len(values)).from_buffer_copy(self._pack(*values))
+        vars(words)["args"] = args  # The tensors must outlive their addresses.
+        runtime, handle = self._runtime, ctypes.byref(running := ctypes.c_void_p())
+
+        def launch(*given: Any) -> None:
+            for at, index in blanks:
+                words[at] = given[index].data_ptr()
+            try:
+                outcome = runtime.tr_start(handle, words)
+                while outcome == _PENDING:
+                    if while_waiting:
+                        while_waiting()
+                    outcome = runtime.tr_resume(handle)
+            finally:
+                if running:
+                    runtime.tr_cancel(handle)
+            if outcome == _OUT_OF_MEMORY:
+                raise MemoryError(f"no memory for a program's stack of {self._frame_bytes} bytes")
+            if outcome:
+                raise AssertionError(f"device assertion failed: {self._assertions[outcome - 1]}")
+
+        return launch
+
+
+class _Later(int):
+    """Stands for the tensor that a launch will get at this position."""
+
+    def data_ptr(self) -> "_Later":
+        return self

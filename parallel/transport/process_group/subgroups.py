@@ -120,8 +120,8 @@ def _bind_exchange(
     plan = replace(plan, context=with_codecs(NO_CONTEXT, plan.wire, device))
     rest, packets = exchange_arguments(plan, stride), stand_in(torch.uint8)
     kernel = specialize_call(exchange_kernel, (packets, packets, *rest), wire.num_warps)
-    launch = transport.bind_kernel(kernel, make_signature("launch", 0, tiles), plan.config.num_sm or 1, timeout_s)
-    return lambda source, target: launch((source, target, *rest))
+    prepare = transport.bind_kernel(kernel, make_signature("launch", 0, tiles), plan.config.num_sm or 1, timeout_s)
+    return prepare(lambda source, target: (source, target, *rest), 2)
 
 
 class BackendSubgroup(Subgroup):

@@ -1,5 +1,7 @@
 """The shipped kernels pass the audit, and a broken kernel fails each of its rules."""
 
+from unittest import mock
+
 import pytest
 import torch
 import triton
@@ -105,7 +107,7 @@ def test_the_kernels_without_payload_pass():
 
 def test_the_audit_sees_what_the_launcher_loads(monkeypatch):
     loaded, config = [], tr.CommConfig(codec="int8")
-    monkeypatch.setattr(link, "load", lambda specialization, *_: loaded.append(specialization) or (lambda *_: None))
+    monkeypatch.setattr(link, "load", lambda specialization, *_: loaded.append(specialization) or mock.Mock())
     x, gpu = torch.empty(12_345_678, dtype=torch.half), emulated_gpu.set(GPUS[90])
     try:
         tr.run_ranks(lambda comm: comm.prepare(x, "avg"), 2, config=config)

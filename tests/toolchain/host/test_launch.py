@@ -1,5 +1,7 @@
 """What `kernel[grid](...)` takes besides a kernel's own arguments."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -54,7 +56,7 @@ def test_parameters_that_only_share_the_name_of_an_option():
 
 def test_options_reach_the_compiler_for_a_gpu(monkeypatch):
     asked = []
-    monkeypatch.setattr(launcher, "load", lambda variant, device: asked.append(variant.options()) or (lambda *_: None))
+    monkeypatch.setattr(launcher, "load", lambda variant, device: asked.append(variant.options()) or mock.Mock())
     config = triton.Config({"BLOCK": 16}, num_warps=2, num_stages=5, maxnreg=64)
     marks(triton.autotune([config], [])(mark_kernel), enable_fp_fusion=True)
     assert asked[0].items() >= {"num_warps": 2, "num_stages": 5, "maxnreg": 64, "enable_fp_fusion": True}.items()
