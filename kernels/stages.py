@@ -31,13 +31,13 @@ NEGATIVE_ZERO = tl.constexpr(-(2**31))  # As fp32 bits. It is the only start tha
 def load_tile(x_ptr: tl.tensor, cut: Cut, tile: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
     """Reads a tile or a batch of them, with zeros past the tensor's end."""
     offsets, start = tile_offsets(WIRE.TILE, WIRE.GROUP), position_of(cut, tile, WIRE)
-    ptrs, is_whole, has_rest, rest = _locate(x_ptr, cut.numel, tile, offsets, WIRE)
-    loaded = tl.load(ptrs, is_whole, other=0.0)
+    tile_ptr, length, has_rest, rest = _locate(x_ptr, cut.numel, tile, WIRE)
+    loaded = tl.load(tile_ptr + offsets, offsets < length, other=0.0)
     if start.numel > 1:
         keep_in_order()  # So that the whole batch is in flight before any of it is used.
     if has_rest:
-        is_rest = _is_rest(cut.numel, rest, offsets, WIRE)
-        loaded = tl.where(is_rest, tl.load(ptrs, is_rest), loaded)
+        rest_ptr, is_rest = _locate_rest(tile_ptr, length, rest, offsets, WIRE)
+        loaded = tl.where(is_rest, tl.load(rest_ptr, is_rest), loaded)
     values = divide_by_scales(loaded, cut.context, start, offsets, WIRE)
     return rotate(tl.reshape(values, (values.numel // WIRE.GROUP, WIRE.GROUP)).to(tl.float32), WIRE)
 
@@ -196,18 +196,17 @@ def write_values(
     out_ptr: tl.tensor, numel: tl.tensor, tile: tl.tensor, offsets: tl.tensor, values: tl.tensor, WIRE: tl.constexpr
 ) -> None:
     """Rounds values and stores them at `offsets` in their tiles, without undoing any rotation or scales."""
-    ptrs, is_whole, has_rest, rest = _locate(out_ptr, numel, tile, offsets, WIRE)
-    rounded = tl.reshape(values.to(out_ptr.dtype.element_ty), ptrs.shape)
-    tl.store(ptrs, rounded, is_whole)
+    tile_ptr, length, has_rest, rest = _locate(out_ptr, numel, tile, WIRE)
+    rounded = tl.reshape(values.to(out_ptr.dtype.element_ty), (tile_ptr + offsets).shape)
+    tl.store(tile_ptr + offsets, rounded, offsets < length)
     if has_rest:
-        tl.store(ptrs, rounded, _is_rest(numel, rest, offsets, WIRE))
+        rest_ptr, is_rest = _locate_rest(tile_ptr, length, rest, offsets, WIRE)
+        tl.store(rest_ptr, rounded, is_rest)
 
 
 @triton.jit
-def _locate(
-    tensor_ptr: tl.tensor, numel: tl.tensor, tile: tl.tensor, offsets: tl.tensor, WIRE: tl.constexpr
-) -> tl.tuple:
-    """The tiles' pointers, a mask of the whole vectors, whether any values follow those, and how many in each tile.
+def _locate(tensor_ptr: tl.tensor, numel: tl.tensor, tile: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
+    """Each tile's start, the length of its whole vectors, whether any values follow those, and how many in each tile.
 
     A single mask that could end inside a vector would make every access one element wide.
     """
@@ -218,11 +217,16 @@ def _locate(
     has_rest = left & (WIRE.VECTOR - 1) != 0
     if rest.numel == 1 or has_rest:  # For a batch this is a real reduction, which most tensors can skip.
         has_rest = tl.max(rest) != 0
-    return per_tile(tensor_ptr + tl.cast(tile, tl.int64) * WIRE.TILE) + offsets, offsets < length, has_rest, rest
+    return per_tile(tensor_ptr + tl.cast(tile, tl.int64) * WIRE.TILE), length, has_rest, rest
 
 
 @triton.jit
-def _is_rest(numel: tl.tensor, rest: tl.tensor, offsets: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
-    """The values after the last whole vector. Comparing the offsets themselves would keep each in a register."""
-    last_vector = numel.to(tl.int32) & (WIRE.TILE - WIRE.VECTOR)
-    return (offsets & -WIRE.VECTOR == last_vector) & (offsets & (WIRE.VECTOR - 1) < rest)
+def _locate_rest(
+    tile_ptr: tl.tensor, length: tl.tensor, rest: tl.tensor, offsets: tl.tensor, WIRE: tl.constexpr
+) -> tl.tuple:
+    """The pointers and the mask of the values after the last whole vector.
+
+    With the offsets themselves, the compiler would work out each one ahead of the loop, and keep it in a register.
+    """
+    lanes = offsets % WIRE.VECTOR
+    return tile_ptr + (length + lanes), (offsets & -WIRE.VECTOR == length) & (lanes < rest)

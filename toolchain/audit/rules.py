@@ -62,17 +62,16 @@ class Evidence:
         return [(op, access) for op, access in plain if access.address.type.size >= smallest]
 
     def _tails(self) -> Iterator[Op]:
-        """Masked accesses in an arm of an `if`, where the other arm needs no mask, or the same is done outside."""
-        everywhere = list(self.accesses())
-        for branch in (op for op in self.module.walk(self.module.entry) if op.name == "scf.if"):
+        """Masked accesses in an arm of an `if`, where the other arm needs no mask, or the same is done next to it."""
+        blocks = [block for op in self.module.walk(self.module.entry) for region in op.regions for block in region]
+        for around, branch in ((block, op) for block in blocks for op in block.ops if op.name == "scf.if"):
             arms = [[(op, a) for block in arm for op in block.ops if (a := access_of(op))] for arm in branch.regions]
-            inside = set(self.module.walk(branch))
-            outside = {(access.kind, access.address) for op, access in everywhere if op not in inside}
+            nearby = {(access.kind, _base(access)) for op in around.ops if (access := access_of(op))}
             for arm, other in (arms, arms[::-1]):
                 unmasked = {(access.kind, access.address.type) for _, access in other if not access.mask}
                 for op, access in arm:
                     kind, address = access.kind, access.address
-                    if access.mask and ((kind, address.type) in unmasked or (kind, address) in outside):
+                    if access.mask and ((kind, address.type) in unmasked or (kind, _base(access)) in nearby):
                         yield op
 
 
@@ -195,3 +194,9 @@ def _misordered(op: Op, access: Access, role: str, wanted: str) -> str:
 
 def _lines(*instructions: Instruction) -> str:
     return "\n".join(format_stack([instruction.location]) for instruction in instructions)
+
+
+def _base(access: Access) -> Value:
+    """The pointers to which its offsets were added."""
+    added = access.address.producer
+    return added.operands[0] if added and added.name == "tt.addptr" else access.address
