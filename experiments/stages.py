@@ -5,18 +5,16 @@
 Bandwidth counts the bytes that a kernel reads and writes, so a stage that is bound by memory matches the copy.
 """
 
-import argparse
 import functools
-import sys
 from collections.abc import Iterator, Sequence
 
 import torch
 
 import thinreduce as tr
-from thinreduce.__main__ import run_command
 from thinreduce.configs.units import cdiv, format_bytes, parse_bytes
 from thinreduce.experiments.harness.arguments import require_memory
 from thinreduce.experiments.harness.provenance import describe_versions
+from thinreduce.experiments.harness.script import Script
 from thinreduce.experiments.harness.timer import Timed, time_round_robin
 from thinreduce.kernels.context import NO_CONTEXT
 from thinreduce.kernels.launch.packed import stage_wire
@@ -67,20 +65,14 @@ def measure(comm: tr.Communicator, size: int, codecs: Sequence[str]) -> None:
         print(f"{codec:<14}" + "   ".join(cells))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--size", type=parse_bytes, help="default: 256M on a GPU, 64M on the CPU")
-    parser.add_argument("--codec", choices=list(tr.CODECS), help="default: all of them")
-    options = parser.parse_args()
-    size = options.size or (64 << 20 if options.device == "cpu" else 256 << 20)
-    codecs = [options.codec] if options.codec else list(tr.CODECS)
-
-    def run() -> None:
-        tr.run_ranks(functools.partial(measure, size=size, codecs=codecs), 1, options.device)
-
-    sys.exit(run_command(parser.prog, run))
+def run(device: str, size: int | None, codec: str | None) -> None:
+    size = size or (64 << 20 if device == "cpu" else 256 << 20)
+    tr.run_ranks(functools.partial(measure, size=size, codecs=[codec] if codec else list(tr.CODECS)), 1, device)
 
 
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__)
+    script.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    script.add_argument("--size", type=parse_bytes, help="default: 256M on a GPU, 64M on the CPU")
+    script.add_argument("--codec", choices=list(tr.CODECS), help="default: all of them")
+    script.run(run)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..accesses import Access, access_of
 from ..errors import format_stack
-from ..host.scalars import byte_width
+from ..host.scalars import byte_width, constant_integer
 from ..ir import Module, Op, SourceLine, Value, reached
 from ..ptx import Instruction
 from .loops import Payload
@@ -62,16 +62,21 @@ class Evidence:
         return [(op, access) for op, access in plain if access.address.type.size >= smallest]
 
     def _tails(self) -> Iterator[Op]:
-        """Masked accesses in an arm of an `if`, where the other arm needs no mask, or the same is done next to it."""
-        blocks = [block for op in self.module.walk(self.module.entry) for region in op.regions for block in region]
-        for around, branch in ((block, op) for block in blocks for op in block.ops if op.name == "scf.if"):
+        """Masked accesses in an arm of an `if`.
+
+        The other arm must need no mask, or the same must be done outside, or they must stay inside one vector.
+        """
+        everywhere = list(self.accesses())
+        for branch in (op for op in self.module.walk(self.module.entry) if op.name == "scf.if"):
             arms = [[(op, a) for block in arm for op in block.ops if (a := access_of(op))] for arm in branch.regions]
-            nearby = {(access.kind, _base(access)) for op in around.ops if (access := access_of(op))}
+            inside = set(self.module.walk(branch))
+            outside = {(access.kind, access.address) for op, access in everywhere if op not in inside}
             for arm, other in (arms, arms[::-1]):
                 unmasked = {(access.kind, access.address.type) for _, access in other if not access.mask}
                 for op, access in arm:
                     kind, address = access.kind, access.address
-                    if access.mask and ((kind, address.type) in unmasked or (kind, _base(access)) in nearby):
+                    has_main_path = (kind, address.type) in unmasked or (kind, address) in outside
+                    if access.mask and (has_main_path or _is_one_vector(access)):
                         yield op
 
 
@@ -196,7 +201,15 @@ def _lines(*instructions: Instruction) -> str:
     return "\n".join(format_stack([instruction.location]) for instruction in instructions)
 
 
-def _base(access: Access) -> Value:
-    """The pointers to which its offsets were added."""
-    added = access.address.producer
-    return added.operands[0] if added and added.name == "tt.addptr" else access.address
+def _is_one_vector(access: Access) -> bool:
+    """Whether its addresses differ within a tile only by a remainder of at most a vector's length."""
+
+    def is_narrow(value: Value) -> bool:
+        op = value.producer
+        if value.type.size == 1 or value.type.shape[1:] == (1, 1):  # A scalar, or one for each tile of a batch.
+            return True
+        if op and op.name == "arith.remsi":
+            return 0 < (constant_integer(op.operands[1]) or 0) * byte_width(access.element) <= _WIDE
+        return op is not None and op.name in (*_SAME_ADDRESS_SPACE, "arith.addi") and all(map(is_narrow, op.operands))
+
+    return is_narrow(access.address)

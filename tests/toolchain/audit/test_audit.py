@@ -135,6 +135,39 @@ def test_the_figures_of_a_simple_kernel():
 
 
 @triton.jit
+def branch_kernel(x_ptr, n, ACCESS: tl.constexpr):
+    offsets, whole = tl.arange(0, 1024), n // 4 * 4
+    ptrs = x_ptr + offsets
+    tl.store(ptrs, 1.0, offsets < whole)
+    if n > whole:
+        if ACCESS == "the same addresses":
+            tl.store(ptrs, 1.0, (offsets >= whole) & (offsets < n))
+        elif ACCESS == "one vector":
+            tl.store(x_ptr + whole + offsets % 4, 1.0, offsets < n - whole)
+        elif ACCESS == "two vectors":
+            tl.store(x_ptr + whole + offsets % 8, 1.0, offsets < n - whole)
+        elif ACCESS == "another tile":
+            tl.store(x_ptr + (offsets + 1024), 1.0, offsets < n)
+        else:
+            tl.store(x_ptr + (offsets * 3 + offsets % 4), 1.0, offsets < n)
+
+
+@pytest.mark.parametrize(
+    ("access", "is_tail"),
+    [
+        ("the same addresses", True),
+        ("one vector", True),
+        ("two vectors", False),
+        ("another tile", False),
+        ("strided", False),
+    ],
+)
+def test_only_a_tail_may_be_narrow(access, is_tail):
+    report = tr.audit_kernel(branch_kernel, torch.zeros(4), 1001, access, architectures=[90])
+    assert [each.rule for each in report.violations] == ([] if is_tail else ["width"])
+
+
+@triton.jit
 def exchange_kernel(comm, x_ptr, n, FAULT: tl.constexpr):
     """Sends a tile to a peer with a hand-written signal and wait."""
     offsets, lane = tl.arange(0, 32768 if FAULT == "huge tile" else 2048), thread_ids()
