@@ -177,10 +177,16 @@ def dequantize_stage(
 @triton.jit
 def copy_stage(source_ptr: tl.tensor, target_ptr: tl.tensor, tiles: tl.tensor, WIRE: tl.constexpr) -> None:
     """Passes consecutive packets on unchanged."""
-    for start in range(0, tiles, WIRE.PACKET_BATCH):
+    # Narrow codes are unpacked on the way, so filling up their last batch would cost more than it saves.
+    batched = tiles if WIRE.BITS >= 8 else tiles // WIRE.PACKET_BATCH * WIRE.PACKET_BATCH
+    for start in range(0, batched, WIRE.PACKET_BATCH):
         places = start + tl.arange(0, WIRE.PACKET_BATCH)
         packet = load_packet(packet_at(source_ptr, tl.minimum(places, tiles - 1), WIRE), WIRE)
         store_packet(packet_at(target_ptr, places, WIRE), packet, WIRE, mask=places < tiles)
+    if WIRE.BITS < 8:
+        for place in range(tl.maximum(batched, 0), tiles):
+            packet = load_packet(packet_at(source_ptr, place, WIRE), WIRE)
+            store_packet(packet_at(target_ptr, place, WIRE), packet, WIRE)
 
 
 @triton.jit

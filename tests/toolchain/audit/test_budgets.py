@@ -36,7 +36,8 @@ def costs_of(kernel):
     """As in `BUDGETS`. A loop is known by what it moves: `stages` accesses tensors, and any other module packets."""
     loops = {}
     for loop in kernel.hot_loops:  # Of two that move the same, the second is a rare fallback.
-        memories = ["tensor" if hasattr(stages, function) else "packets" for function in loop.name.split(" > ")]
+        functions = [each for each in loop.name.split(" > ") if each != "load_scales"]
+        memories = ["tensor" if hasattr(stages, function) else "packets" for function in functions]
         loops.setdefault((*memories, loop.bytes_in_flight > 0), loop)
     scatter, gather = [loops["tensor", "packets", True]], [loops["packets", "tensor", True]]
     return [
