@@ -107,6 +107,7 @@ def test_warmups_run_in_parallel_and_before_their_step(start, tmp_path):
     assert "2 of 3 warm-up runs finished" in read(tmp_path / "out")[1]
 
 
+@pytest.mark.integration
 def test_hung_steps_leave_time_for_the_next_and_the_deadline_holds_with_no_reader(start, tmp_path):
     started = time.monotonic()
     floods = step("floods", "while True: print('x' * 1000)")
@@ -127,6 +128,8 @@ def test_hung_steps_leave_time_for_the_next_and_the_deadline_holds_with_no_reade
         (signal.SIGKILL, "supervisor"),
     ],
 )
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_a_kill_leaves_whole_files_and_no_process(start, tmp_path, number, target):
     caller = start(step("first", "pass"), step("killed", HANGS_WITH_AN_ORPHAN), step("last", "pass"))
     line = next(line for line in caller.stdout if line.startswith("pids"))  # It arrives while the step runs.

@@ -49,6 +49,8 @@ def test_bits_equal_the_reference(device, codec, dtype):
 
 
 @pytest.mark.parametrize(("codec", "dtype"), PAIRS, ids=str)
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_random_calls_equal_the_reference(device, codec, dtype):
     hypothesis, st = pytest.importorskip("hypothesis"), pytest.importorskip("hypothesis.strategies")
 
@@ -75,6 +77,8 @@ def test_random_calls_equal_the_reference(device, codec, dtype):
     ],
     ids=str,
 )
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_extreme_tiles_and_groups(device, config):
     all_reduce(with_outliers(3, (70_001,), torch.bfloat16, seed=1), config, device=device)
 

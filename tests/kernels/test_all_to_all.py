@@ -63,6 +63,7 @@ def test_a_context_differs_by_call_and_by_pair(device, transport):
     assert len(torch.stack(parts).float().unique(dim=0)) == 8
 
 
+@pytest.mark.integration
 def test_sixteen_ranks_and_a_message_longer_than_the_workspace():
     sizes = [[(sender * receiver) % 5 for receiver in range(16)] for sender in range(16)]
     sizes[15][14] = 3000
@@ -209,6 +210,7 @@ def test_it_is_counted_and_traced():
     assert tr.run_ranks(rank, 4, config=INT8)[1] == ([("all-to-all", 720 * 8 * 2)], ["all_to_all"])
 
 
+@pytest.mark.integration
 def test_explain_gives_the_bytes_that_are_sent_and_one_plan_for_all_ranks():
     inputs, plans = uneven_inputs(SIZES, (100,)), {}
 

@@ -15,6 +15,8 @@ INT8 = tr.CommConfig("int8")
 @pytest.mark.parametrize(
     ("world_size", "island_size"), [(8, 4), (8, 2), pytest.param(4, 2, marks=pytest.mark.smoke), (6, 3)]
 )
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_hierarchical(device, transport, world_size, island_size):
     for length, chunk_tiles, op in [(0, 1, "sum"), (7, 1, "sum"), (300_001, 1, "sum"), (100_000, 3, "avg")]:
         chunk_bytes, inputs = chunk_tiles * 4096 * world_size, random_inputs(world_size, length)
@@ -113,6 +115,7 @@ def test_all_reduce_rmsnorm(device, transport, world_size, fields):
     )
 
 
+@pytest.mark.integration
 def test_the_fused_rmsnorm_is_one_launch():
     def rank(comm):
         x = torch.ones(8, 1024).bfloat16()

@@ -49,6 +49,7 @@ def forge_kernel(comm, word, WORDS: tl.constexpr):
         tl.store(tr.workspace(comm, comm.rank).to(tl.pointer_type(tl.int64)) + start + tl.arange(0, 1024), word)
 
 
+@pytest.mark.integration
 def test_no_payload_can_fake_an_arrival(device):
     """Rank 0 waits for a late peer, after earlier calls have left the awaited tag wherever data can go."""
     tag = -(2**31) | 4 << layout.TAG_COUNT_BITS.value  # That of call 4's first step.

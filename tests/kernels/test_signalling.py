@@ -50,6 +50,7 @@ def slow_reader_kernel(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIR
 SLOW_READER = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="slow_reader", kernel=slow_reader_kernel)
 
 
+@pytest.mark.integration
 def test_200_calls_that_keep_changing(device):
     choose, world_size, calls = random.Random(0), 3, []
     inputs = random_inputs(world_size, 120_000)

@@ -25,6 +25,7 @@ SCRIPTS = Path(tr.__file__).parent / "experiments"
 OWN_INT8 = dataclasses.replace(tr.CODECS["int8"], name="mine")
 
 
+@pytest.mark.integration
 def test_a_size_sweep_from_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["sweep", "size", "-b", "16K", "-e", "64K", "--ranks", "3", *QUICK_FLAGS]) == 0

@@ -108,6 +108,8 @@ def test_the_best_is_never_atomic_and_other_gemms_keep_their_settings():
 
 
 @pytest.mark.parametrize("gemm", ["proj_fprop", "layer"])
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_a_wrong_result_stops_the_sweep(monkeypatch, gemm):
     right = OverlappedGemm.matmul_scatter
     monkeypatch.setattr(OverlappedGemm, "matmul_scatter", lambda self, a, b: right(self, a, b) * (1 + bool(self._cfg)))

@@ -62,6 +62,7 @@ def test_the_command_saves_what_communicators_then_use(capsys):
     assert in_processes(rank, 2) == [expected] * 2
 
 
+@pytest.mark.integration
 def test_the_nearest_size_fills_what_is_open_and_the_bits_stay():
     save(2, tuned("int8", 1 << 16), tuned("int8", 1 << 20, algorithm="two_shot", chunk=65536, sms=2))
     inputs = random_inputs(2, 40_001)
@@ -106,6 +107,7 @@ def test_a_setting_that_does_not_fit_the_workspace_is_passed_over():
     assert plan.config.chunk_bytes == 256 << 10 and "not as tuned" in plan.reasons[-1]
 
 
+@pytest.mark.integration
 def test_the_auto_codec_is_exact_unless_quantizing_was_measured_to_pay():
     def codecs(comm):
         plans = [comm.explain(x := torch.randn(size // 2).bfloat16()) for size in (1 << 14, 1 << 17, 1 << 20)]

@@ -174,6 +174,7 @@ FIXED_POINT = tr.Codec(
 """
 
 
+@pytest.mark.integration
 def test_a_users_codec_works_and_an_edit_takes_effect(tmp_path, device):
     inputs, results = random_inputs(3, 5000), []
     for steps in ("8.0", "16.0"):

@@ -121,6 +121,7 @@ def test_named_values_can_be_read_from_a_packed_tensor(device):
     assert_same_bits(packed.group_values["block_scales"], block_scales)
 
 
+@pytest.mark.integration
 def test_stochastic_calls_repeat_exactly_and_their_errors_average_out(device):
     inputs, config = random_inputs(2, 20_000, torch.float32), tr.CommConfig(STOCHASTIC)
 

@@ -61,6 +61,7 @@ def reported():
 WEIGHTS_ONLY, ALL_EXACT = ["close", "exact"] * 2, ["exact"] * 4
 
 
+@pytest.mark.integration
 def test_only_ddps_gradients_are_quantized_and_the_group_is_pytorchs_own():
     def check(ours, plain):
         assert type(ours) is dist.ProcessGroup and dist.get_backend() == "thinreduce"

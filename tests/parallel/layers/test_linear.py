@@ -96,6 +96,8 @@ def test_every_method_matches_an_unsharded_layer_as_the_tokens_change(name, quan
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_every_method_works_on_one_rank_and_over_a_process_group(name):
     assert_matches_unsharded(name, 1, False)
     assert_matches_unsharded(name, 4, True, config=replace(INT8, transport="process_group"))
@@ -111,6 +113,8 @@ def test_every_method_works_on_one_rank_and_over_a_process_group(name):
         ("row ring", {"permute": 3 + 2, "gemm": 4 + 2, "all_reduce": 1}),
     ],
 )
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_the_config_decides_what_runs(name, ran):
     kind, cfgs = SETTINGS[name]
     whole = whole_layer(kind)

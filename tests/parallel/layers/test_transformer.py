@@ -91,6 +91,8 @@ def assert_matches_unsharded(overlap, ranks, device, kv_heads=HEADS, gated=False
 
 
 @pytest.mark.parametrize("name", tr.OVERLAP_PRESETS)
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_every_preset_matches_on_its_own_ranks(name, device):
     assert_matches_unsharded(tr.overlap_preset(name), tr.OVERLAP_PRESETS[name].tp, device)
 

@@ -162,6 +162,8 @@ def branch_kernel(x_ptr, n, ACCESS: tl.constexpr):
         ("strided", False),
     ],
 )
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_only_a_tail_may_be_narrow(access, is_tail):
     report = tr.audit_kernel(branch_kernel, torch.zeros(4), 1001, access, architectures=[90])
     assert [each.rule for each in report.violations] == ([] if is_tail else ["width"])

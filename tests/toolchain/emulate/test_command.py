@@ -52,6 +52,7 @@ def test_a_fault_is_printed_and_fails_the_command(files, capsys):
     assert re.search(r"(?s)out_of_bounds\n.*mine.py:\d+.*tl.store\(target_ptr", capsys.readouterr().out)
 
 
+@pytest.mark.integration
 def test_saved_tensors_are_compared_with_the_reference(files, capsys, monkeypatch):
     assert main(["emulate", "--input", "two.pt"]) == 0
     output = capsys.readouterr().out

@@ -51,6 +51,8 @@ ON_A_CUBE = {
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
 @pytest.mark.parametrize("code", ON_A_CUBE)
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_shape_ops_and_reductions(tmp_path, code, dtype):
     # Whole numbers add up exactly in any order.
     x = torch.randint(1, 1000, (4, 8, 64)).mul(torch.randint(2, (4, 8, 64)) * 2 - 1).to(dtype)

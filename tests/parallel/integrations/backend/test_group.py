@@ -273,6 +273,7 @@ def test_a_group_that_cannot_connect_stays_exact_and_says_so(monkeypatch, capfd)
     assert capfd.readouterr().err.count("they share a GPU") == 1
 
 
+@pytest.mark.integration
 def test_no_async_call_holds_its_caller():
     def rank_main(rank):
         inputs, world = floats(64, 64), dist.group.WORLD
