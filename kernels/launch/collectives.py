@@ -21,8 +21,8 @@ class Collective:
         gathers: The output has a shard from each rank along dim 0. The kernel takes that stride too, but only once.
         point_to_point: Each rank sends to a single peer. The kernel takes its number.
         reduces: What arrives from the ranks is added up. The kernel takes `AVERAGE`.
-        uneven: Both tensors have a part for each rank, of lengths that each call brings and no plan depends on. In
-            place of `message`, the kernel takes the parts' bounds and the tiles per piece.
+        uneven: Both tensors have a part for each rank, of lengths that each call brings and no plan depends on. The
+            kernel takes the parts' bounds before `message`, and their alignment after it.
     """
 
     name: str

@@ -96,6 +96,8 @@ def test_unquantized_shards_are_exact_also_in_place(device, transport):
     [(1, {}), pytest.param(3, {}, marks=pytest.mark.smoke), (3, {"algorithm": "one_shot"}), (4, {"ranks_per_numa": 2})],
     ids=str,
 )
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_all_reduce_rmsnorm(device, transport, world_size, fields):
     config = tr.CommConfig("int8", transport=transport, chunk_bytes=4096 * world_size, num_sm=3, **fields)
     for shape in [(0, 64), (5,), (2, 40, 1000), (9, 5120)]:

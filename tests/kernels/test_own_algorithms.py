@@ -22,11 +22,9 @@ def all_reduce(inputs, config, op="sum", **options):
     return tr.run_ranks(lambda comm: comm.all_reduce(inputs[comm.rank], op, **options), len(inputs), config=config)
 
 
-@pytest.mark.parametrize(
-    ("codec", "gather_codec"),
-    [(DITHERED, "int6"), pytest.param("int8_hadamard", DITHERED, marks=pytest.mark.integration)],
-    ids=str,
-)
+@pytest.mark.parametrize(("codec", "gather_codec"), [(DITHERED, "int6"), ("int8_hadamard", DITHERED)], ids=str)
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_the_ring_has_every_feature(codec, gather_codec):
     inputs, config = random_inputs(3, (11, 1000)), tr.CommConfig(codec, RING, gather_codec=gather_codec)
     for result in all_reduce(inputs, config, "avg", channel_scales=SCALES):

@@ -87,6 +87,8 @@ def test_the_calibration_text_is_never_measured(folder):
             tr.accuracy(folder / "tiny", folder / "text.txt", calibrate=folder / sample, device="cpu")
 
 
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_the_command(folder, capsys):
     command = [
         "accuracy",

@@ -102,6 +102,8 @@ def test_int8_rounds_to_nearest_even(device):
 
 
 @pytest.mark.parametrize("codec", tr.CODECS)
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_the_stages_alone_make_an_all_reduce(codec, device):
     config, inputs = tr.CommConfig(codec=codec), random_inputs(3, (37, 301))
     total = tr.reduce_packed([tr.quantize(x.to(device).T, config) for x in inputs], op="avg")
@@ -118,6 +120,8 @@ def test_packed_tensors_describe_themselves(device):
 
 
 @pytest.mark.parametrize("codec", QUANTIZING)
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_relative_error_does_not_depend_on_magnitude(codec, device):
     config, x = tr.CommConfig(codec=codec), torch.randn(4096, device=device)
     x = x / x.view(-1, 128).abs().amax(1).repeat_interleave(128)

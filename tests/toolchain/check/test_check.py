@@ -26,7 +26,9 @@ def test_the_shipped_kernels_are_clean(world_size):
 
 
 @pytest.mark.parametrize("algorithm", tr.ALGORITHMS)
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.integration)])
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.integration
+@pytest.mark.every_case
 def test_every_algorithm_is_clean(algorithm, seed):
     config = tr.CommConfig("int8", algorithm, ranks_per_numa=2)
     assert tr.check(mixed_calls, 4, config, seed)[0] > 3
