@@ -171,6 +171,7 @@ def test_an_all_to_all_returns_each_rows_gradient_to_its_sender(rows, names_outp
 
 @pytest.mark.parametrize("sizes", [[1.0, 1.0], torch.tensor([1, 1]), [2]])
 @pytest.mark.integration
+@pytest.mark.every_case
 def test_bad_split_sizes_on_one_rank_cannot_pair_its_next_call_with_its_peers(sizes):
     def rank(comm):
         x = torch.ones(2)

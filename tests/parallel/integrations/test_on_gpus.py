@@ -39,7 +39,12 @@ def assert_quantized_sum(result):
 @pytest.mark.parametrize("way", ["ddp_hook", "backend", "fsdp", "engine"])
 def test_overlapped_calls_leave_most_sms_to_the_computation(way):
     programs, prepare = [], GpuExecutable.prepare
-    GpuExecutable.prepare = lambda self, grid, *a, **k: programs.append(grid[0]) or prepare(self, grid, *a, **k)
+
+    def prepare_recorded(self, grid, *args, **keywords):
+        launch = prepare(self, grid, *args, **keywords)
+        return lambda *tensors: programs.append(grid[0]) or launch(*tensors)
+
+    GpuExecutable.prepare = prepare_recorded
     for num_sm, expected in ((None, 32), (64, 64)):
         model = getattr(training_ways, way)(tr.CommConfig("int8", num_sm=num_sm))
         training_ways.step(model, torch.optim.SGD(model.parameters()))
