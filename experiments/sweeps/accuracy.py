@@ -1,8 +1,6 @@
 """`thinreduce.accuracy`: what each codec's all-reduce does to a language model's predictions."""
 
-import collections
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +13,6 @@ from ...configs.checks import require_positive_int
 from ...configs.codec import has_context
 from ...configs.comm import CODEC_NAMES, MOST_LOCAL_RANKS, CommConfig
 from ...configs.formats.results import PathLike, Row
-from ...kernels.codecs.calibration import ChannelStatistics
 from ...kernels.launch.catalog import CODECS, algorithm_of, codecs_of, require_stages
 from ...kernels.launch.packed import stage_wire
 from ...kernels.reference_sums import quantized_sum
@@ -26,6 +23,7 @@ from ..harness.provenance import row_measured_on
 from ..harness.ranks import choose_device
 from ..harness.recorder import Recorder
 from ..row_parallel import Reduce, row_parallel_layers, split_over_ranks
+from .accuracy_model import calibrate_scales, load_model
 from .accuracy_texts import default_texts, read_texts, require_held_out, tokenize
 
 BASELINE = "tensorrt_llm_format"
@@ -71,13 +69,13 @@ def accuracy(
     common = row_measured_on(place, "accuracy", hardware=hardware, ranks=ranks, model=Path(model).name)
     common |= {"collective": "all_reduce", "op": "sum", "dtype": str(dtype).removeprefix("torch.")}
     with Recorder(out) as recorder, torch.no_grad():
-        network, tokenizer = _load(model, dtype, place)
+        network, tokenizer = load_model(model, dtype, place)
         row_parallel_layers(network, ranks)
         longest = getattr(network.config, "max_position_embeddings", max(tokens, _CALIBRATION_TOKENS))
         text_ids = tokenize(tokenizer, texts, min(tokens, longest), place)
         sample_ids = tokenize(tokenizer, samples, min(_CALIBRATION_TOKENS, longest), place)
         require_held_out(tokenizer, text_ids, sample_ids)
-        scales |= _calibrate(network, list(sample_ids.values()), ranks)
+        scales |= calibrate_scales(network, list(sample_ids.values()), ranks)
         for name, ids in text_ids.items():
             exact = _log_probabilities(network, ids)
             for cells, all_reduce in candidates:
@@ -124,19 +122,6 @@ def _reseeded(config: CommConfig, layer: int) -> CommConfig:
     return replace(config, codec=new[codecs[0]], gather_codec=config.gather_codec and new[codecs[1]])
 
 
-def _calibrate(network: Any, samples: Sequence[torch.Tensor], ranks: int) -> _Scales:
-    statistics: dict[int, ChannelStatistics] = collections.defaultdict(lambda: ChannelStatistics(skip_tokens=1))
-
-    def exact(layer: int, partials: Sequence[torch.Tensor]) -> torch.Tensor:
-        statistics[layer].add(total := torch.stack(list(partials)).sum(0))
-        return total
-
-    with split_over_ranks(network, ranks, exact):
-        for ids in samples:
-            network(input_ids=ids, use_cache=False)
-    return {layer: each.scales() for layer, each in statistics.items() if each.has_samples}
-
-
 def _evaluate(network: Any, ids: torch.Tensor, exact: torch.Tensor, ranks: int, all_reduce: Reduce) -> list[Row]:
     """A row for each layer's own error, given the input that it got, and then one for the whole model."""
     layers = []
@@ -170,14 +155,3 @@ def _divergence(exact: torch.Tensor, found: torch.Tensor) -> float:
 
 def _log_probabilities(network: Any, ids: torch.Tensor) -> torch.Tensor:
     return network(input_ids=ids, use_cache=False).logits[0].float().log_softmax(-1)
-
-
-def _load(model: PathLike, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
-    if os.path.exists(model) and not os.path.isdir(model):  # transformers would read all of it, as a config.
-        raise ValueError(f"{model} is a file: give a model's folder, or its name on the Hub")
-    try:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-    except ImportError as error:
-        raise RuntimeError('accuracy needs transformers: in the repository, run pip install ".[models]"') from error
-    network = AutoModelForCausalLM.from_pretrained(os.fspath(model)).to(device, dtype).eval()
-    return network, AutoTokenizer.from_pretrained(os.fspath(model))
