@@ -3,16 +3,20 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .checks import require_callable, require_jit, require_positive_int
 
+_NOT_GIVEN: Any = object()
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False, init=False)
 class Algorithm:
     """An all-reduce kernel with its PyTorch twin.
+
+    `dataclasses.replace` with another `kernel` keeps `reference` and `error_bound` only if you pass them again.
 
     Attributes:
         name: Labels results and figures.
@@ -28,20 +32,38 @@ class Algorithm:
 
     name: str
     kernel: Any
-    reference: Callable[..., torch.Tensor] | None = None
     slots: int
-    error_bound: Callable[..., torch.Tensor] | None = None
     sharded: bool = True
     tagged: bool = False
+    if TYPE_CHECKING:  # As fields, `replace` would pass them on, and that could not be told from asking for them.
+        reference: Callable[..., torch.Tensor] | None = None
+        error_bound: Callable[..., torch.Tensor] | None = None
+    _twins: tuple[Any, ...] = (None, None, None)  # A kernel, and the reference and error bound that were given for it.
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not self.name:
-            raise ValueError(f"an algorithm needs a name, not {self.name!r}")
-        require_jit("kernel", self.kernel)
-        for field in ("reference", "error_bound"):
-            if getattr(self, field) is not None:
-                require_callable(field, getattr(self, field))
-        require_positive_int("slots", self.slots)
+    def __init__(
+        self,
+        *,
+        name: str,
+        kernel: Any,
+        reference: Callable[..., torch.Tensor] | None = _NOT_GIVEN,
+        slots: int,
+        error_bound: Callable[..., torch.Tensor] | None = _NOT_GIVEN,
+        sharded: bool = True,
+        tagged: bool = False,
+        _twins: tuple[Any, ...] = (None, None, None),
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"an algorithm needs a name, not {name!r}")
+        require_jit("kernel", kernel)
+        require_positive_int("slots", slots)
+        twins = {"reference": reference, "error_bound": error_bound}
+        for field, inherited in zip(twins, _twins[1:], strict=True):
+            if twins[field] is _NOT_GIVEN:
+                twins[field] = inherited if kernel is _twins[0] else None
+            if twins[field] is not None:
+                require_callable(field, twins[field])
+        vars(self).update(name=name, kernel=kernel, slots=slots, sharded=sharded, tagged=tagged)
+        vars(self).update(twins, _twins=(kernel, *twins.values()))
 
     def __repr__(self) -> str:
         return f"Algorithm({self.name!r})"

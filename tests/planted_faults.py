@@ -46,7 +46,7 @@ def plant(monkeypatch, within, **faults):
         monkeypatch.setattr(module, "entry_kernel", copy_of(module.entry_kernel))
     for name in ("gemm_reduce_kernel", "gather_gemm_kernel"):
         monkeypatch.setattr(specializations, name, copy_of(getattr(specializations, name)))
-    algorithm = dataclasses.replace(two_shot, kernel=copy_of(two_shot.kernel))
+    algorithm = dataclasses.replace(two_shot, kernel=copy_of(two_shot.kernel), reference=two_shot.reference)
     assert used == faults.keys(), f"{within} does not use {faults.keys() - used}"
     return algorithm
 

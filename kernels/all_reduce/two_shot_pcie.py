@@ -55,4 +55,10 @@ def reduce_then_share(comm: Comm, cut: Cut, chunk: tl.tensor, AVERAGE: tl.conste
         copy_stage(sums_ptr, slot(comm, cut, peer, SUMS, chunk, comm.rank, WIRE), tiles, WIRE.GATHER)
 
 
-TWO_SHOT_PCIE = replace(TWO_SHOT, name="two_shot_pcie", kernel=two_shot_pcie_kernel)
+TWO_SHOT_PCIE = replace(
+    TWO_SHOT,
+    name="two_shot_pcie",
+    kernel=two_shot_pcie_kernel,
+    reference=TWO_SHOT.reference,
+    error_bound=TWO_SHOT.error_bound,
+)

@@ -1,6 +1,7 @@
 """An algorithm that is built from the stages gets every feature, and any other is told what it lacks."""
 
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from research_codecs import DITHERED
 
 import thinreduce as tr
 from thinreduce.examples.ring import RING
+from thinreduce.experiments.harness.by_value import ByValue
 from thinreduce.kernels.chunks import MOST_PIECE_TILES, Cut, batch_of, count_tiles, cut_message
 from thinreduce.kernels.signalling import Comm
 from thinreduce.kernels.stages import for_gather, load_tile, store_tile
@@ -51,6 +53,22 @@ def test_a_kernel_that_bypasses_the_stages_cannot_take_their_features():
         all_reduce(inputs, tr.CommConfig("int8", raw, gather_codec="int4"))
     with pytest.raises(ValueError, match=r"the rotation of int4 needs .* never reaches load_tile"):
         all_reduce(inputs, tr.CommConfig("int4", raw))
+
+
+def test_a_new_kernel_has_only_the_twins_that_it_is_given():
+    old = tr.ALGORITHMS["two_shot"]
+    renamed = dataclasses.replace(old, name="copy")
+    new = dataclasses.replace(renamed, kernel=one_codec_kernel)
+    asked = dataclasses.replace(old, kernel=one_codec_kernel, reference=old.reference)
+    sent = dataclasses.replace(pickle.loads(pickle.dumps(ByValue(asked))), slots=9)
+    dropped = dataclasses.replace(dataclasses.replace(old, reference=None), name="copy")
+    assert [(bool(each.reference), bool(each.error_bound)) for each in (renamed, new, asked, sent, dropped)] == [
+        (True, True),
+        (False, False),
+        (True, False),
+        (True, False),
+        (False, True),
+    ]
 
 
 def test_a_kernel_cannot_ignore_the_gather_codec():

@@ -47,7 +47,8 @@ def slow_reader_kernel(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIR
             two_shot.gather(comm, cut, step - 2, out_ptr, WIRE)
 
 
-SLOW_READER = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="slow_reader", kernel=slow_reader_kernel)
+TWO_SHOT = tr.ALGORITHMS["two_shot"]
+SLOW_READER = dataclasses.replace(TWO_SHOT, name="slow_reader", kernel=slow_reader_kernel, reference=TWO_SHOT.reference)
 
 
 @pytest.mark.integration
