@@ -3,6 +3,10 @@
 A tensor's size and dtype do not say whether it can bear noise: counts, masks and weights cannot. Its meaning does.
 """
 
+from dataclasses import replace
+
+from .comm import CommConfig
+
 GRADIENTS, ACTIVATIONS, PARAMETERS = "gradients", "activations", "parameters"
 
 DEFAULT_CODECS = {
@@ -24,3 +28,9 @@ LIKELY_MEANINGS = {
 
 # A parameter with fewer values travels exact. Such norms, biases and gates steer a whole layer, and cost few bytes.
 SMALL_PARAMETER = 4096
+
+
+def for_activations(config: CommConfig, ranks: int) -> CommConfig:
+    """Two ranks can each add up the whole message for no more bytes, and then need not round the sum."""
+    is_open = config.gather_codec is None and config.algorithm == "auto" and config.codec not in ("auto", "none")
+    return replace(config, gather_codec="none") if ranks == 2 and is_open else config

@@ -1,4 +1,4 @@
-"""What a call brings at run time besides its tensors: channel scales, and a codec's seed and parameters.
+"""What a call brings at run time besides its tensors: channel scales, a codec's seed and parameters, and residuals.
 
 They travel in one `Context`, as a field of the message and then of the cut. The stages apply them, so an algorithm
 never has to. An unused field is an empty tuple, which generates no code: Triton 3.6 cannot return None.
@@ -33,6 +33,7 @@ class Context(NamedTuple):
     calls_ptr: Any = ()
     codec: Any = ()  # Its seed, and then its parameters.
     gather_codec: Any = ()
+    residuals: Any = ()  # Of error feedback: a `Residual` for each phase.
 
 
 NO_CONTEXT = Context()

@@ -14,7 +14,10 @@ import triton.language as tl
 
 from ..toolchain.intrinsics import keep_in_order, load_in_place, store_in_place
 from .chunks import Cut
-from .context import codec_context
+from .codecs.hadamard import rotate, unrotate
+from .context import codec_context, multiply_by_scales
+from .noise import INPUT_PHASE
+from .residuals import keep_residual, take_residual
 
 
 @triton.jit
@@ -24,8 +27,13 @@ def packet_at(packets_ptr: tl.tensor, index: tl.tensor, WIRE: tl.constexpr) -> t
 
 @triton.jit
 def encode_tile(values: tl.tensor, cut: Cut, tile: tl.tensor, sender: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
-    """The packet, as a peer would load it. A codec's seed goes by the `tile` and the `sender`."""
-    encoded = _call_codec((values,), cut, position_of(cut, tile, WIRE), sender, True, WIRE)
+    """The packet, as a peer would load it. A seed goes by the `tile` and the `sender`, and a residual by the `tile`."""
+    start, offsets = position_of(cut, tile, WIRE), tile_offsets(WIRE.TILE, WIRE.GROUP)
+    if not WIRE.IS_QUANTIZED:  # Scaled values may not fit the tensor's dtype.
+        values = multiply_by_scales(values, cut.context, start, offsets, WIRE).to(tl.float32)
+    if WIRE.HAS_RESIDUAL and WIRE.PHASE != INPUT_PHASE:
+        values += rotate(take_residual(cut, per_tile(tile), start, offsets, WIRE), WIRE)
+    encoded = _call_codec((values,), cut, start, sender, True, WIRE)
     codes = encoded[0]
     if tl.uint8 == WIRE.CODE_DTYPE and codes.dtype.is_floating():
         codes = codes.to(tl.int32)  # So that a negative code wraps, as it does in PyTorch.
@@ -33,6 +41,9 @@ def encode_tile(values: tl.tensor, cut: Cut, tile: tl.tensor, sender: tl.tensor,
     packet: tl.tuple = (codes & ((1 << WIRE.BITS) - 1) if WIRE.BITS < 8 else codes,)
     for index in tl.static_range(tl.constexpr(WIRE.SECTION_COUNT)):
         packet += (encoded[1 + index].to(WIRE.SECTIONS[index].DTYPE),)
+    if WIRE.HAS_RESIDUAL:
+        error = unrotate(values - decode_tile(packet, cut, tile, sender, WIRE), WIRE)
+        keep_residual(error, cut, per_tile(tile), start, offsets, WIRE)
     return packet
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
+from typing import Any
 
 import torch
 
@@ -16,7 +17,8 @@ from .launch.plan import plan_call
 from .launch.resources import Resources
 from .launch.splits import SplitSizes, input_sizes, row_length_of
 from .noise import GATHER_PHASE, INPUT_PHASE
-from .reference_sums import ReferenceConfig, as_received, quantized_sum, scaled_error_bound
+from .reference_sums import Feedback, ReferenceConfig, as_received, quantized_sum, scaled_error_bound
+from .residuals import GRANULE
 
 
 def reference_all_reduce(
@@ -27,18 +29,27 @@ def reference_all_reduce(
     shards: Sequence[slice] | None = None,
     channel_scales: torch.Tensor | None = None,
     call: int = 0,
+    residuals: dict[Any, torch.Tensor] | None = None,
 ) -> torch.Tensor:
     """The bits that every rank gets when rank r passes `inputs[r]`. Only the payloads of NaNs may differ.
 
     `shards` matters only to an algorithm whose reference takes it. It is `comm.explain(x).shards`, and by default what
     a communicator on the inputs' device would choose. `call` matters only to a codec with a context. It is the
-    number of calls with such a codec that the communicator has made before.
+    number of calls with such a codec that the communicator has made before. `residuals` stands for every rank's
+    `ErrorFeedback`: a dict that starts empty, and that each call updates.
     """
     tensors, config = _checked(inputs, config, op, call)
     scales = _scales_for(tensors[0], config, channel_scales)
     if len(tensors) == 1 or not tensors[0].numel():
         return tensors[0].detach().clone()
-    return _restored(_evaluate("reference", tensors, config, op, shards, scales), scales, tensors[0].dtype)
+    if residuals is not None and any(codec.bits for codec in codecs_of(config)):
+        config = replace(config, feedback=_feedback(residuals, tensors[0], scales))
+    result = _restored(_evaluate("reference", tensors, config, op, shards, scales), scales, tensors[0].dtype)
+    if config.feedback:
+        if not config.feedback.after:
+            raise ValueError(f"the reference of {config.algorithm} does not follow residuals")
+        config.feedback.before.update(config.feedback.after)
+    return result
 
 
 def error_bound(
@@ -140,12 +151,13 @@ def reference_all_reduce_rmsnorm(
     *,
     channel_scales: torch.Tensor | None = None,
     call: int = 0,
+    residuals: dict[Any, torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The normalized rows, which the kernel matches up to the order of its fp32 sum, and the exact new residual."""
     tensors, config = _checked(inputs, config, "sum")
     if len(tensors) > 1 and takes_shards((algorithm := algorithm_of(config, len(tensors))).reference):
         raise ValueError(f"the bits of {algorithm} depend on its shards, and each program of this call cuts its own")
-    total = reference_all_reduce(tensors, config, channel_scales=channel_scales, call=call)
+    total = reference_all_reduce(tensors, config, channel_scales=channel_scales, call=call, residuals=residuals)
     residual = (total.float() + residual.detach().float()).to(residual.dtype)
     values = residual.double()
     normalized = values * (values.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.detach().double()
@@ -188,6 +200,14 @@ def _evaluate(
     return function(tensors, config, op)
 
 
+def _feedback(residuals: Any, x: torch.Tensor, scales: torch.Tensor | None) -> Feedback:
+    if not isinstance(residuals, dict):
+        raise TypeError(f"residuals must be a dict, at first an empty one, not {type(residuals).__name__}")
+    if any(len(each) - x.numel() not in range(GRANULE.value) for each in residuals.values()):
+        raise ValueError(f"these residuals are not those of a tensor with {x.numel()} elements")
+    return Feedback(residuals, x.numel(), x.new_ones(1) if scales is None else scales)
+
+
 def _scales_for(x: torch.Tensor, config: CommConfig, channel_scales: torch.Tensor | None) -> torch.Tensor | None:
     """None unless the kernels apply them."""
     tables = tables_of(channel_scales)
@@ -221,7 +241,7 @@ def _checked_shards(shards: Sequence[slice], numel: int) -> list[slice]:
 
 def _checked(
     inputs: Iterable[torch.Tensor], config: CommConfig | None, op: str, call: int = 0
-) -> tuple[list[torch.Tensor], CommConfig]:
+) -> tuple[list[torch.Tensor], ReferenceConfig]:
     tensors, config = list(inputs), config_or_default(config)
     require_op(op)
     require_count("call", call)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from ..configs.codec import Codec
 from ..configs.comm import CommConfig
 from .codecs.hadamard import reference_rotate, reference_unrotate
 from .noise import GATHER_PHASE, INPUT_PHASE, ISLAND_PHASE, reference_derive_seed
+from .residuals import GRANULE
 
 _FP32_ROUNDING, _FP32_UNDERFLOW = 2.0**-24, 2.0**-150
 Value = TypeVar("Value")
@@ -27,11 +28,34 @@ def from_groups(groups: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return groups.reshape(-1)[: shape.numel()].view(shape)
 
 
+@dataclass
+class Feedback:
+    """The twin of `residuals.py`, for whole tensors. Its residuals are by phase and by sender."""
+
+    before: dict[tuple[int, int], torch.Tensor]
+    numel: int
+    scales: torch.Tensor  # Of the channels, or a single 1.
+    after: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
+
+    def take(self, like: torch.Tensor, phase: int, sender: int) -> torch.Tensor:
+        residual = self.before.get((phase, sender), like.new_zeros(0))
+        padded = torch.nn.functional.pad(residual, (0, like.numel() - len(residual)))
+        return (padded * (1 / self._scales(like.numel()))).view_as(like)
+
+    def keep(self, error: torch.Tensor, phase: int, sender: int) -> None:
+        kept = error.flatten()[: self.numel + -self.numel % GRANULE.value]
+        self.after[phase, sender] = (kept * self._scales(len(kept))).nan_to_num(0.0, 0.0, 0.0)
+
+    def _scales(self, length: int) -> torch.Tensor:
+        return self.scales.float().repeat(length // len(self.scales) + 1)[:length]
+
+
 @dataclass(frozen=True)
 class ReferenceConfig(CommConfig):
     """What a reference gets: `Codec` objects, a group size, and what a codec's context needs."""
 
     call: int = 0
+    feedback: Feedback | None = None
 
 
 def round_trip(
@@ -51,31 +75,59 @@ def quantized_sum(
     requantize: bool = True,
     start: int = 0,
 ) -> torch.Tensor:
-    dtype = inputs[0].dtype
-    send = functools.partial(round_trip, dtype=dtype, config=config, start=start)
-    total = _sum_of_sent([loaded(x, config) for x in inputs], send, torch.add, island_size)
+    dtype, feedback = inputs[0].dtype, getattr(config, "feedback", None)
+    send = functools.partial(_sent, dtype=dtype, config=config, start=start, feedback=feedback)
+    values = [_in_groups(x, config) for x in inputs]
+    if feedback and config.codec.bits:
+        values = [each + feedback.take(each, INPUT_PHASE.value, rank) for rank, each in enumerate(values)]
+    total = _sum_of_sent([_rotated(each, config.codec) for each in values], send, torch.add, island_size)
     if op == "avg":
         total = total / torch.full_like(total, len(inputs))
-    total = gathered(total, dtype, config, start) if requantize else _unrotated(total, config.codec)
+    total = gathered(total, dtype, config, start, feedback) if requantize else _unrotated(total, config.codec)
     return from_groups(total, inputs[0].shape).to(dtype)
 
 
 def loaded(x: torch.Tensor, config: Any) -> torch.Tensor:
     """The twin of `load_tile`."""
-    groups = _in_groups(x, config)
-    return reference_rotate(groups) if config.codec.rotated else groups
+    return _rotated(_in_groups(x, config), config.codec)
 
 
-def gathered(total: torch.Tensor, dtype: torch.dtype, config: Any, start: int = 0) -> torch.Tensor:
+def gathered(
+    total: torch.Tensor, dtype: torch.dtype, config: Any, start: int = 0, feedback: Feedback | None = None
+) -> torch.Tensor:
     """What every rank decodes of final sums, no longer rotated."""
     total = _for_gather(total, config, reference_unrotate, lambda values, size: values.view(-1, size), reference_rotate)
-    return _unrotated(round_trip(total, dtype, config, GATHER_PHASE.value, 0, start), _gather_format(config)[0])
+    return _unrotated(_sent(total, dtype, config, GATHER_PHASE.value, 0, start, feedback), _gather_format(config)[0])
 
 
 def as_received(x: torch.Tensor, config: Any, phase: int, sender: int, start: int = 0) -> torch.Tensor:
     """A tensor that is quantized once and not added to any other."""
     groups = round_trip(loaded(x, config), x.dtype, config, phase, sender, start)
     return from_groups(_unrotated(groups, config.codec), x.shape).to(x.dtype)
+
+
+def _sent(
+    groups: torch.Tensor,
+    dtype: torch.dtype,
+    config: Any,
+    phase: int,
+    sender: int,
+    start: int,
+    feedback: Feedback | None,
+) -> torch.Tensor:
+    """The twin of `encode_tile` and then `decode_tile`."""
+    codec = _gather_format(config)[0] if phase == GATHER_PHASE.value else config.codec
+    if not (feedback and codec.bits):
+        return round_trip(groups, dtype, config, phase, sender, start)
+    if phase != INPUT_PHASE.value:
+        groups = groups + _rotated(feedback.take(groups, phase, sender), codec)
+    decoded = round_trip(groups, dtype, config, phase, sender, start)
+    feedback.keep(_unrotated(groups - decoded, codec), phase, sender)
+    return decoded
+
+
+def _rotated(groups: torch.Tensor, codec: Codec) -> torch.Tensor:
+    return reference_rotate(groups) if codec.rotated else groups
 
 
 def _unrotated(groups: torch.Tensor, codec: Codec) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """Between a tensor and its tiles: the pieces that every algorithm is made of.
 
 A tensor is cut into tiles of `WIRE.TILE` values, held as fp32 [groups, group size]. A batch of tiles has the groups of
-one tile after another. Between `load_tile` and `store_tile`, the values are divided by any channel scales, and rotated
-if the codec is.
+one tile after another. Between `load_tile` and `store_tile`, the values include any residual, are divided by any
+channel scales, and are rotated if the codec is.
 """
 
 import triton
@@ -23,6 +23,7 @@ from .packets import (
     tile_of,
     tile_offsets,
 )
+from .residuals import take_residual
 
 NEGATIVE_ZERO = tl.constexpr(-(2**31))  # As fp32 bits. It is the only start that changes no sum.
 
@@ -33,13 +34,18 @@ def load_tile(x_ptr: tl.tensor, cut: Cut, tile: tl.tensor, WIRE: tl.constexpr) -
     offsets, start = tile_offsets(WIRE.TILE, WIRE.GROUP), position_of(cut, tile, WIRE)
     tile_ptr, length, has_rest, rest = _locate(x_ptr, cut.numel, tile, WIRE)
     loaded = tl.load(tile_ptr + offsets, offsets < length, other=0.0)
+    if WIRE.HAS_RESIDUAL:
+        residual = take_residual(cut, per_tile(tile), start, offsets, WIRE)
     if start.numel > 1:
         keep_in_order()  # So that the whole batch is in flight before any of it is used.
     if has_rest:
         rest_ptr, is_rest = _locate_rest(tile_ptr, length, rest, offsets, WIRE)
         loaded = tl.where(is_rest, tl.load(rest_ptr, is_rest), loaded)
     values = divide_by_scales(loaded, cut.context, start, offsets, WIRE)
-    return rotate(tl.reshape(values, (values.numel // WIRE.GROUP, WIRE.GROUP)).to(tl.float32), WIRE)
+    values = tl.reshape(values, (values.numel // WIRE.GROUP, WIRE.GROUP)).to(tl.float32)
+    if WIRE.HAS_RESIDUAL:
+        values += residual
+    return rotate(values, WIRE)
 
 
 @triton.jit
@@ -48,7 +54,8 @@ def store_tile(out_ptr: tl.tensor, cut: Cut, tile: tl.tensor, values: tl.tensor,
     tl.static_assert(WIRE.IS_FINAL, "with a gather_codec, sums must go through for_gather and then take WIRE.GATHER")
     # Loaded in the tile's own shape, the scales would take the layout of the codes, and not that of the store.
     runs = tile_offsets(WIRE.TILE, WIRE.VECTOR if WIRE.VECTOR > 1 else WIRE.GROUP)
-    values = multiply_by_scales(unrotate(values, WIRE), cut.context, position_of(cut, tile, WIRE), runs, WIRE)
+    if WIRE.IS_QUANTIZED:
+        values = multiply_by_scales(unrotate(values, WIRE), cut.context, position_of(cut, tile, WIRE), runs, WIRE)
     write_values(out_ptr, cut.numel, tile, tile_offsets(WIRE.TILE, WIRE.GROUP), values, WIRE)
 
 
@@ -184,7 +191,7 @@ def copy_stage(source_ptr: tl.tensor, target_ptr: tl.tensor, tiles: tl.tensor, W
         packet = load_packet(packet_at(source_ptr, tl.minimum(places, tiles - 1), WIRE), WIRE)
         store_packet(packet_at(target_ptr, places, WIRE), packet, WIRE, mask=places < tiles)
     if WIRE.BITS < 8:
-        for place in range(tl.maximum(batched, 0), tiles):
+        for place in range(batched, tiles):
             packet = load_packet(packet_at(source_ptr, place, WIRE), WIRE)
             store_packet(packet_at(target_ptr, place, WIRE), packet, WIRE)
 

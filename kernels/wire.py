@@ -33,6 +33,8 @@ class Tiling(NamedTuple):
     for_stage_kernels: bool = False
     channel_alignment: int = 0  # With channel scales, a number that divides the first channel of every tile.
     largest_batch: int = 8
+    has_feedback: bool = False
+    clears_residuals: bool = False  # As it takes the input's.
 
 
 class Plane(NamedTuple):
@@ -56,7 +58,7 @@ class Wire:
     """Kernels take this as the constexpr `WIRE`, and read its upper-case attributes.
 
     It describes the phase in which the inputs travel. `ISLAND` and `GATHER` describe the later ones, and are this same
-    object unless the gather has a format of its own, or a seed depends on the phase.
+    object unless the gather has a format of its own, or a seed or a residual depends on the phase.
 
     Triton hashes a constexpr by its `cache_key`. This one covers the codec's source, so editing a codec recompiles.
     """
@@ -68,8 +70,9 @@ class Wire:
 
     def __init__(self, own: Format, gather: Format, tiling: Tiling) -> None:
         has_seeds = has_context(own.codec) or has_context(gather.codec)
-        self.gather = Wire.__new__(Wire) if has_seeds or gather != own else self
-        self.island = Wire.__new__(Wire) if has_seeds else self
+        has_phases = has_seeds or tiling.has_feedback
+        self.gather = Wire.__new__(Wire) if has_phases or gather != own else self
+        self.island = Wire.__new__(Wire) if has_phases else self
         phases = [(self.gather, gather, GATHER_PHASE), (self.island, own, ISLAND_PHASE)]
         phases = [*(each for each in phases if each[0] is not self), (self, own, INPUT_PHASE)]
         for wire, (codec, group_size), phase in phases:
@@ -94,6 +97,9 @@ class Wire:
         self.TILE, self.GROUP, self.ROWS = tile, group_size, tile // group_size
         self.BITS, self.GROUP_LOG2 = codec.bits or 8 * dtype.itemsize, group_size.bit_length() - 1
         self.CODE_BYTES, self.CHANNEL_ALIGNMENT = tile * self.BITS // 8, tiling.channel_alignment
+        self.IS_QUANTIZED, self.HAS_FEEDBACK = codec.bits is not None, tiling.has_feedback
+        self.HAS_RESIDUAL = self.HAS_FEEDBACK and self.IS_QUANTIZED
+        self.CLEARS_RESIDUALS = tiling.clears_residuals and self.PHASE == INPUT_PHASE
         widths = [8] if self.BITS >= 8 else [each for each in (4, 2, 1) if self.BITS & each]
         self.PLANES = tuple(Plane(each, sum(widths[:index])) for index, each in enumerate(widths))
         self.PLANE_COUNT = len(widths)
@@ -119,7 +125,8 @@ class Wire:
             values = _BYTES_IN_FLIGHT_PER_THREAD * _WARP * self.WARPS // self.TILE
             values //= 2 if tiling.for_stage_kernels else 1  # Two of their programs share an SM, and its registers.
             self.VECTOR = _VECTOR_BYTES // self.dtype.itemsize
-            self.TILE_BATCH = max(1, min(values // self.dtype.itemsize, tiling.largest_batch))
+            value_bytes = 8 if tiling.has_feedback else self.dtype.itemsize  # With its residual, rounded up.
+            self.TILE_BATCH = max(1, min(values // value_bytes, tiling.largest_batch))
             self.PACKET_BATCH = max(1, min(values // self.code_dtype.itemsize, tiling.largest_batch))
         self.BATCH_SIZES = self.PACKET_BATCH.bit_length()
         # A shortcut is written for the codec's own group size, and for threads that store two runs of 8 or more.
@@ -141,7 +148,8 @@ class Wire:
         shape = self.DTYPE, self.TILE, self.PACKET_BYTES, self.WARPS, self.VECTOR, self.TILE_BATCH, self.PACKET_BATCH
         shortcut = self.HAS_SHORTCUT and source_digest(self.SHORTCUT)
         extras = self.PHASE, list(self.codec.parameters), self.CHANNEL_ALIGNMENT, self.IS_FINAL, self.TAKES_BATCHES
-        key = f"{kind} {shape} {extras} {shortcut} {gather is not self and gather.cache_key}"
+        feedback = self.HAS_FEEDBACK, self.CLEARS_RESIDUALS
+        key = f"{kind} {shape} {extras} {feedback} {shortcut} {gather is not self and gather.cache_key}"
         self.cache_key: str = hashlib.sha256(key.encode()).hexdigest()
 
     @property

@@ -198,9 +198,10 @@ class Communicator:
         config: CommConfig | None = None,
         async_op: bool = False,
         channel_scales: torch.Tensor | None = None,
+        feedback: ErrorFeedback | None = None,
     ) -> Any:
         """`(rms_norm(r) * weight, r)` as new tensors, with `r = all_reduce(x) + residual`, over the last dimension."""
-        arguments = x, residual, weight, eps, config, channel_scales
+        arguments = x, residual, weight, eps, config, channel_scales, feedback
         return self._call("all_reduce_rmsnorm", self._dispatcher.rmsnorm, arguments, async_op)
 
     def matmul_all_reduce(
@@ -225,11 +226,15 @@ class Communicator:
         channel_scales: torch.Tensor | None = None,
         *,
         input_split_sizes: SplitSizes = None,
+        feedback: ErrorFeedback | None = None,
     ) -> Plan:
         """The path that a collective takes for `x`, and why. It involves no peer, and raises what the call would.
 
-        For "matmul_all_reduce", `x` stands for the product. `input_split_sizes` is for "all_to_all".
+        For "matmul_all_reduce", `x` stands for the product. `input_split_sizes` is for "all_to_all", and
+        `feedback` for "all_reduce".
         """
+        if feedback is not None and collective != ALL_REDUCE.name:
+            raise ValueError(f"{collective} takes no feedback")
         has_gemm = collective == WITH_GEMM[ALL_REDUCE]
         described = ALL_REDUCE if has_gemm else _public_collective(collective, channel_scales)
         if described.uneven:
@@ -240,7 +245,8 @@ class Communicator:
         channels = require_channels(tables_of(channel_scales), x.shape)
         if has_gemm:
             return self._dispatcher.gemm_plan(described, shape, x.dtype, config, channels).report()
-        return self._dispatcher.plan(described, x.numel(), x.dtype, config, channels=channels).report()
+        plan = self._dispatcher.plan(described, x.numel(), x.dtype, config, channels=channels, feedback=bool(feedback))
+        return plan.report()
 
     def prepare(
         self,

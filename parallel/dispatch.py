@@ -5,6 +5,7 @@ Checking, planning and compiling happen once for arguments that are alike. A war
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
@@ -27,21 +28,20 @@ from ..kernels.launch.arguments import (
 )
 from ..kernels.launch.catalog import largest_group_of
 from ..kernels.launch.channel_tables import ChannelTables, require_channels, tables_of
-from ..kernels.launch.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, WITH_GEMM, Collective
+from ..kernels.launch.collectives import ALL_REDUCE, ALL_TO_ALL, WITH_GEMM, Collective
 from ..kernels.launch.gemm_plan import plan_gemm
-from ..kernels.launch.packed import dequantize, quantize
 from ..kernels.launch.plan import LaunchDescriptor, plan_call
 from ..kernels.launch.resources import Resources
-from ..kernels.launch.specializations import gemm_call, rmsnorm_arguments, specialize_call
+from ..kernels.launch.specializations import gemm_call, rmsnorm_arguments, specialize_call, stand_in_residuals
 from ..kernels.launch.splits import Splits, SplitSizes, bounds_of, input_sizes, row_length_of, split_sizes
 from ..toolchain.launcher import bind_launch, device_of, full_grid
 from ..toolchain.specialization import bind, leaves, source_digest, stand_in
-from .error_feedback import ErrorFeedback, all_reduce_with_feedback, attach, shard_length
+from .error_feedback import ErrorFeedback, attach, residuals_for_call
 from .exactness import is_exact
 from .transport.protocol import BoundAllToAll, BoundCollective, Transport
 from .transport.rendezvous import Rendezvous
 from .transport.signature import Signature, make_signature
-from .transport.streams import allocate_lasting
+from .transport.streams import allocate_lasting, hold_for_stream
 from .transport.topology import fit_clusters
 from .tuning import Tuning
 
@@ -49,27 +49,33 @@ from .tuning import Tuning
 BoundCall = tuple[Callable[[], None], Any, tuple[torch.Tensor, ...]]
 _Allocator = Callable[[torch.Tensor], torch.Tensor]  # Makes the output for an input.
 _Binder = TypeVar("_Binder", bound=Callable[..., Any])
-_MOST_CACHED = 8192  # With channel scales, each layer of a model has entries of its own.
+_Layout = dict[str, int]  # Of a call's residuals. It is empty if the call has none.
+_MOST_CACHED = 8192
 _UNEVEN_BYTES = 16 << 20  # The ranks of an all-to-all differ in size, so all settle `codec="auto"` for this one.
 
 
-def _cached(tensors: int = 0) -> Callable[[_Binder], _Binder]:
-    """For a binder whose first arguments are so many tensors. What it returns must not refer to the tensors."""
+def _cached(tensors: int = 0, takes_scales: bool = False) -> Callable[[_Binder], _Binder]:
+    """For a binder whose first arguments are so many tensors, and whose last may be channel scales.
+
+    What it returns must not refer to any of these.
+    """
+    others = slice(tensors, -1 if takes_scales else None)
 
     def decorate(binder: _Binder) -> _Binder:
         @functools.wraps(binder)
         def look_up(self: "Dispatcher", *arguments: Any) -> Any:
+            cache = self._scaled.setdefault(arguments[-1], {}) if takes_scales and arguments[-1] else self._cache
             try:
-                key = binder, is_exact(), arguments[tensors:], _describe(arguments[:tensors])
-                if bound := self._cache.get(key):
+                key = binder, is_exact(), arguments[others], _describe(arguments[:tensors])
+                if bound := cache.get(key):
                     return bound
             except (AttributeError, RuntimeError, TypeError):
                 key = None  # The binder names the argument that cannot be described.
             bound = binder(self, *arguments)
-            if len(self._cache) >= _MOST_CACHED:
-                self._cache.clear()
+            if len(cache) >= _MOST_CACHED:
+                cache.clear()
             if key:
-                self._cache[key] = bound
+                cache[key] = bound
             return bound
 
         return cast(_Binder, look_up)
@@ -103,11 +109,13 @@ class Dispatcher:
         self.transport, self._tuning = transport, tuning
         self.resources: Resources = tuning.resources
         self._cache: dict[tuple[Any, ...], Any] = {}
+        self._scaled = weakref.WeakKeyDictionary[ChannelTables, dict[tuple[Any, ...], Any]]()  # A cache for each.
         self._refusals = 0
         # The calls so far whose codec has a context. It is on the device, so that a graph's replays count too.
         self._calls = allocate_lasting(device, lambda: torch.zeros(1, dtype=torch.int64, device=device))
-        # Scales and a codec's tables outlive the cache, because a graph or a call on another stream may read them.
-        self._contexts: dict[tuple[Any, ...], Context] = {}
+        # A codec's tables outlive the cache, because a graph or a call on another stream may read them.
+        self._contexts: dict[str, Context] = {}
+        self._scales_in_graphs: dict[int, torch.Tensor] = {}
 
     def count_refusal(self) -> None:
         # The peers may have made the call. The count is in every signature, so they cannot pair it with the next one.
@@ -116,6 +124,7 @@ class Dispatcher:
 
     def clear_cache(self) -> None:
         self._cache.clear()
+        self._scaled.clear()
 
     def collective(
         self,
@@ -129,15 +138,14 @@ class Dispatcher:
         channel_scales: torch.Tensor | None = None,
     ) -> BoundCall:
         """In a permute, rank r sends to `targets[r]`."""
-        if feedback is None:
-            scales = None if channel_scales is None else tables_of(channel_scales)
-            allocate, run = self._bind_collective(x, out, collective, op, config, targets, scales)
-        elif channel_scales is not None:
-            raise ValueError("feedback cannot go with channel_scales")
-        else:
-            allocate, run = self._bind_with_feedback(x, op, out, config, feedback)
+        scales = None if channel_scales is None else tables_of(channel_scales)
+        allocate, run, layout = self._bind_collective(
+            x, out, collective, op, config, targets, feedback is not None, scales
+        )
         if out is None:
             out = allocate(x)
+        if feedback is not None:
+            run = self._with_feedback(run, feedback, layout, op)
         return functools.partial(run, x, out), out, (x, out)
 
     def all_to_all(
@@ -192,9 +200,14 @@ class Dispatcher:
         eps: float,
         config: CommConfig | None,
         channel_scales: torch.Tensor | None,
+        feedback: ErrorFeedback | None,
     ) -> BoundCall:
-        run = self._bind_rmsnorm(x, residual, weight, eps, config, tables_of(channel_scales))
+        run, layout = self._bind_rmsnorm(
+            x, residual, weight, eps, config, feedback is not None, tables_of(channel_scales)
+        )
         y, new_residual = x.new_empty(x.shape), x.new_empty(x.shape)
+        if feedback is not None:
+            run = self._with_feedback(run, feedback, layout, "sum")
 
         def action() -> None:
             # Another alignment would compile to another order of summation, and the ranks would disagree.
@@ -257,14 +270,24 @@ class Dispatcher:
         tuned: bool = True,
         row_length: int | None = None,
         channels: int = 0,
+        feedback: bool = False,
     ) -> LaunchDescriptor:
         """`numel` is the input's length."""
         larger = numel * self.resources.world_size if collective.gathers and not collective.scatters else numel
         config, reasons = self._resolve(config, larger * dtype.itemsize, dtype)
-        if tuned and not collective.is_one_hop:
+        if tuned and not (collective.is_one_hop or feedback):
             plan = self._tuning.all_reduce_plan(config, numel, dtype, channels)
         else:
-            plan = plan_call(config, numel, dtype, self.resources, collective, row_length=row_length, channels=channels)
+            plan = plan_call(
+                config,
+                numel,
+                dtype,
+                self.resources,
+                collective,
+                row_length=row_length,
+                channels=channels,
+                feedback=feedback,
+            )
         return replace(plan, reasons=(*reasons, *plan.reasons))
 
     @_cached()
@@ -289,7 +312,7 @@ class Dispatcher:
         plan = plan_gemm(config, math.prod(shape[:-1]), shape[-1], dtype, self.resources, collective, channels)
         return replace(plan, reasons=(*plan.reasons, *reasons))
 
-    @_cached(tensors=2)
+    @_cached(tensors=2, takes_scales=True)
     def _bind_collective(
         self,
         x: torch.Tensor,
@@ -298,14 +321,15 @@ class Dispatcher:
         op: str,
         config: CommConfig | None,
         targets: tuple[int, ...],
+        feedback: bool,
         scales: ChannelTables | None,
-    ) -> tuple[_Allocator, BoundCollective]:
-        shape = self.output_shape(collective, x, out)
+    ) -> tuple[_Allocator, BoundCollective, _Layout]:
+        shape, channels = self.output_shape(collective, x, out), require_channels(scales, x.shape)
         require_op(op)
-        plan = self.plan(collective, x.numel(), x.dtype, config, channels=require_channels(scales, x.shape))
+        plan = self.plan(collective, x.numel(), x.dtype, config, channels=channels, feedback=feedback)
         signature = self._signature(collective.name, x.numel(), x.dtype, op, plan, targets, scales)
         run = self._bind_plan(self._with_context(plan, scales), op, signature, _alignments(x, out), targets)
-        return _allocator(x, shape), _staged(run, x, out)
+        return _allocator(x, shape), _staged(run, x, out), self._layout(plan)
 
     @_cached()
     def _bind_all_to_all(
@@ -316,49 +340,31 @@ class Dispatcher:
             return plan.longest_part, lambda splits, source, target: _copy(source, target)
         signature = self._signature(ALL_TO_ALL.name, row_length, dtype, "sum", plan, ())
         run = self.transport.bind_all_to_all(plan, row_length, aligned, signature)
-        return plan.longest_part, self._counted(plan, run)
+        return plan.longest_part, self._with_upkeep(plan, run)
 
     def _uneven_plan(self, dtype: torch.dtype, config: CommConfig | None) -> LaunchDescriptor:
         return self.plan(ALL_TO_ALL, _UNEVEN_BYTES // dtype.itemsize, dtype, config)
 
-    def _bind_with_feedback(
-        self, x: torch.Tensor, op: str, out: torch.Tensor | None, config: CommConfig | None, feedback: ErrorFeedback
-    ) -> tuple[_Allocator, BoundCollective]:
+    def _layout(self, plan: LaunchDescriptor, run: int | None = None) -> _Layout:
+        return {"rank": self.rendezvous.rank, **plan.ownership(run)._asdict()} if plan.wire.HAS_FEEDBACK else {}
+
+    def _with_feedback(
+        self, run: Callable[..., None], feedback: ErrorFeedback, layout: _Layout, op: str
+    ) -> Callable[..., None]:
         if not isinstance(feedback, ErrorFeedback):
             raise TypeError(f"feedback must be an ErrorFeedback, not {type(feedback).__name__}")
-        codecs, *halves = self._bind_feedback_halves(x, out, op, config)
-        if codecs is None:
-            return halves[0]
-        attach(feedback, x, self.rendezvous.rank, self.rendezvous.size, max(each.group_size for each in codecs))
-        run = functools.partial(all_reduce_with_feedback, feedback, codecs, halves, self.transport.raise_if_failed)
-        return _allocator(x, x.shape), _staged(run, x, out)
+        if not layout:
+            return run
+        attach(feedback, layout, self.device)
+        return lambda *tensors: run(
+            *tensors, *residuals_for_call(feedback, layout, self.device, op, self._add_up_exactly)
+        )
 
-    @_cached(tensors=2)
-    def _bind_feedback_halves(
-        self, x: torch.Tensor, out: torch.Tensor | None, op: str, config: CommConfig | None
-    ) -> tuple[Any, ...]:
-        """A config for each phase's codec, the reduce-scatter and the all-gather; or None and a plain all-reduce."""
-        self.output_shape(ALL_REDUCE, x, out)
-        require_op(op)
-        plain_config = config
-        config, _ = self._resolve(config, x.nbytes, x.dtype)
-        wire, ranks = self.plan(ALL_REDUCE, x.numel(), x.dtype, config, tuned=False).wire, self.resources.world_size
-        if wire.HAS_CONTEXT:
-            raise ValueError("feedback cannot go with a codec that has a context")
-        if ranks == 1 or not (wire.codec.bits or wire.gather.codec.bits):
-            return None, self._bind_collective(x, out, ALL_REDUCE, op, plain_config, (), None)
-        codecs = [CommConfig(each.codec, group_size=each.GROUP) for each in (wire, wire.gather)]
-        shard, halves = shard_length(x.numel(), ranks, largest_group_of(config)), []
-        for half, numel, half_op in ((REDUCE_SCATTER, shard * ranks, op), (ALL_GATHER, shard, "sum")):
-            plan = self.plan(half, numel, torch.float32, config)
-            signature = self._signature("all_reduce with feedback", x.numel(), x.dtype, half_op, plan, half.name)
-            halves.append(self._bind_plan(self._with_context(plan), half_op, signature))
-        with self.transport.compiling():
-            for each in codecs:
-                dequantize(quantize(torch.empty(0, dtype=torch.float32, device=self.device), each))
-        return codecs, *halves
+    def _add_up_exactly(self, x: torch.Tensor) -> None:
+        self.collective(ALL_REDUCE, x, "sum", x, CommConfig("none"))[0]()
+        self.transport.raise_if_failed()
 
-    @_cached(tensors=3)
+    @_cached(tensors=3, takes_scales=True)
     def _bind_rmsnorm(
         self,
         x: torch.Tensor,
@@ -366,26 +372,25 @@ class Dispatcher:
         weight: torch.Tensor,
         eps: float,
         config: CommConfig | None,
+        feedback: bool,
         scales: ChannelTables | None,
-    ) -> Callable[..., None]:
-        """`run(source, target, residual, new_residual, weight)`, for contiguous and aligned tensors."""
+    ) -> tuple[Callable[..., None], _Layout]:
+        """`run(source, target, residual, new_residual, weight, ...)`, for contiguous and aligned tensors."""
         self.output_shape(ALL_REDUCE, x)
         require_norm(x, residual, weight, eps)
         hidden, eps, channels = len(weight), float(eps), require_channels(scales, x.shape)
-        plan = self._with_context(self.plan(ALL_REDUCE, x.numel(), x.dtype, config, False, hidden, channels), scales)
+        plan = self.plan(ALL_REDUCE, x.numel(), x.dtype, config, False, hidden, channels, feedback)
+        plan = self._with_context(plan, scales)
         signature = self._signature("all_reduce_rmsnorm", x.numel(), x.dtype, "sum", plan, (hidden, eps), scales)
         rows, dtypes = x.numel() // hidden, (x.dtype, x.dtype, x.dtype, weight.dtype)
         if self.resources.can_signal and self.resources.world_size > 1:
             assert plan.config.num_sm and plan.config.timeout_s
             share = rows_per_program(rows, hidden, largest_group_of(plan.config), plan.config.num_sm)
-
-            def arguments(source: torch.Tensor, target: torch.Tensor, *tensors: torch.Tensor) -> tuple[Any, ...]:
-                return source, target, *rmsnorm_arguments(plan, Norm._make((*tensors, eps, hidden)), share)
-
-            examples = arguments(*map(stand_in, (x.dtype, *dtypes)))
-            kernel = specialize_call(all_reduce_rmsnorm_kernel, examples, plan.wire.num_warps)
+            arguments = rmsnorm_arguments(plan, eps, hidden, share)
+            examples = *map(stand_in, (x.dtype, *dtypes)), *stand_in_residuals(plan)
+            kernel = specialize_call(all_reduce_rmsnorm_kernel, arguments(*examples), plan.wire.num_warps)
             fused = self.transport.bind_kernel(kernel, signature, max(1, cdiv(rows, share)), plan.config.timeout_s)
-            return self._counted(plan, fused(arguments, 5))
+            return self._with_upkeep(plan, fused(arguments, len(examples))), self._layout(plan, share * hidden)
 
         def norm_arguments(target: torch.Tensor, *tensors: torch.Tensor) -> tuple[Any, ...]:
             return target, Norm._make((*tensors, eps, hidden))
@@ -396,12 +401,12 @@ class Dispatcher:
         all_reduce = self._bind_plan(plan, "sum", signature)
 
         def in_two_steps(source: torch.Tensor, target: torch.Tensor, *tensors: torch.Tensor) -> None:
-            all_reduce(source, target)
-            normalize((rows, 1, 1), norm_arguments(target, *tensors))
+            all_reduce(source, target, *tensors[3:])
+            normalize((rows, 1, 1), norm_arguments(target, *tensors[:3]))
 
-        return in_two_steps
+        return in_two_steps, self._layout(plan)
 
-    @_cached(tensors=2)
+    @_cached(tensors=2, takes_scales=True)
     def _bind_gemm(
         self,
         a: torch.Tensor,
@@ -428,7 +433,7 @@ class Dispatcher:
         kernel = specialize_call(*call(*[stand_in(a.dtype)] * 4), plan.gemm.num_warps)
         cluster_size, _ = fit_clusters(plan.config, plan.gemm.programs, self.device)
         fused = self.transport.bind_kernel(kernel, signature, plan.gemm.programs, plan.config.timeout_s, cluster_size)
-        return shapes, is_transposed, self._counted(plan, fused(lambda *given: call(*given)[1], 2 + len(shapes)))
+        return shapes, is_transposed, self._with_upkeep(plan, fused(lambda *given: call(*given)[1], 2 + len(shapes)))
 
     def _bind_plan(
         self,
@@ -440,33 +445,37 @@ class Dispatcher:
     ) -> BoundCollective:
         if self.resources.world_size == 1:
             return _copy
-        return self._counted(plan, self.transport.bind_collective(plan, op, aligned, signature, targets))
+        return self._with_upkeep(plan, self.transport.bind_collective(plan, op, aligned, signature, targets))
 
     def _with_context(self, plan: LaunchDescriptor, scales: ChannelTables | None = None) -> LaunchDescriptor:
-        wire, applied = plan.wire, scales if plan.wire.CHANNEL_ALIGNMENT else None
-        if not (applied or wire.HAS_CONTEXT):
-            return plan
+        wire, context = plan.wire, NO_CONTEXT
+        if scales and wire.CHANNEL_ALIGNMENT:
+            context = allocate_lasting(self.device, functools.partial(scales.context, self.device, wire.dtype))
+        if wire.HAS_CONTEXT:
+            if wire.numerics not in self._contexts:
+                make = functools.partial(with_codecs, NO_CONTEXT, wire, self.device, self._calls)
+                self._contexts[wire.numerics] = allocate_lasting(self.device, make)
+            own = self._contexts[wire.numerics]
+            context = context._replace(calls_ptr=own.calls_ptr, codec=own.codec, gather_codec=own.gather_codec)
+        return replace(plan, context=context)
 
-        def make() -> Context:
-            context = applied.context(self.device, wire.dtype) if applied else NO_CONTEXT
-            return with_codecs(context, wire, self.device, self._calls)
+    def _with_upkeep(self, plan: LaunchDescriptor, run: Callable[..., None]) -> Callable[..., None]:
+        """Counts the call if its codec has a context, and keeps its channel scales for as long as a GPU needs them."""
+        steps: list[Callable[[], Any]] = []
+        if plan.wire.HAS_CONTEXT:
+            steps.append(functools.partial(torch.inference_mode()(self._calls.add_), 1))
+            with self.transport.compiling():
+                torch.zeros_like(self._calls).add_(1)  # Loads its kernel.
+        if plan.wire.CHANNEL_ALIGNMENT and self.device.type == "cuda":
+            tables = plan.context.scales_ptr, plan.context.inverses_ptr
+            steps.append(functools.partial(hold_for_stream, tables, self._scales_in_graphs))
 
-        if (key := (wire.numerics, wire.dtype, applied)) not in self._contexts:
-            self._contexts[key] = allocate_lasting(self.device, make)
-        return replace(plan, context=self._contexts[key])
-
-    def _counted(self, plan: LaunchDescriptor, run: Callable[..., None]) -> Callable[..., None]:
-        if not plan.wire.HAS_CONTEXT:
-            return run
-        count = torch.inference_mode()(self._calls.add_)
-        with self.transport.compiling():
-            torch.zeros_like(self._calls).add_(1)  # Loads its kernel.
-
-        def run_and_count(*arguments: Any) -> None:
+        def run_with_steps(*arguments: Any) -> None:
             run(*arguments)
-            count(1)
+            for step in steps:
+                step()
 
-        return run_and_count
+        return run_with_steps if steps else run
 
     def _resolve(
         self, config: CommConfig | None, nbytes: int, dtype: torch.dtype
@@ -489,6 +498,7 @@ class Dispatcher:
         config = plan.config
         schedule = source_digest(plan.algorithm.kernel), config.chunk_bytes, config.num_sm, config.ranks_per_numa
         numerics = f"{plan.wire.numerics} {scales and scales.digest}"
+        name += " with feedback" if plan.wire.HAS_FEEDBACK else ""
         return make_signature(
             name, self._refusals, numel, dtype, op, numerics, f"{schedule} {plan.wire.TILE} {details}"
         )
@@ -514,9 +524,9 @@ def _staged(
         return collective
     x_bytes, out_bytes = x.nbytes, 0 if out is None else out.nbytes
 
-    def run(x: torch.Tensor, out: torch.Tensor) -> None:
+    def run(x: torch.Tensor, out: torch.Tensor, *residuals: torch.Tensor) -> None:
         if copies_output:
-            collective(plain(x), target := torch.empty_like(out, memory_format=torch.contiguous_format))
+            collective(plain(x), target := torch.empty_like(out, memory_format=torch.contiguous_format), *residuals)
             with torch.inference_mode():
                 out.copy_(target)
             return
@@ -524,7 +534,7 @@ def _staged(
         overlaps = -out_bytes < distance < x_bytes
         if copies_input or (overlaps and (distance or out_bytes != x_bytes or not works_in_place)):
             x = x.detach().clone(memory_format=torch.contiguous_format)
-        collective(x, out)
+        collective(x, out, *residuals)
 
     return run
 

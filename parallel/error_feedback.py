@@ -1,24 +1,23 @@
 """Error feedback: what quantizing drops from one call is added to the next, so that no bias builds up."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from ..configs.comm import CommConfig
-from ..configs.units import cdiv
-from ..kernels.launch.packed import dequantize, quantize
-from .transport.protocol import BoundCollective
+from ..kernels.launch.ownership import PHASES, Ownership
+from .transport.streams import allocate_lasting, hold_for_stream, is_capturing
 
-STATE_VERSION = 1
-_LAYOUT = ("numel", "rank", "world_size", "group_size")
+STATE_VERSION = 2
+_LAYOUTS = {1: ("numel", "rank", "world_size", "group_size"), 2: ("rank", *Ownership._fields)}
+Residuals = dict[str, torch.Tensor]
 
 
 class ErrorFeedback:
-    """The residuals of one tensor on one rank. Pass the same object to every `all_reduce` of that tensor.
+    """The residuals of one rank. Pass the same object to every `all_reduce` whose errors are to cancel.
 
-    An all-reduce rounds twice, so there are two: one for this rank's input, and one for its shard of the sum. Without
-    the second, a small value next to large ones would be dropped from the sum for ever.
+    Those are the calls on one tensor, step after step, or the row-parallel sums of one forward pass. Each rounding has
+    a residual. Without the one for the sum, a small value next to large ones would be dropped from it for ever.
 
     Args:
         scaler: For gradients that still have this scaler's factor in them. The residuals then grow with its scale, and
@@ -29,18 +28,27 @@ class ErrorFeedback:
         require_scaler(scaler)
         self._scaler = scaler
         self._scale: torch.Tensor | None = None  # The scaler's, at the last call.
-        self._layout: dict[str, int] = {}
-        self._residuals: dict[str, torch.Tensor] = {}
+        self._layout: dict[str, int] = {}  # The rank, and the fields of the last call's `Ownership`.
+        self._residuals: Residuals = {}
+        self._fits: dict[str, int] = {}  # What every call must have in common. It is empty if the residuals are zero.
+        self._is_zero = (
+            True  # Whether they are. Unlike `_fits`, it changes when a call runs, and not when it is issued.
+        )
+        self._is_captured = False
+        self._in_graphs: dict[int, torch.Tensor] = {}
 
     @torch.inference_mode()
     def reset(self) -> None:
-        """Drops the residuals. Call it when the last result was thrown away, so that its error is not made up for."""
+        """Drops the residuals, for a new forward pass or after a discarded result. The length may then change."""
         for residual in self._residuals.values():
+            hold_for_stream([residual], self._in_graphs)
             residual.zero_()
+        self._fits, self._is_zero, self._is_captured = {}, True, False
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, for this rank's checkpoint. It holds only tensors and integers."""
-        residuals = _carried_over(self, _current_scale(self))
+        growth = _growth(self, _current_scale(self))
+        residuals = {name: each * growth for name, each in self._residuals.items()}
         return {"format_version": STATE_VERSION, "layout": dict(self._layout), "residuals": residuals}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -49,13 +57,11 @@ class ErrorFeedback:
         version, layout, residuals = state["format_version"], state["layout"], state["residuals"]
         if isinstance(version, int) and version > STATE_VERSION:
             raise ValueError(f"this state has format version {version}, and needs a newer thinreduce")
-        if version != STATE_VERSION or not isinstance(layout, Mapping) or not isinstance(residuals, Mapping):
+        if version not in list(_LAYOUTS) or not isinstance(layout, Mapping) or not isinstance(residuals, Mapping):
             raise ValueError(
-                "this state is corrupt: it needs format version 1, and a dict each for layout and residuals"
+                "this state is corrupt: it needs format version 1 or 2, and a dict each for layout and residuals"
             )
-        if layout and (layout.keys() != set(_LAYOUT) or not _is_possible(*(layout[name] for name in _LAYOUT))):
-            raise ValueError(f"this state is corrupt: {dict(layout)} is not a layout of {', '.join(_LAYOUT)}")
-        lengths = _residual_lengths(layout) if layout else {}
+        lengths = _stored_lengths(layout, version) if layout else {}
         if residuals.keys() != lengths.keys():
             raise ValueError(f"this state is corrupt: its residuals are {list(residuals)}, not {list(lengths)}")
         for name, each in residuals.items():
@@ -63,8 +69,16 @@ class ErrorFeedback:
             if not is_vector or each.is_meta or each.layout is not torch.strided or not each.isfinite().all():
                 raise ValueError(f"this state is corrupt: residual {name!r} is not {lengths[name]} finite numbers")
         # A checkpoint that was cast as a whole has residuals in 16 bits.
-        self._residuals = {name: each.detach().to(torch.float32, copy=True) for name, each in residuals.items()}
-        self._layout, self._scale = dict(layout), None
+        _restore(self, layout, {name: each.detach().to(torch.float32, copy=True) for name, each in residuals.items()})
+        self._scale = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_is_captured": False, "_in_graphs": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ErrorFeedback.__init__(self)
+        _restore(self, state["_layout"], state["_residuals"])
+        vars(self).update({name: value for name, value in state.items() if name not in ("_layout", "_residuals")})
 
 
 def require_scaler(scaler: Any) -> None:
@@ -72,52 +86,89 @@ def require_scaler(scaler: Any) -> None:
         raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
 
 
-def attach(feedback: ErrorFeedback, x: torch.Tensor, rank: int, world_size: int, group_size: int) -> None:
-    """Ties it to a tensor at the first call, and raises for another one later."""
-    layout = dict(zip(_LAYOUT, (x.numel(), rank, world_size, group_size), strict=True))
-    for name, value in feedback._layout.items():
+def attach(feedback: ErrorFeedback, layout: Mapping[str, int], device: torch.device) -> None:
+    """Ties it to a length and a rank at the first call, and raises for another one later."""
+    for name, value in feedback._fits.items():
         if value != layout[name]:
-            raise ValueError(f"this ErrorFeedback was made for {name} {value}, not {layout[name]}")
-    if not feedback._layout:
-        lengths = _residual_lengths(layout)
-        feedback._residuals = {name: x.new_zeros(length, dtype=torch.float32) for name, length in lengths.items()}
-        feedback._layout = layout
-    elif feedback._residuals["sum"].device != x.device:
-        feedback._residuals = {name: each.to(x.device) for name, each in feedback._residuals.items()}
-        feedback._scale = None if feedback._scale is None else feedback._scale.to(x.device)
+            raise ValueError(
+                f"this ErrorFeedback holds residuals for {name} {value}, not {layout[name]}: reset() it first"
+            )
+    if feedback._is_captured and layout != feedback._layout and not is_capturing(device):
+        raise ValueError("a CUDA graph has captured this ErrorFeedback with another plan: reset() it first")
+    feedback._fits = {name: layout[name] for name in ("numel", "rank", "world_size")}
+
+
+def residuals_for_call(
+    feedback: ErrorFeedback,
+    layout: Mapping[str, int],
+    device: torch.device,
+    op: str,
+    add_up: Callable[[torch.Tensor], None],
+) -> Iterable[torch.Tensor]:
+    """One for each phase, for a launch on the current stream. `add_up` is an exact all-reduce in place."""
+    if layout != feedback._layout or feedback._residuals["input"].device != device:
+        _lay_out(feedback, layout, device, op, add_up)
+    residuals = feedback._residuals.values()
+    feedback._is_zero, feedback._is_captured = False, feedback._is_captured or is_capturing(device)
+    if (scale := _current_scale(feedback)) is not None:
+        with torch.inference_mode():
+            torch._foreach_mul_(list(residuals), _growth(feedback, scale))
+            # In place, so that the replays of a CUDA graph see it.
+            feedback._scale = scale if feedback._scale is None else feedback._scale.copy_(scale)
+        hold_for_stream([feedback._scale], feedback._in_graphs)
+    hold_for_stream(residuals, feedback._in_graphs)
+    return residuals
 
 
 @torch.inference_mode()  # In it, any tensor can be written.
-def all_reduce_with_feedback(
+def _lay_out(
     feedback: ErrorFeedback,
-    configs: Sequence[CommConfig],
-    halves: Sequence[BoundCollective],
-    raise_if_failed: Callable[[], None],
-    x: torch.Tensor,
-    out: torch.Tensor,
+    layout: Mapping[str, int],
+    device: torch.device,
+    op: str,
+    add_up: Callable[[torch.Tensor], None],
 ) -> None:
-    """The two halves of a two-shot, on fp32 values, with a residual added before each. `configs` have their codecs."""
-    residuals, (reduce_scatter, all_gather) = feedback._residuals, halves
-    if x.is_cuda:
-        # An async call runs on a side stream, and may outlive the residuals' owner.
-        for state in (*residuals.values(), feedback._scale):
-            if state is not None:
-                state.record_stream(torch.cuda.current_stream(x.device))
-    carried = _carried_over(feedback, scale := _current_scale(feedback))
-    values, shard = carried["input"], torch.empty_like(carried["sum"])
-    values[: x.numel()] += x.view(-1)
-    dropped = {"input": values - dequantize(quantize(values, configs[0]))}
-    reduce_scatter(values, shard)
-    shard += carried["sum"]
-    dropped["sum"] = shard - dequantize(quantize(shard, configs[1]))
-    all_gather(shard, values)
-    out.view(-1).copy_(values[: x.numel()])
-    raise_if_failed()  # A failed call leaves the residuals as they were.
-    # A group that is not finite decodes to NaN throughout, and starts afresh. One copy changes both or neither.
-    torch._foreach_copy_(list(residuals.values()), [dropped[name].nan_to_num_(0.0, 0.0, 0.0) for name in residuals])
-    if scale is not None:
-        # In place, so that the replays of a CUDA graph see it.
-        feedback._scale = scale if feedback._scale is None else feedback._scale.copy_(scale)
+    """Other ranks may now round the sums, so the residuals move to them, and no plan changes a result's bits."""
+    new, rank = _ownership(layout), layout["rank"]
+    old = {name: each.to(device) for name, each in feedback._residuals.items()}
+    if feedback._is_zero:
+        residuals = {name: _zeros(new.length(name), device, old.get(name)) for name in PHASES}
+    else:
+        before = _ownership(feedback._layout)
+        islands, sums = (_spread(old[name], before, name, rank) for name in ("island", "sum"))
+        if new.has_sums and before.has_sums and before.shards > 1 and before != new:
+            add_up(sums)
+        residuals = {"input": _zeros(new.length("input"), device).copy_(old["input"])}
+        residuals |= {"island": _take(islands, new, "island", rank), "sum": _take(sums, new, "sum", rank)}
+        # What no rank will add to a sum any more joins the input.
+        residuals["input"] += islands
+        if not new.has_sums:
+            residuals["input"] += sums * (before.shards if op == "avg" else before.shards / new.world_size)
+    feedback._layout, feedback._residuals = dict(layout), residuals
+    feedback._scale = None if feedback._scale is None else feedback._scale.to(device)
+
+
+def _spread(residual: torch.Tensor, ownership: Ownership, phase: str, rank: int) -> torch.Tensor:
+    """Over the whole tensor, with zeros where other ranks have it."""
+    whole = residual.new_zeros(ownership.length("input"))
+    for place, held in ownership.parts(phase, rank):
+        whole[place] = residual[held]
+    return whole
+
+
+def _take(whole: torch.Tensor, ownership: Ownership, phase: str, rank: int) -> torch.Tensor:
+    """The reverse, which leaves zeros behind."""
+    residual = _zeros(ownership.length(phase), whole.device)
+    for place, held in ownership.parts(phase, rank):
+        residual[held], whole[place] = whole[place], 0
+    return residual
+
+
+def _zeros(length: int, device: torch.device, spare: torch.Tensor | None = None) -> torch.Tensor:
+    """Memory that is large enough serves again, so that a capture after a warm-up allocates nothing."""
+    if spare is None or spare.untyped_storage().nbytes() < 4 * length:
+        spare = allocate_lasting(device, lambda: torch.empty(length, dtype=torch.float32, device=device))
+    return spare.as_strided((length,), (1,)).zero_()
 
 
 @torch.inference_mode()
@@ -136,25 +187,37 @@ def _current_scale(feedback: ErrorFeedback) -> torch.Tensor | None:
         return feedback._scaler.scale(feedback._residuals["sum"].new_ones(()))
 
 
-def _carried_over(feedback: ErrorFeedback, scale: torch.Tensor | None) -> dict[str, torch.Tensor]:
-    """Copies of the residuals, for a call at this loss scale."""
+def _growth(feedback: ErrorFeedback, scale: torch.Tensor | None) -> Any:
+    """The residuals' factor for a call at this loss scale."""
     if scale is None or feedback._scale is None:
-        return {name: each.clone() for name, each in feedback._residuals.items()}
+        return 1.0
     growth = (scale / feedback._scale).nan_to_num(0.0, 0.0)  # A scale can fall to zero.
-    factor = torch.where(growth >= 1, growth, 0.0)
-    return {name: each * factor for name, each in feedback._residuals.items()}
+    return torch.where(growth >= 1, growth, 0.0)
 
 
-def shard_length(numel: int, world_size: int, group_size: int) -> int:
-    """Whole groups, so that they are the groups of a plain all-reduce."""
-    return cdiv(numel, world_size * group_size) * group_size
+def _ownership(layout: Mapping[str, Any]) -> Ownership:
+    if "group_size" in layout:  # In version 1, each rank had one shard of whole groups.
+        numel, world_size = layout["numel"], layout["world_size"]
+        return Ownership(numel, world_size, numel or 1, layout["group_size"], world_size)
+    return Ownership(*(layout[name] for name in Ownership._fields))
 
 
-def _residual_lengths(layout: Mapping[str, int]) -> dict[str, int]:
-    shard = shard_length(layout["numel"], layout["world_size"], layout["group_size"])
-    return {"input": shard * layout["world_size"], "sum": shard}
+def _stored_lengths(layout: Mapping[str, Any], version: int) -> dict[str, int]:
+    ownership = _ownership(layout) if layout.keys() == set(_LAYOUTS[version]) else None
+    if not (ownership and ownership.is_possible() and layout["rank"] in range(ownership.world_size)):
+        raise ValueError(f"this state is corrupt: {dict(layout)} is not a layout of {', '.join(_LAYOUTS[version])}")
+    if version == 1:
+        return {"input": ownership.length("sum") * ownership.world_size, "sum": ownership.length("sum")}
+    return {name: ownership.length(name) for name in PHASES}
 
 
-def _is_possible(numel: Any, rank: Any, world_size: Any, group_size: Any) -> bool:
-    are_counts = all(isinstance(each, int) and each >= 0 for each in (numel, rank, world_size, group_size))
-    return are_counts and rank < world_size and group_size > 0
+def _restore(feedback: ErrorFeedback, layout: Mapping[str, int], residuals: Residuals) -> None:
+    """From either version."""
+    feedback._layout, feedback._residuals, feedback._fits, feedback._is_zero = {}, {}, {}, not layout
+    if layout:
+        ownership, empty = _ownership(layout), residuals["input"][:0]
+        feedback._layout = {"rank": layout["rank"], **ownership._asdict()}
+        feedback._fits = {name: layout[name] for name in ("numel", "rank", "world_size")}
+        for name in PHASES:
+            stored, length = residuals.get(name, empty), ownership.length(name)
+            feedback._residuals[name] = torch.nn.functional.pad(stored, (0, length - len(stored)))

@@ -9,6 +9,7 @@ import torch
 from ..configs.comm import AUTO_QUANTIZER, CommConfig, is_portable, within_sm_budget
 from ..configs.formats.config_files import FilePath
 from ..configs.formats.tuning_table import Machine, Tuned, default_table_path, nearest, read_table
+from ..kernels.launch.catalog import codecs_of
 from ..kernels.launch.plan import LaunchDescriptor, plan_call
 from ..kernels.launch.resources import Resources
 from .transport.rendezvous import Rendezvous
@@ -61,7 +62,7 @@ class Tuning:
 
     def _measured(self, config: CommConfig, dtype: torch.dtype) -> list[Tuned]:
         """What was measured with the same codec and the same islands, which decide the bits."""
-        if not self.settings:
+        if not self.settings or len(set(codecs_of(config))) > 1:  # The tuner times one codec for both phases.
             return []
         path = plan_call(replace(config, chunk_bytes=None, num_sm=None), 0, dtype, self.resources).config
         wanted = path.codec, path.group_size, path.ranks_per_numa if path.algorithm == "hierarchical" else None

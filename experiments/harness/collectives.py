@@ -115,12 +115,6 @@ def _all_reduce_reference(call: Call, inputs: Tensors) -> torch.Tensor:
     return expected
 
 
-def _feedback_reference(call: Call, inputs: Tensors) -> torch.Tensor:
-    """Of the first call, whose residuals are zero. It is a reduce-scatter and an all-gather, in fp32."""
-    sums = reference_reduce_scatter([x.float() for x in inputs], call.config, call.op)
-    return reference_all_gather(sums, call.config).to(call.x.dtype)
-
-
 def _all_to_all(call: Call) -> torch.Tensor:
     rank, rows = call.comm.rank, call.rows
     sizes = ([sent[rank] for sent in rows], rows[rank]) if rows else (None, None)
@@ -182,8 +176,9 @@ COLLECTIVES = {
     ),
     "all_reduce_feedback": Collective(
         run=_all_reduce,
-        reference=_feedback_reference,
+        reference=_all_reduce_reference,  # Of the first call, whose residuals are zero.
         terms=lambda call, inputs: [inputs],
+        is_exact=all_reduce_is_exact,
     ),
     "ring_hop": Collective(
         run=lambda call: permute(call.comm, call.x, call.out, _next_ranks(call), call.config).wait(),

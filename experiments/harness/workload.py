@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ...configs.comm import CommConfig, name_codecs, name_of
-from ...kernels.launch.catalog import algorithm_of, codecs_of, largest_group_of
+from ...kernels.launch.catalog import algorithm_of, codecs_of
 from ...kernels.launch.collectives import REDUCE_SCATTER
 from ...kernels.launch.plan import Plan
 from ...parallel.communicator import Communicator, gather_values
@@ -53,14 +53,9 @@ class Workload:
         out = torch.full_like(self._shard(x) if collective == "reduce_scatter" else self.x, torch.nan)
         if collective != "all_reduce_feedback":
             return Call(collective, comm, x, op=op, out=out), comm.explain(x, collective=collective)
-        # With feedback, an all-reduce is a reduce-scatter and an all-gather.
-        scatter, gather = comm.explain(x, None, "reduce_scatter"), comm.explain(self._shard(x), None, "all_gather")
-        config = replace(scatter.config, gather_codec=comm.config.gather_codec)
-        if len(self._shard(x)) % largest_group_of(config) or not any(codec.bits for codec in codecs_of(config)):
-            raise ValueError("the sweep measures feedback only for codecs that quantize, on shards of whole groups")
-        if uses_context(config):
-            raise ValueError("feedback cannot go with a codec that has a context")
-        plan = replace(scatter, config=config, wire_bytes=scatter.wire_bytes + gather.wire_bytes)
+        plan = comm.explain(x, feedback=ErrorFeedback())
+        if not any(codec.bits for codec in codecs_of(plan.config)):
+            raise ValueError("feedback changes nothing where nothing is quantized")
         return Call(collective, comm, x, op=op, out=out, feedback=ErrorFeedback()), plan
 
     def verify(self, call: Call, plan: Plan, graph: bool = False) -> tuple[float, str]:

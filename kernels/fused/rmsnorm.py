@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ...configs.units import cdiv
 from ..chunks import Message
+from ..residuals import once_all_arrive
 from ..signalling import Comm
 
 _BLOCK_LOG2 = tl.constexpr(11)
@@ -41,6 +42,8 @@ def all_reduce_rmsnorm_kernel(
     start = tl.multiple_of(tl.program_id(0) * span, 16)
     length = min(span, message.numel - start)
     own = Message(length, message.piece_tiles, message.island_size, message.solo, start, message.context)
+    if WIRE.HAS_FEEDBACK:
+        comm = once_all_arrive(comm)
     waited = ALL_REDUCE(comm, x_ptr + start, out_ptr + start, own, False, WIRE)
     # Rows are spread over the threads differently from tiles.
     tl.debug_barrier()

@@ -22,10 +22,12 @@ def audit(
     world_size: int = 8,
     architectures: Sequence[int] = ARCHITECTURES,
     channel_scales: torch.Tensor | None = None,
+    feedback: bool = False,
 ) -> AuditReport:
     """Compiles every kernel that this config launches on a GPU, and checks the rules. It needs no GPU.
 
-    With `channel_scales`, those are the kernels that apply scales like these.
+    With `channel_scales`, those are the kernels that apply scales like these. With `feedback`, they are those of
+    the calls with error feedback.
     """
     config = config_or_default(config)
     require_positive_int("world_size", world_size)
@@ -33,7 +35,8 @@ def audit(
         raise ValueError(f"dtype must be one of {', '.join(map(str, DTYPES))}, not {dtype!r}")
     channels = len(tables.scales) if (tables := tables_of(channel_scales)) else 0
     label = f"{name_codecs(config)} {str(dtype).removeprefix('torch.')}"
-    named = [(f"{label} {name}", each) for name, each in gpu_specializations(config, dtype, world_size, channels)]
+    kernels = gpu_specializations(config, dtype, world_size, channels, bool(feedback))
+    named = [(f"{label} {name}", each) for name, each in kernels]
     return audit_specializations(named, architectures)
 
 

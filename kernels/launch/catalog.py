@@ -3,6 +3,8 @@
 from dataclasses import replace
 from types import MappingProxyType
 
+import torch
+
 from ...configs.algorithm import Algorithm
 from ...configs.codec import Codec, sent_with_codes
 from ...configs.comm import CommConfig
@@ -16,6 +18,7 @@ from ..codecs.contract import require_contract
 from ..codecs.fp8 import FP8_E4M3, FP8_E5M2, NONE
 from ..codecs.integer import INT3, INT4, INT5, INT6, INT8, INT8_HADAMARD
 from ..codecs.microscaling import MXFP4, MXFP8
+from ..packets import encode_tile
 from ..stages import for_gather, load_tile, store_tile
 from ..wire import Format, Tiling, Wire
 
@@ -67,6 +70,13 @@ def largest_group_of(config: CommConfig) -> int:
     return max(group_size_of(config), group_size_of(gather_config_of(config)))
 
 
+def bits_per_value(config: CommConfig, dtype: torch.dtype) -> float:
+    """Of its `codec`, with what travels beside the codes."""
+    codec = codec_of(config)
+    beside = sum(each.per_group * each.dtype.itemsize for each in sent_with_codes(codec))
+    return (codec.bits or 8 * dtype.itemsize) + 8 * beside / group_size_of(config)
+
+
 def wire_of(config: CommConfig, tiling: Tiling) -> Wire:
     own, gather = (Format(codec_of(each), group_size_of(each)) for each in (config, gather_config_of(config)))
     for codec, group_size in (own, gather):
@@ -75,14 +85,16 @@ def wire_of(config: CommConfig, tiling: Tiling) -> Wire:
     return Wire(own, gather, tiling)
 
 
-def require_stages(algorithm: Algorithm, config: CommConfig, scales_channels: bool) -> None:
+def require_stages(algorithm: Algorithm, config: CommConfig, scales_channels: bool, has_feedback: bool = False) -> None:
     """A kernel that bypasses the stages would ignore a gather codec, or undo what it had not done to the values."""
     if algorithm in ALGORITHMS.values():
         return
     (first, second), called = codecs_of(config), {each.fn for each in call_graph(algorithm.kernel)}
     needs = {"channel_scales": [load_tile, store_tile]} if scales_channels else {}
+    if has_feedback:
+        needs["feedback"] = [load_tile, encode_tile, store_tile]
     if first is not second:
-        needs["gather_codec"] = [load_tile, for_gather, store_tile]
+        needs["gather_codec"] = [load_tile, for_gather, encode_tile, store_tile]
     if first.rotated and called & {load_tile.fn, store_tile.fn}:
         needs[f"the rotation of {first.name}"] = [load_tile, store_tile]
     for feature, stages in needs.items():

@@ -1,5 +1,6 @@
 """A checked copy of a caller's channel scales, and the tables that kernels read."""
 
+import collections
 import hashlib
 import threading
 import weakref
@@ -16,6 +17,7 @@ from .catalog import codecs_of
 
 LARGEST_EXPONENT = 24
 _LARGEST_TILE = 8192
+_MOST_RECENT_VALUES = 1 << 21  # About 24 MiB.
 
 
 class ChannelTables:
@@ -38,6 +40,8 @@ class ChannelTables:
 
 _of_tensor = WeakTensorKeyDictionary()
 _by_digest: "weakref.WeakValueDictionary[str, ChannelTables]" = weakref.WeakValueDictionary()
+# The others last as long as the caller's tensor. These serve a caller that passes a new copy at each call.
+_recent: collections.deque[ChannelTables] = collections.deque()
 _lock = threading.Lock()
 
 
@@ -57,7 +61,10 @@ def tables_of(scales: Any) -> ChannelTables | None:
         copy = checked_scales(scales)
         digest = hashlib.sha256(copy.numpy().tobytes()).hexdigest()
         with _lock:
-            tables = _by_digest.setdefault(digest, ChannelTables(copy, digest))
+            if not (tables := _by_digest.get(digest)):
+                _recent.append(tables := _by_digest.setdefault(digest, ChannelTables(copy, digest)))
+                while sum(len(each.scales) + _LARGEST_TILE for each in _recent) > _MOST_RECENT_VALUES:
+                    _recent.popleft()
             _of_tensor[scales] = version, tables
     return tables
 
@@ -98,9 +105,7 @@ def require_channels(tables: ChannelTables | None, shape: tuple[int, ...]) -> in
 
 def applies_scales(config: CommConfig) -> bool:
     """They would change nothing where nothing is quantized, so `codec="auto"` may pass them either way."""
-    quantizes = [codec.bits is not None for codec in codecs_of(config)]
-    if any(quantizes) != all(quantizes):
-        raise ValueError(
-            "channel_scales need both phases quantized, because scaled values may not fit the tensor's dtype"
-        )
-    return all(quantizes)
+    first, second = codecs_of(config)
+    if second.bits and not first.bits:
+        raise ValueError("channel_scales cannot go with codec='none' and a gather_codec that quantizes")
+    return first.bits is not None

@@ -51,6 +51,8 @@ def _plan_gemm_reduce(
         return _unfused(plan, f"the fused kernel is a two-shot, not {plan.algorithm.name}")
     if plan.wire.HAS_CONTEXT:
         return _unfused(plan, "a codec with a context needs tiles of consecutive values")
+    if plan.wire.CHANNEL_ALIGNMENT and not plan.wire.gather.IS_QUANTIZED:
+        return _unfused(plan, "channel scales with unquantized sums need tiles of consecutive values")
     for codec, group in formats:
         if codec is not NONE and (_COLUMNS % group or columns % group):
             return _unfused(plan, f"group_size {group} must divide both {_COLUMNS} and the {columns} columns")

@@ -9,8 +9,9 @@ from ...configs.comm import CommConfig, name_of
 from ..all_reduce.hierarchical import HIERARCHICAL
 from ..all_reduce.low_latency import LOW_LATENCY
 from ..all_reduce.one_shot import ONE_SHOT
+from ..all_reduce.two_shot import TWO_SHOT
 from ..all_reduce.two_shot_pcie import TWO_SHOT_PCIE
-from .catalog import ALGORITHMS, algorithm_of
+from .catalog import ALGORITHMS, algorithm_of, bits_per_value, gather_config_of
 from .collectives import Collective
 from .resources import (
     NETWORK_ONE_SHOT_BYTES,
@@ -22,6 +23,7 @@ from .resources import (
 )
 
 _ONE_SHOT_BYTES_OVER_PCIE = 32 << 10  # FlashInfer's crossover there.
+_OVER_PROCESS_GROUP = {LOW_LATENCY: ONE_SHOT, TWO_SHOT_PCIE: TWO_SHOT}  # They differ only in how a kernel signals.
 
 
 def choose_path(
@@ -42,8 +44,13 @@ def choose_path(
     island_size = config.ranks_per_numa or resources.island_size
     if name_of(config.algorithm) == "hierarchical":
         island_size = island_size or resources.numa_size
+    elif config.algorithm == "auto" and not collective.is_one_hop and not island_size:
+        if island_size := resources.pcie_island_size:
+            reasons.append(f"ranks_per_numa: the GPUs hang from {world_size // island_size} sockets")
     algorithm = algorithm_of(replace(config, ranks_per_numa=island_size), world_size)
 
+    if collective.is_one_hop and algorithm not in ALGORITHMS.values():
+        raise ValueError(f"{algorithm} is an all-reduce, so it cannot run {collective.name}: use algorithm='auto' here")
     if collective.is_one_hop:
         algorithm = ONE_SHOT
         reasons.append(f"algorithm: {collective.name} always makes one hop, whatever the islands")
@@ -56,12 +63,9 @@ def choose_path(
     elif config.algorithm == "auto":
         algorithm, reason = _choose_flat(config, numel, dtype, resources, algorithm, is_by_rows)
         reasons.append(f"algorithm: {reason}")
-    is_flat = algorithm is not HIERARCHICAL and not collective.is_one_hop
-    if is_flat and fused and resources.over_pcie and resources.numa_size and not island_size:
-        reasons.append(
-            f"ranks_per_numa: the GPUs hang from {world_size // resources.numa_size} sockets, and ranks_per_numa="
-            f"{resources.numa_size} would send 1/{resources.numa_size} of the bytes between those. It changes the bits"
-        )
+    if not fused and algorithm in _OVER_PROCESS_GROUP:
+        reasons.append(f"algorithm: {algorithm.name} needs symmetric memory")
+        algorithm = _OVER_PROCESS_GROUP[algorithm]
     if not fused and algorithm not in ALGORITHMS.values():
         raise ValueError(f"{algorithm} is a kernel that signals its peers, so it needs transport='symmetric_memory'")
     choice = algorithm.name if algorithm in ALGORITHMS.values() else algorithm
@@ -78,6 +82,9 @@ def _choose_flat(
     limit = limit if resources.can_signal else NETWORK_ONE_SHOT_BYTES // resources.world_size
     limit = 0 if config.chunk_bytes else limit
     if numel * dtype.itemsize >= limit:
+        first, second = (bits_per_value(each, dtype) for each in (config, gather_config_of(config)))
+        if (resources.world_size - 1) * first < second and (resources.world_size == 2 or not config.chunk_bytes):
+            return ONE_SHOT, "one_shot sends least, because the sums would travel in more bits than the inputs"
         if resources.over_pcie and resources.can_signal:
             return TWO_SHOT_PCIE, "the GPUs are joined by PCIe, so few programs write to one peer at a time"
         return two_shot, f"a single hop is chosen below {limit} bytes" if limit else "two_shot sends least"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton import next_power_of_2
@@ -12,14 +12,25 @@ from ...configs.algorithm import Algorithm
 from ...configs.comm import CommConfig, name_codecs, name_of
 from ...configs.units import cdiv
 from .. import workspace_layout as layout
+from ..all_reduce.hierarchical import HIERARCHICAL
 from ..chunks import MOST_PIECE_TILES
 from ..codecs.fp8 import NONE
 from ..context import NO_CONTEXT, Context
 from ..fused.rmsnorm import rows_per_program
 from ..wire import DTYPES, Tiling, Wire
-from .catalog import codec_of, gather_config_of, group_size_of, largest_group_of, require_stages, wire_of
+from .catalog import (
+    ALGORITHMS,
+    codec_of,
+    codecs_of,
+    gather_config_of,
+    group_size_of,
+    largest_group_of,
+    require_stages,
+    wire_of,
+)
 from .channel_tables import applies_scales
 from .collectives import ALL_REDUCE, Collective
+from .ownership import Ownership
 from .path import choose_path
 from .resources import (
     SMALL_MESSAGE_TILE,
@@ -113,6 +124,18 @@ class LaunchDescriptor:
         sent = sum(lengths) * wire.dtype.itemsize if wire.codec is NONE else tiles * wire.PACKET_BYTES
         return replace(self, numel=0, wire_bytes=sent)
 
+    def ownership(self, run: int | None = None) -> Ownership:
+        """Of an all-reduce. `run` is the length of each program's own message, if they have such."""
+        shards, is_staged = (
+            self.world_size if self.algorithm.sharded else 1,
+            self.config.transport != "symmetric_memory",
+        )
+        run = self.piece_tiles * self.wire.TILE * shards if is_staged else run or self.numel
+        island_size = (self.config.ranks_per_numa or 0) if self.algorithm is HIERARCHICAL else 0
+        cut = self.numel, self.world_size, max(1, min(run, self.numel)), self.wire.TILE, shards
+        is_built_in = self.algorithm in ALGORITHMS.values()
+        return Ownership(*cut, int(self.wire.gather.IS_QUANTIZED), island_size, int(is_staged), int(is_built_in))
+
     def shards(self, numel: int) -> list[slice]:
         """How `cut_message` splits a message of this length."""
         count = self.world_size if self.algorithm.sharded else 1
@@ -128,7 +151,7 @@ class _Request(NamedTuple):
     collective: Collective
     numel: int
     dtype: torch.dtype
-    channel_alignment: int
+    extras: dict[str, Any]  # Fields of `Tiling`.
     shards: int
     pieces: int  # Of a chunk.
 
@@ -151,11 +174,13 @@ def plan_call(
     keeps_tile: bool = False,
     row_length: int | None = None,
     channels: int = 0,
+    feedback: bool = False,
 ) -> LaunchDescriptor:
     """`numel` is the input's length.
 
     With `keeps_tile`, a short message does not get a smaller tile. With `row_length`, each program takes whole rows as
-    a message of its own. `channels` is the number of channel scales, if there are any.
+    a message of its own. `channels` is the number of channel scales, if there are any. `feedback` counts only
+    where something is rounded.
     """
     world_size = resources.world_size
     reasons = ["one rank returns its input unquantized"] if world_size == 1 else []
@@ -167,11 +192,14 @@ def plan_call(
         numel = _LONG_PART
         reasons.append("chunk_bytes, num_sm: as for a long message, because a rank knows only its own split sizes")
     alignment = (1 if math.gcd(channels, numel) % 16 else 16) if channels and applies_scales(config) else 0
-    require_stages(algorithm, config, bool(alignment))
+    feedback = feedback and world_size > 1 and any(codec.bits for codec in codecs_of(config))
+    require_stages(algorithm, config, bool(alignment), feedback)
+    clears_residuals = feedback and algorithm not in ALGORITHMS.values()
+    extras = {"channel_alignment": alignment, "has_feedback": feedback, "clears_residuals": clears_residuals}
     shards = world_size if algorithm.sharded else 1
     # A chunk is counted in the larger tensor, which outside an all-reduce has a piece for every rank.
     pieces = world_size if collective.is_one_hop else shards
-    request = _Request(config, algorithm, collective, numel, dtype, alignment, shards, pieces)
+    request = _Request(config, algorithm, collective, numel, dtype, extras, shards, pieces)
     if resources.can_signal:
         schedule = _over_symmetric_memory(request, resources, keeps_tile, row_length, reasons)
     else:
@@ -194,9 +222,9 @@ def _over_symmetric_memory(
     request: _Request, resources: Resources, keeps_tile: bool, row_length: int | None, reasons: list[str]
 ) -> _Schedule:
     """One launch, whose programs must all be resident and whose chunks must fit the workspace."""
-    config, algorithm, collective, numel, dtype, alignment, shards, pieces = request
+    config, algorithm, collective, numel, dtype, extras, shards, pieces = request
     defaults, group_size = defaults_of(resources), largest_group_of(config)
-    programs, messages = wanted_programs(config, resources), None
+    programs, messages = wanted_programs(config, resources, extras["has_feedback"]), None
     if config.num_sm and programs < config.num_sm:
         reasons.append(f"num_sm: capped at {programs}, because programs that spin must all be resident")
     share = cdiv(numel, programs)
@@ -206,9 +234,9 @@ def _over_symmetric_memory(
 
     table_bytes = layout.LENGTHS_BYTES.value if collective.uneven else 0
     if algorithm.tagged:
-        wire = tagged_wire(config, dtype, resources, alignment)
+        wire = tagged_wire(config, dtype, resources, **extras)
         tiles, piece_tiles, unit_bytes = _count_tiles(numel, wire), 1, 0
-        programs = _fit_tagged(config, resources, algorithm, wire, reasons)
+        programs = _fit_tagged(config, resources, algorithm, wire, programs, reasons)
         tile_bytes = len(_hops(algorithm, wire)) * 8 * wire.TAGGED_WORDS
     else:
         tile = default_tile(resources.device_type, group_size)
@@ -219,13 +247,13 @@ def _over_symmetric_memory(
             # A smaller tile is a whole piece, so that the resolved `chunk_bytes` leads back to it.
             smaller = _halved(tile, 2 * cdiv(share, shards) - 1, max(group_size, SMALL_MESSAGE_TILE))
             tile, piece_values = smaller, smaller if smaller < tile else piece_values
-        tiling = Tiling(dtype, tile, resources.device_type, channel_alignment=alignment)
+        tiling = Tiling(dtype, tile, resources.device_type, **extras)
         if piece_values <= tile:  # A chunk then has a tile for each rank, and a larger batch would be part empty.
             tiling = tiling._replace(largest_batch=min(tiling.largest_batch, next_power_of_2(resources.world_size)))
         wire = wire_of(config, tiling)
         tiles, unit_bytes = _count_tiles(numel, wire), algorithm.slots * resources.world_size * wire.PACKET_BYTES
         piece_tiles = max(1, min(piece_values // tile, MOST_PIECE_TILES))
-        programs, piece_tiles = _fit(config, resources, unit_bytes, piece_tiles, table_bytes)
+        programs, piece_tiles = _fit(config, resources, unit_bytes, programs, piece_tiles, table_bytes)
         tile_bytes = sum(hop.CODE_BYTES + hop.scale_bytes for hop in _hops(algorithm, wire))
 
     shard_tiles = cdiv(tiles, shards)
@@ -243,11 +271,11 @@ def _over_symmetric_memory(
 
 def _over_process_group(request: _Request, resources: Resources, reasons: list[str]) -> _Schedule:
     """Stage kernels around exchanges, which carry whole packets, and equal parts to every rank."""
-    config, algorithm, collective, numel, dtype, alignment, shards, pieces = request
+    config, algorithm, collective, numel, dtype, extras, shards, pieces = request
     is_unencoded = collective.is_one_hop and not codec_of(config).bits
     default_bytes = _UNENCODED_CHUNK_BYTES if is_unencoded else defaults_of(resources).network_chunk_bytes
     tile = default_tile(resources.device_type, largest_group_of(config))
-    tiling = Tiling(dtype, tile, resources.device_type, for_stage_kernels=True, channel_alignment=alignment)
+    tiling = Tiling(dtype, tile, resources.device_type, for_stage_kernels=True, **extras)
     wire = wire_of(config, tiling)
     piece_tiles = max(1, (config.chunk_bytes or default_bytes) // (pieces * dtype.itemsize * tile))
     padded_tiles = cdiv(_count_tiles(numel, wire), shards) * shards
@@ -272,9 +300,10 @@ def _halved(tile: int, values: int, smallest: int) -> int:
     return tile
 
 
-def _fit_tagged(config: CommConfig, resources: Resources, algorithm: Algorithm, wire: Wire, reasons: list[str]) -> int:
-    programs, room = wanted_programs(config, resources), room_for_tagged(resources, algorithm, wire)
-    if not room:
+def _fit_tagged(
+    config: CommConfig, resources: Resources, algorithm: Algorithm, wire: Wire, programs: int, reasons: list[str]
+) -> int:
+    if not (room := room_for_tagged(resources, algorithm, wire)):
         raise ValueError(f"{algorithm.slots} slots of {wire.TAGGED_WORDS} tagged words do not fit an inbox")
     if config.num_sm and room < programs:
         reasons.append(f"num_sm: capped at {room}, because there are no more tagged words")
@@ -282,10 +311,9 @@ def _fit_tagged(config: CommConfig, resources: Resources, algorithm: Algorithm, 
 
 
 def _fit(
-    config: CommConfig, resources: Resources, unit_bytes: int, piece_tiles: int, table_bytes: int
+    config: CommConfig, resources: Resources, unit_bytes: int, programs: int, piece_tiles: int, table_bytes: int
 ) -> tuple[int, int]:
     """The programs and the tiles per piece. `unit_bytes` is the workspace that one program needs per tile."""
-    programs = wanted_programs(config, resources)
     # What the caller left open gives way to the workspace. What the caller asked for must fit.
     room = (resources.half_bytes - table_bytes) // unit_bytes
     if config.chunk_bytes is None:
@@ -309,6 +337,7 @@ def workspace_for(config: CommConfig, resources: Resources) -> int:
         # Enough elements to give every program a chunk.
         length = resources.max_sm * max(config.chunk_bytes or defaults.chunk_bytes, world_size * defaults.tile)
         # PCIe's long default chunks suit its few default programs, and give way to more.
-        resources = replace(resources, default_sm=wanted_programs(config, resources), over_pcie=False)
+        programs, island_size = wanted_programs(config, resources), resources.island_size or resources.pcie_island_size
+        resources = replace(resources, default_sm=programs, island_size=island_size, over_pcie=False)
         needs += [plan_call(config, length, dtype, resources).workspace_bytes for dtype in DTYPES]
     return max(needs)

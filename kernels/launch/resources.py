@@ -1,7 +1,7 @@
 """What the ranks have to work with, and the defaults that suit it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,8 @@ _DEFAULTS = {
 }
 # PCIe is fastest with few writers, each of which stays with one peer for long.
 _OVER_PCIE = _DEFAULTS["cuda"]._replace(chunk_bytes=2 << 20, most_programs=8)
+# Residuals take about half of a program's time, so twice as many programs write no more at once.
+_MORE_PROGRAMS_FOR_FEEDBACK = 2
 # As `one_shot_bytes`, over a process group. Below it, a second exchange costs the host more than it saves the link.
 NETWORK_ONE_SHOT_BYTES = 512 << 10
 SMALL_MESSAGE_TILE = 1024  # A GPU's smallest by default, and that of tagged words.
@@ -49,7 +51,7 @@ class Resources:
     transport: str = "symmetric_memory"
     transport_reason: str = ""
     island_size: int | None = None  # What "auto" uses: the communicator's own setting, or the ranks of a node.
-    numa_size: int | None = None  # What "hierarchical" uses without that.
+    numa_size: int | None = None  # The ranks of a socket. Without that, "hierarchical" uses it, and "auto" over PCIe.
     nodes: int = 1
     over_pcie: bool = False  # Whether some of a node's GPUs have no NVLink between them.
 
@@ -57,6 +59,11 @@ class Resources:
     def can_signal(self) -> bool:
         """Whether a kernel can reach its peers, so that a whole collective is one launch."""
         return self.transport == "symmetric_memory"
+
+    @property
+    def pcie_island_size(self) -> int | None:
+        """Between sockets, all of an island's GPUs share one link."""
+        return self.numa_size if self.over_pcie and self.can_signal else None
 
     @property
     def half_bytes(self) -> int:
@@ -69,8 +76,9 @@ def defaults_of(resources: Resources) -> Defaults:
     return _OVER_PCIE if resources.over_pcie else _DEFAULTS[resources.device_type]
 
 
-def wanted_programs(config: CommConfig, resources: Resources) -> int:
-    default = within_sm_budget(config, min(resources.default_sm, defaults_of(resources).most_programs))
+def wanted_programs(config: CommConfig, resources: Resources, has_feedback: bool = False) -> int:
+    most = defaults_of(resources).most_programs * (_MORE_PROGRAMS_FOR_FEEDBACK if has_feedback else 1)
+    default = within_sm_budget(config, min(resources.default_sm, most))
     return min(config.num_sm or default, resources.max_sm)
 
 
@@ -78,9 +86,10 @@ def default_tile(device_type: str, group_size: int) -> int:
     return max(_DEFAULTS[device_type].tile, group_size)
 
 
-def tagged_wire(config: CommConfig, dtype: torch.dtype, resources: Resources, channel_alignment: int = 0) -> Wire:
+def tagged_wire(config: CommConfig, dtype: torch.dtype, resources: Resources, **extras: Any) -> Wire:
+    """`extras` are fields of `Tiling`."""
     tile = max(largest_group_of(config), SMALL_MESSAGE_TILE)
-    return wire_of(config, Tiling(dtype, tile, resources.device_type, tagged=True, channel_alignment=channel_alignment))
+    return wire_of(config, Tiling(dtype, tile, resources.device_type, tagged=True, **extras))
 
 
 def room_for_tagged(resources: Resources, algorithm: Algorithm, wire: Wire) -> int:

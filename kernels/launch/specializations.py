@@ -1,7 +1,7 @@
 """The variants of our kernels that get compiled. The launchers and the audit both take them from here."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..fused.gather_gemm import gather_gemm_kernel
 from ..fused.gemm_reduce import gemm_reduce_kernel
 from ..fused.gemm_tiles import Gemm
 from ..fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel
+from ..residuals import feedback_kernel, with_residuals
 from ..signalling import Call, entry_kernel, idle_kernel, leave_kernel
 from ..workspace_layout import MAX_RANKS
 from .arguments import OPS
@@ -25,6 +26,7 @@ from .catalog import ALGORITHMS
 from .channel_tables import tables_of
 from .collectives import ALL_REDUCE, ALL_TO_ALL, COLLECTIVES, WITH_GEMM, Collective
 from .gemm_plan import plan_gemm
+from .ownership import PHASES
 from .plan import LaunchDescriptor, plan_call
 from .resources import Resources
 from .stage_kernels import STAGE_REGISTERS, parts_kernel, reduce_kernel, rows_kernel
@@ -32,6 +34,7 @@ from .stage_kernels import STAGE_REGISTERS, parts_kernel, reduce_kernel, rows_ke
 # Neither the length nor the number of ranks is compiled in, but a short message or a small chunk shrinks the tile.
 _ANY_LENGTH = 1 << 24
 _REGISTERS_PER_SM = 65536
+Arguments = Callable[..., tuple[Any, ...]]  # As `Executable.prepare` takes them.
 
 
 def specialize_call(kernel: Any, args: tuple[Any, ...], num_warps: int) -> Specialization:
@@ -49,22 +52,34 @@ def specialize_idle() -> Specialization:
     return specialize_call(idle_kernel, (), num_warps=4)
 
 
-def collective_kernel(plan: LaunchDescriptor, op: str, target: int = 0) -> tuple[Any, tuple[Any, ...]]:
-    """The plan's kernel, and its arguments after the input and the output. `target` is for a point-to-point one."""
-    collective, arguments = plan.collective, list[Any]()
-    if collective.scatters or collective.gathers:
-        arguments.append(plan.numel)  # A plain integer, so that shards which start on 16 bytes get wide accesses.
-    if collective.point_to_point:
-        arguments.append(Int32(target))
-    if collective.reduces:
-        arguments.append(tl.constexpr(op == "avg"))
+def collective_call(plan: LaunchDescriptor, op: str, target: int = 0) -> tuple[Any, Arguments]:
+    """The plan's kernel, and its arguments from the input, the output and any residuals.
+
+    `target` is for a point-to-point collective.
+    """
+    collective, message, rest = plan.collective, _with_residuals(plan), list[Any]()
     kernel = collective.kernel if collective.is_one_hop else plan.algorithm.kernel
-    return kernel, (_message(plan), *arguments, tl.constexpr(plan.wire))
+    if plan.wire.HAS_FEEDBACK:
+        kernel, rest = feedback_kernel, [tl.constexpr(kernel)]
+    if collective.scatters or collective.gathers:
+        rest.append(plan.numel)  # A plain integer, so that shards which start on 16 bytes get wide accesses.
+    if collective.point_to_point:
+        rest.append(Int32(target))
+    if collective.reduces:
+        rest.append(tl.constexpr(op == "avg"))
+    rest.append(tl.constexpr(plan.wire))
+    return kernel, lambda source, out, *residuals: (source, out, message(residuals), *rest)
 
 
-def rmsnorm_arguments(plan: LaunchDescriptor, norm: Norm, program_rows: int) -> tuple[Any, ...]:
-    constants = tl.constexpr(plan.algorithm.kernel), tl.constexpr(plan.wire)
-    return _message(plan)._replace(solo=Int32(1)), norm, Int64(program_rows), *constants
+def rmsnorm_arguments(plan: LaunchDescriptor, eps: float, hidden: int, program_rows: int) -> Arguments:
+    """From the input, the output, the tensors of a `Norm`, and any residuals."""
+    message = _with_residuals(plan, program_rows * hidden)
+    rest = Int64(program_rows), tl.constexpr(plan.algorithm.kernel), tl.constexpr(plan.wire)
+    return lambda x, out, *others: (x, out, message(others[3:]), Norm._make((*others[:3], eps, hidden)), *rest)
+
+
+def stand_in_residuals(plan: LaunchDescriptor) -> list[torch.Tensor]:
+    return [stand_in(torch.float32) for _ in PHASES if plan.wire.HAS_FEEDBACK]
 
 
 def exchange_arguments(plan: LaunchDescriptor, stride: int) -> tuple[Any, ...]:
@@ -97,8 +112,8 @@ def gemm_call(
 
 def specialize_collective(plan: LaunchDescriptor, op: str, aligned: Sequence[bool] = (True, True)) -> Specialization:
     """`aligned` says whether the input and the output start on 16 bytes."""
-    kernel, rest = collective_kernel(plan, op)
-    return specialize_call(kernel, (*(stand_in(plan.wire.dtype, each) for each in aligned), *rest), plan.wire.num_warps)
+    (kernel, arguments), tensors = collective_call(plan, op), [stand_in(plan.wire.dtype, each) for each in aligned]
+    return specialize_call(kernel, arguments(*tensors, *stand_in_residuals(plan)), plan.wire.num_warps)
 
 
 def all_to_all_arguments(plan: LaunchDescriptor, parts_are_aligned: bool) -> tuple[Any, ...]:
@@ -116,22 +131,23 @@ def specialize_all_to_all(
 
 
 def gpu_specializations(
-    config: CommConfig, dtype: torch.dtype, world_size: int, channels: int = 0
+    config: CommConfig, dtype: torch.dtype, world_size: int, channels: int = 0, feedback: bool = False
 ) -> Iterator[tuple[str, Specialization]]:
     """Everything that this config launches on a GPU for aligned tensors, each with its name.
 
     "auto" stands for the whole family. A named algorithm stands for its all-reduce, alone and fused.
-    With `channels`, they are the variants that apply so many channel scales.
+    With `channels`, they are the variants that apply so many channel scales. With `feedback`, they are those of the
+    calls that take it.
     """
     resources, tensor = (
         Resources("cuda", world_size, 1, 1, numa_size=2 if world_size % 2 == 0 else None),
         stand_in(dtype),
     )
     config = replace(config, transport="auto")
-    norm = Norm(tensor, tensor, tensor, 1e-6, 4096)
+    norm, extras = Norm(tensor, tensor, tensor, 1e-6, 4096), dict[str, Any](channels=channels, feedback=feedback)
 
     def plan_for(config: CommConfig, numel: int, collective: Collective = ALL_REDUCE) -> LaunchDescriptor:
-        return with_stand_ins(plan_call(config, numel, dtype, resources, collective, channels=channels))
+        return with_stand_ins(plan_call(config, numel, dtype, resources, collective, **extras))
 
     for algorithm in ALGORITHMS if config.algorithm == "auto" else [config.algorithm]:
         plan = plan_for(replace(config, algorithm=algorithm), _ANY_LENGTH)
@@ -140,7 +156,7 @@ def gpu_specializations(
         short = plan_for(replace(config, algorithm=algorithm), 16)
         if short.wire.TILE != plan.wire.TILE and (config.algorithm != "auto" or algorithm in ("two_shot", "one_shot")):
             yield f"{plan.algorithm.name} sum of a short message", specialize_collective(short, "sum")
-        arguments = (tensor, tensor, *rmsnorm_arguments(plan, norm, 1))
+        arguments = rmsnorm_arguments(plan, norm.eps, norm.hidden, 1)(*[tensor] * 5, *stand_in_residuals(plan))
         yield (
             f"{plan.algorithm.name} rmsnorm",
             specialize_call(all_reduce_rmsnorm_kernel, arguments, plan.wire.num_warps),
@@ -148,17 +164,15 @@ def gpu_specializations(
     if config.algorithm != "auto":
         return
 
-    for collective in COLLECTIVES.values():
+    for collective in () if feedback else COLLECTIVES.values():
         if collective.is_one_hop and not collective.uneven and (collective.reduces or not channels):
             plan = plan_for(config, _ANY_LENGTH * world_size, collective)
             for op in OPS if collective.reduces else ["sum"]:
                 yield f"{collective.name} {op}", specialize_collective(plan, op)
     packets, network = stand_in(torch.uint8), replace(resources, transport="process_group")
-    staged = with_stand_ins(
-        plan_call(replace(config, algorithm="two_shot"), _ANY_LENGTH, dtype, network, channels=channels)
-    )
-    wire, rest = staged.wire, (0, 0, staged.context)
-    if not channels:
+    staged = with_stand_ins(plan_call(replace(config, algorithm="two_shot"), _ANY_LENGTH, dtype, network, **extras))
+    wire, rest = staged.wire, (0, 0, with_residuals(staged.context, stand_in_residuals(staged)))
+    if not (channels or feedback):
         yield (
             "exchange",
             specialize_call(exchange_kernel, (packets, packets, *exchange_arguments(plan, 0)), wire.num_warps),
@@ -168,6 +182,8 @@ def gpu_specializations(
     for (name, out), op in itertools.product((("reduce", packets), ("reduce to values", tensor)), OPS):
         yield f"{name} {op}", _specialize_stage(reduce_kernel, packets, 0, 0, out, 0, *rest, op == "avg", False, wire)
     yield "dequantize", _specialize_stage(rows_kernel, tensor, 0, 0, packets, *rest, False, wire.gather)
+    if feedback:
+        return
     yield from _gemm_specializations(config, dtype, resources, channels)
     if not channels:
         yield ALL_TO_ALL.name, specialize_all_to_all(plan_for(config, 0, ALL_TO_ALL))
@@ -208,6 +224,15 @@ def with_stand_ins(plan: LaunchDescriptor) -> LaunchDescriptor:
 def _message(plan: LaunchDescriptor) -> Message:
     island_size = Int32(plan.config.ranks_per_numa or 1)
     return Message(Int64(plan.numel), Int32(plan.piece_tiles), island_size, Int32(0), Int64(0), plan.context)
+
+
+def _with_residuals(plan: LaunchDescriptor, run: int | None = None) -> Callable[[Sequence[Any]], Message]:
+    """With `run`, each program has a message of its own, of that length."""
+    message = _message(plan)._replace(solo=Int32(bool(run)))
+    if not plan.wire.HAS_FEEDBACK:
+        return lambda _: message
+    shapes = plan.ownership(run).shapes(is_solo=bool(run))
+    return lambda residuals: message._replace(context=with_residuals(plan.context, residuals, shapes))
 
 
 def _any_call() -> Call:

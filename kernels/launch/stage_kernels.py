@@ -5,7 +5,7 @@ that a `bind_` function takes are examples: those of each launch must have the s
 `origin` is the position of a launch's first value in the whole tensor.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +16,14 @@ from ...toolchain.launcher import bind_launch
 from ..chunks import Cut, Message, cut_message
 from ..context import Context
 from ..packets import encode_tile, packet_at, store_packet
+from ..residuals import with_residuals
 from ..stages import dequantize_tile, for_gather, load_tile, reduce_stage, store_tile
 from ..wire import Wire
 
 # Without a limit of ours, ptxas may spill registers to fit more programs on an SM.
 STAGE_REGISTERS = 128
 
-Stage = Callable[[torch.Tensor, torch.Tensor, int, int], None]  # The source, the target, the origin and the sender.
+Stage = Callable[..., None]  # Of the source, the target, the origin, the sender, and any residuals.
 
 
 @triton.jit
@@ -79,7 +80,7 @@ def reduce_kernel(
     IS_ISLAND_SUM: tl.constexpr,
     WIRE: tl.constexpr,
 ) -> None:
-    """The sum goes into packets if `out_ptr` is to bytes, and otherwise into `length` values, not quantized again."""
+    """The sum of `length` values goes into packets if `out_ptr` is to bytes, and is otherwise not quantized again."""
     tile, cut = tl.program_id(0), _cut(length, origin, context, WIRE)
     total = reduce_stage(packet_at(stacked_ptr, tile, WIRE), count, cut, tile, WIRE, first_sender=first_sender)
     if AVERAGE:
@@ -120,21 +121,30 @@ def _cut(length: tl.tensor, origin: tl.tensor, context: Context, WIRE: tl.conste
 
 def bind_quantize(x: torch.Tensor, row_stride: int, wire: Wire, context: Context) -> Stage:
     """Tiles past a row's end are zeros."""
-    launch = _bind(rows_kernel, (x, 0, row_stride, _no_packets(x), 0, 0), (context, True), wire)
-    return lambda x, packets, origin, sender: launch(packets, x, x.shape[1], row_stride, packets, origin, sender)
+    launch = _bind(rows_kernel, (x, 0, row_stride, _no_packets(x), 0, 0), context, (True,), wire)
+    return lambda x, packets, origin, sender, residuals=(): launch(
+        packets, (x, x.shape[1], row_stride, packets, origin, sender), residuals
+    )
 
 
 def bind_dequantize(out: torch.Tensor, row_stride: int, wire: Wire, context: Context) -> Stage:
-    launch = _bind(rows_kernel, (out, 0, row_stride, _no_packets(out), 0, 0), (context, False), wire)
-    return lambda packets, out, origin, sender: launch(packets, out, out.shape[1], row_stride, packets, origin, sender)
+    launch = _bind(rows_kernel, (out, 0, row_stride, _no_packets(out), 0, 0), context, (False,), wire)
+    return lambda packets, out, origin, sender, residuals=(): launch(
+        packets, (out, out.shape[1], row_stride, packets, origin, sender), residuals
+    )
 
 
 def bind_reduce(out: torch.Tensor, divisor: int | None, wire: Wire, context: Context, in_island: bool = False) -> Stage:
-    """Into packets if `out` is bytes: those of `wire.gather`, or of `wire.island`. The sender is the first row's."""
+    """Into packets if `out` is bytes: those of `wire.gather`, or of `wire.island`. The sender is the first row's.
+
+    With residuals, the stage also takes the number of values from its origin on.
+    """
     is_island_sum = in_island and wire.gather is not wire  # Where the phases are alike, one kernel serves both.
-    launch = _bind(reduce_kernel, (_no_packets(out), 0, 1, out, 0, 0, 0), (context, bool(divisor), is_island_sum), wire)
-    return lambda stacked, out, origin, sender: launch(
-        stacked[:1], stacked, len(stacked), divisor or 1, out, out.numel(), origin, sender
+    launch = _bind(reduce_kernel, (_no_packets(out), 0, 1, out, 0, 0, 0), context, (bool(divisor), is_island_sum), wire)
+    return lambda stacked, out, origin, sender, residuals=(), length=None: launch(
+        stacked[:1],
+        (stacked, len(stacked), divisor or 1, out, out.numel() if length is None else length, origin, sender),
+        residuals,
     )
 
 
@@ -149,16 +159,23 @@ def bind_parts(
     encodes: bool,
 ) -> Callable[[torch.Tensor, torch.Tensor, int, torch.Tensor], None]:
     """Encodes or decodes a chunk of every part in one launch. `senders` has each part's, for a codec's seed."""
-    rest = senders.start, senders.step, context, wire.VECTOR if is_aligned else 1, encodes
-    launch = _bind(parts_kernel, (values, bounds, 0, _no_packets(values)), rest, wire)
-    return lambda values, bounds, first, packets: launch(packets, values, bounds, first, packets)
+    sent_by, rest = (senders.start, senders.step), (wire.VECTOR if is_aligned else 1, encodes)
+    launch = _bind(parts_kernel, (values, bounds, 0, _no_packets(values), *sent_by), context, rest, wire)
+    return lambda values, bounds, first, packets: launch(packets, (values, bounds, first, packets, *sent_by), ())
 
 
 def _no_packets(like: torch.Tensor) -> torch.Tensor:
     return like.new_empty(0, dtype=torch.uint8)
 
 
-def _bind(kernel: Any, examples: tuple[Any, ...], rest: tuple[Any, ...], wire: Wire) -> Callable[..., None]:
-    """A function that takes packets, with a program for each, and then arguments like `examples`."""
-    launch = bind_launch(kernel, (*examples, *rest, wire), num_warps=wire.num_warps, maxnreg=STAGE_REGISTERS)
-    return lambda packets, *args: launch((packets.shape[1], len(packets), 1), (*args, *rest, wire))
+def _bind(
+    kernel: Any, examples: tuple[Any, ...], context: Context, rest: tuple[Any, ...], wire: Wire
+) -> Callable[[torch.Tensor, tuple[Any, ...], Sequence[torch.Tensor]], None]:
+    """A function that takes packets, with a program for each, then arguments like `examples`, and any residuals."""
+
+    def arguments(first: tuple[Any, ...], residuals: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        return *first, with_residuals(context, residuals) if residuals else context, *rest, wire
+
+    residuals = [examples[0].new_empty(0, dtype=torch.float32)] * 3 if wire.HAS_FEEDBACK else []
+    launch = bind_launch(kernel, arguments(examples, residuals), num_warps=wire.num_warps, maxnreg=STAGE_REGISTERS)
+    return lambda packets, first, residuals: launch((packets.shape[1], len(packets), 1), arguments(first, residuals))

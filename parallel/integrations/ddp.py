@@ -9,9 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ...configs.codec import has_context
 from ...configs.comm import overlapped
-from ...kernels.launch.catalog import codecs_of
 from ...kernels.wire import DTYPES
 from ..communicator import Communicator, counting_refusal, dispatcher_of, end_process_on_failure, require_communicator
 from ..error_feedback import ErrorFeedback, require_scaler, reset_unless
@@ -42,8 +40,6 @@ class DDPState:
     ) -> None:
         require_communicator(comm)
         require_scaler(scaler)
-        if error_feedback and comm.config.codec != "auto" and any(map(has_context, codecs_of(comm.config))):
-            raise ValueError("error_feedback cannot go with a codec that has a context")
         end_process_on_failure(comm)
         self.comm, self.error_feedback = comm, error_feedback
         self._exemptions, self._residuals = Exemptions(exempt), _Residuals(scaler)
@@ -90,7 +86,9 @@ def _average(
             warnings.warn(f"gradients: averaged unquantized, since they are {buffer.dtype}", stacklevel=1)
         feedback = None
         if index is not None and layout and not (first := split_buffer(layout, config)[0]).is_exact:
-            feedback = state._residuals.feedback_for(index, parameters, (first, comm.rank, comm.world_size))
+            feedback = state._residuals.feedback_for(
+                index, parameters, (first, comm.rank, dispatcher_of(comm).resources)
+            )
     if layout:
         future = average_bucket(Route(comm, config, layout), buffer, feedback)
     else:

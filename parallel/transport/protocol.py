@@ -18,7 +18,7 @@ from ..errors import CommError
 from .liveness import Dependent
 from .signature import Signature
 
-BoundCollective = Callable[[torch.Tensor, torch.Tensor], None]  # From a contiguous input into a contiguous output.
+BoundCollective = Callable[..., None]  # Of a contiguous input, a contiguous output, and any residuals.
 BoundAllToAll = Callable[[Splits, torch.Tensor, torch.Tensor], None]  # The two must not overlap.
 BoundKernel = Callable[[Callable[..., tuple[Any, ...]], int], Callable[..., None]]  # See `Executable.prepare`.
 

@@ -18,6 +18,7 @@ _CALLS = (
     "barrier",
     "all_reduce_rmsnorm",
     "all_reduce with feedback",
+    "all_reduce_rmsnorm with feedback",
     *COLLECTIVES,
     *WITH_GEMM.values(),
 )

@@ -1,7 +1,7 @@
 """The current CUDA stream: choosing it, asking what it captures, and allocating outside a graph's memory."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -37,6 +37,18 @@ def current_capture(device: torch.device) -> int:
     if error := ask(ctypes.c_void_p(stream), ctypes.byref(status), ctypes.byref(number), None, None, None):
         raise RuntimeError(f"the CUDA driver could not identify the capture (error {error})")
     return number.value
+
+
+def hold_for_stream(tensors: Iterable[torch.Tensor], in_graphs: dict[int, torch.Tensor]) -> None:
+    """For tensors that work on the current stream will use, and that their owner may drop before it has run.
+
+    A graph may run at any time, so those that one captures stay in `in_graphs`.
+    """
+    for tensor in tensors:
+        if is_capturing(tensor.device):
+            in_graphs[tensor.data_ptr()] = tensor
+        elif tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 def allocate_lasting(device: torch.device, allocate: Callable[[], Result]) -> Result:

@@ -14,11 +14,12 @@ from ...kernels.launch.plan import LaunchDescriptor
 from ...kernels.launch.resources import Resources
 from ...kernels.launch.specializations import (
     all_to_all_arguments,
-    collective_kernel,
+    collective_call,
     specialize_all_to_all,
     specialize_collective,
     specialize_idle,
     specialize_leave,
+    stand_in_residuals,
 )
 from ...kernels.launch.splits import Splits, possible_alignments
 from ...kernels.signalling import Call
@@ -78,12 +79,12 @@ class SymmetricMemoryTransport(Transport):
         self, plan: LaunchDescriptor, op: str, aligned: Sequence[bool], signature: Signature, targets: Sequence[int]
     ) -> BoundCollective:
         programs, timeout_s = plan.config.num_sm, plan.config.timeout_s
-        _, rest = collective_kernel(plan, op, targets[self._rank] if targets else 0)
+        _, arguments = collective_call(plan, op, targets[self._rank] if targets else 0)
         assert programs and timeout_s
         cluster_size, _ = fit_clusters(plan.config, programs, self._device)
         kernel = specialize_collective(plan, op, aligned)
         prepare = self.bind_kernel(kernel, signature, programs, timeout_s, cluster_size)
-        return prepare(lambda source, target: (source, target, *rest), 2)
+        return prepare(arguments, 2 + len(stand_in_residuals(plan)))
 
     def bind_all_to_all(
         self, plan: LaunchDescriptor, row_length: int, aligned: Sequence[bool], signature: Signature

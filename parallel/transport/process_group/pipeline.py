@@ -13,6 +13,7 @@ import torch
 
 from ....configs.units import cdiv
 from ....kernels.codecs.fp8 import NONE
+from ....kernels.launch.ownership import PHASES
 from ....kernels.launch.plan import LaunchDescriptor
 from ....kernels.launch.splits import Splits, possible_alignments
 from ....kernels.launch.stage_kernels import bind_dequantize, bind_parts, bind_quantize, bind_reduce
@@ -21,6 +22,7 @@ from .comparison import Comparison
 from .subgroups import BackendSubgroup, Pending, Send, Subgroup
 
 _Steps = Iterator[int]
+_Residuals = Sequence[torch.Tensor]
 # An exchange gets this many rounds before its result is needed, so that the link has a backlog while the codec works.
 _ROUNDS_IN_FLIGHT = 3
 
@@ -71,6 +73,7 @@ class Pipeline:
         self._source_rows = ranks if collective.scatters else 1
         self._target_rows = ranks if collective.gathers else 1
         self._is_sharded, self._is_as_is = plan.algorithm.sharded, wire.codec is NONE and collective.is_one_hop
+        self._strides = [plan.ownership().stride(phase) for phase in PHASES if wire.HAS_FEEDBACK]
 
         source, target = (_example(wire.dtype, device, each) for each in aligned)
         packets = _example(torch.uint8, device)
@@ -89,22 +92,28 @@ class Pipeline:
             subgroup.prepare(wire)
             subgroup.prepare(wire.gather)
 
-    def run(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor) -> None:
+    def run(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, residuals: _Residuals) -> None:
         numel, length = self._numel, self._chunk_length
         one_hop = self._one_hop_as_is if self._is_as_is else self._one_hop
         steps = self._sharded_all_reduce if self._is_sharded else one_hop
         sources, targets = source.view(self._source_rows, numel), target.view(self._target_rows, numel)
+
+        def chunk(start: int) -> _Steps:
+            held = [each[start // length * stride :] for each, stride in zip(residuals, self._strides, strict=True)]
+            return steps(
+                comparison, sources[:, start : start + length], targets[:, start : start + length], start, held
+            )
+
         if not numel:
             comparison.finish()
         elif numel <= length:
-            for _ in steps(comparison, sources, targets, 0):
+            for _ in steps(comparison, sources, targets, 0, residuals):
                 pass
         else:
-            parts = (slice(start, start + length) for start in range(0, numel, length))
-            _interleave(steps(comparison, sources[:, part], targets[:, part], part.start) for part in parts)
+            _interleave(map(chunk, range(0, numel, length)))
 
     def _sharded_all_reduce(
-        self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int
+        self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int, residuals: _Residuals
     ) -> _Steps:
         wire, origin, rank = self._wire, start, self._rank
         gathers: list[tuple[torch.Tensor, Send]] = []
@@ -112,28 +121,33 @@ class Pipeline:
         for subgroup in self._subgroups:
             received, send = self._expect(subgroup, subgroup.size, tiles // subgroup.size, wire)
             if not gathers:
-                packets = self._encode(comparison, source, tiles, start, rank)
+                packets = self._encode(comparison, source, tiles, start, rank, residuals)
             finish, tiles = send(packets.view_as(received)), tiles // subgroup.size
             gathers.append(self._expect(subgroup, subgroup.size, tiles, wire.gather))
             yield from _in_flight(finish)
             (rank, member), is_last = divmod(rank, subgroup.size), subgroup is self._subgroups[-1]
             origin += member * tiles * wire.TILE
             packets = self._packets(1, tiles, wire.gather if is_last else wire)
-            (self._reduce if is_last else self._reduce_in_island)(received, packets, origin, rank * subgroup.size)
+            reduce = self._reduce if is_last else self._reduce_in_island
+            reduce(received, packets, origin, rank * subgroup.size, residuals, self._numel - origin)
         for received, send in reversed(gathers):
             yield from _in_flight(send(packets))
             packets = received.view(1, -1, received.shape[2])
-        self._dequantize(packets, target, start, 0)
+        self._dequantize(packets, target, start, 0, residuals)
 
-    def _one_hop(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int) -> _Steps:
+    def _one_hop(
+        self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int, residuals: _Residuals
+    ) -> _Steps:
         origin = start + self._rank * self._numel if self._collective.gathers else start
         wire, sender = self._wire, self._targets[self._rank] if self._targets else self._rank
         senders, tiles = 1 if self._collective.point_to_point else self._ranks, cdiv(source.shape[1], wire.TILE)
         received, send = self._expect(self._subgroups[0], senders, tiles, wire)
-        yield from _in_flight(send(self._encode(comparison, source, tiles, origin, sender)))
-        self._write_output(received, target, start)
+        yield from _in_flight(send(self._encode(comparison, source, tiles, origin, sender, residuals)))
+        self._write_output(received, target, start, residuals)
 
-    def _one_hop_as_is(self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int) -> _Steps:
+    def _one_hop_as_is(
+        self, comparison: Comparison, source: torch.Tensor, target: torch.Tensor, start: int, _: _Residuals
+    ) -> _Steps:
         """Values that need no encoding travel from and to the caller's tensors. On a CPU, copies would slow a GEMM."""
         if not self._collective.reduces:
             yield from self._exchange_as_is(comparison, source, target)
@@ -144,7 +158,7 @@ class Pipeline:
         yield from self._exchange_as_is(
             comparison, source, buffer[:nbytes].view(wire.dtype).view(ranks, -1)[:, :length]
         )
-        self._write_output(buffer[:nbytes].view(ranks, -1, wire.PACKET_BYTES), target, start)
+        self._write_output(buffer[:nbytes].view(ranks, -1, wire.PACKET_BYTES), target, start, ())
         self._scratch.give_back(buffer)
 
     def _exchange_as_is(self, comparison: Comparison, sent: torch.Tensor, received: torch.Tensor) -> _Steps:
@@ -160,15 +174,19 @@ class Pipeline:
         return received, subgroup.expect(received, wire, self._timeout_s, self._targets)
 
     def _encode(
-        self, comparison: Comparison, source: torch.Tensor, tiles: int, origin: int, sender: int
+        self, comparison: Comparison, source: torch.Tensor, tiles: int, origin: int, sender: int, residuals: _Residuals
     ) -> torch.Tensor:
         """Packets that may be sent."""
         comparison.start()
-        self._quantize(source, packets := self._packets(self._source_rows, tiles, self._wire), origin, sender)
+        if residuals:  # Quantizing changes them, which a mismatch must not.
+            comparison.finish()
+        self._quantize(
+            source, packets := self._packets(self._source_rows, tiles, self._wire), origin, sender, residuals
+        )
         comparison.finish()
         return packets
 
-    def _write_output(self, received: torch.Tensor, target: torch.Tensor, start: int) -> None:
+    def _write_output(self, received: torch.Tensor, target: torch.Tensor, start: int, residuals: _Residuals) -> None:
         wire = self._wire
         if not self._collective.reduces:
             self._dequantize(received, target, start, self._rank)
@@ -176,8 +194,9 @@ class Pipeline:
             self._reduce(received, target, start + self._rank * self._numel, 0)
         else:
             # A one-shot quantizes the sum again, which gives it the two-shot's bits.
-            self._reduce(received, packets := self._packets(1, received.shape[1], wire.gather), start, 0)
-            self._dequantize(packets, target, start, 0)
+            packets = self._packets(1, received.shape[1], wire.gather)
+            self._reduce(received, packets, start, 0, residuals, target.shape[1])
+            self._dequantize(packets, target, start, 0, residuals)
 
 
 class PartsPipeline:

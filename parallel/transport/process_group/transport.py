@@ -64,9 +64,9 @@ class ProcessGroupTransport(Transport):
         with self.compiling():
             pipeline = Pipeline(plan, subgroups, self._rendezvous.rank, divisor, targets, self._scratch, aligned)
 
-        def run(source: torch.Tensor, target: torch.Tensor) -> None:
+        def run(source: torch.Tensor, target: torch.Tensor, *residuals: torch.Tensor) -> None:
             with torch.inference_mode():  # In it, any tensor can be written.
-                pipeline.run(Comparison(self._channel, signature, timeout_s), source, target)
+                pipeline.run(Comparison(self._channel, signature, timeout_s), source, target, residuals)
 
         return run
 
