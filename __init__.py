@@ -35,6 +35,8 @@ from .experiments.sweeps.bandwidth import sweep as sweep
 from .experiments.sweeps.overlap import sweep_overlap as sweep_overlap
 from .experiments.sweeps.overlap_best import best_overlap as best_overlap
 from .experiments.sweeps.tune import tune as tune
+from .experiments.trace import Trace as Trace
+from .experiments.trace import trace as trace
 from .kernels.codecs.calibration import channel_scales as channel_scales
 from .kernels.launch.audit import audit as audit
 from .kernels.launch.audit import audit_kernel as audit_kernel
@@ -57,6 +59,7 @@ from .kernels.signalling import wait as wait
 from .kernels.signalling import workspace as workspace
 from .kernels.tagged import receive_tagged as receive_tagged
 from .kernels.tagged import send_tagged as send_tagged
+from .kernels.trace import span as span
 from .parallel.checking import check as check
 from .parallel.checking import emulate as emulate
 from .parallel.checking import traffic as traffic

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 from triton.errors import TritonError
 
-from .experiments.cli import accuracy, audit, check, doctor, emulate, mapping, plot, predict, sweep, tune
+from .experiments.cli import accuracy, audit, check, doctor, emulate, mapping, plot, predict, sweep, trace, tune
 from .experiments.cli.flags import describe_error, place_in_users_file
 from .experiments.harness.provenance import package_version
 from .experiments.harness.ranks import is_launched_rank
@@ -19,6 +19,7 @@ _EXPECTED_ERRORS = (ValueError, TypeError, OSError, RuntimeError, MemoryError, O
 _COMMANDS = {
     "sweep": (sweep, "measure bandwidth against message size, chunk size or SM count"),
     "plot": (plot, "draw result files and nccl-tests logs"),
+    "trace": (trace, "show where a kernel's programs spend their time"),
     "tune": (tune, "find the fastest settings for this node, and save them for auto to use"),
     "predict": (predict, "model whether quantizing would pay on a system"),
     "check": (check, "look for races and deadlocks, without a GPU"),

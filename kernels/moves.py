@@ -7,6 +7,7 @@ from .chunks import Cut, batch_of, count_tiles, in_turn, part_of, piece, slot
 from .packets import encode_tile, packet_at, store_packet
 from .signalling import Comm
 from .stages import dequantize_tile, load_tile, poison
+from .trace import span
 
 
 @triton.jit
@@ -23,6 +24,7 @@ def scatter_pieces(
 
     With `stride`, the cut is that of one shard, and the owners' shards lie that many elements apart.
     """
+    span(comm, "scatter")
     count = count_tiles(cut, chunk) * (1 if stride is None else comm.world_size)
     for start in range(0, count, WIRE.TILE_BATCH):
         owners, places, tiles = batch_of(comm, cut, chunk, start, count, WIRE.TILE_BATCH)
@@ -61,6 +63,7 @@ def gather(
 
     `stride` is as in `scatter_pieces`.
     """
+    span(comm, "gather")
     if ok:
         count = count_tiles(cut, chunk) * (1 if stride is None else comm.world_size)
         for start in tl.range(0, count, WIRE.PACKET_BATCH, num_stages=1):

@@ -21,6 +21,7 @@ from ..toolchain.intrinsics import (
     store_tagged,
     thread_ids,
 )
+from .trace import ARRIVE, END, RESUME, SIGNAL, START, WAIT, mark
 from .workspace_layout import (
     ABORTED,
     AUTHOR_SHIFT,
@@ -63,6 +64,7 @@ class Call(NamedTuple):
     workspace_bytes: Any
     timeout_ns: Any
     signature: Any
+    trace: Any = ()  # See trace.py.
 
 
 class Comm(NamedTuple):
@@ -117,12 +119,14 @@ def signal(comm: Comm, count: tl.tensor, channel: tl.constexpr = 0, peers: tl.te
     Counts start at 1 in each call and must grow. `channel` is a constant below 8, and each has its own counts.
     `peers` has a bit per rank, and includes this rank by default.
     """
+    mark(comm.call, SIGNAL, count, peers, channel)
     lane = thread_ids(MAX_RANKS)
     chosen = (lane < comm.world_size) & _has_bit(peers, lane)
     flag_ptr = _control(comm.call, lane, chosen) + _flag(tl.program_id(0), channel, comm.rank)
     # One thread releases for the whole program, so every other thread's accesses must come before it.
     tl.debug_barrier()
     store_release(flag_ptr, (comm.number << COUNT_BITS) + count, chosen)
+    mark(comm.call, RESUME)
 
 
 @triton.jit
@@ -136,6 +140,7 @@ def wait(
     """
     if program is None:
         program = tl.program_id(0)
+    mark(comm.call, WAIT, count, peers, program * CHANNELS + channel)
     return poll(comm, count, channel, peers, program, (), (), 0)[0]
 
 
@@ -193,6 +198,7 @@ def poll(
         arrivals += (reload_tagged(tagged_ptrs[index], tagged[index], tag),)
     # A few threads acquired for the whole program, so no other thread may read the data before them.
     tl.debug_barrier()
+    mark(call, RESUME)
 
     arrived = (found & _MISSING) == 0
     if not arrived:
@@ -222,7 +228,9 @@ def _name_after_kernel(specialization: Any) -> str:
 @triton.jit(repr=_name_after_kernel)
 def entry_kernel(call: Call, args: tl.tuple, KERNEL: tl.constexpr) -> None:
     """Runs `KERNEL(comm, *args)` as one call of a communicator."""
+    mark(call, START)
     comm = begin_call(call)
+    mark(call, ARRIVE, 0, -1)
     result = KERNEL(comm, *args)
     must_wait = comm.ok & (tl.program_id(0) == 0)
     if isinstance(result, tl.tuple) and _is_waited(result.type):
@@ -230,6 +238,7 @@ def entry_kernel(call: Call, args: tl.tuple, KERNEL: tl.constexpr) -> None:
     if must_wait:
         # Even a kernel that never waits must not run two calls ahead, into a half that a peer still uses.
         wait(comm, 0, peers=0)
+    mark(call, END)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from ..toolchain.intrinsics import store_tagged
 from .signalling import Comm, address_of, poll
+from .trace import RECEIVE, SEND, mark
 from .workspace_layout import TAG_CALL_BITS, TAG_COUNT_BITS, TAGGED, TAGGED_HALF
 
 
@@ -27,6 +28,7 @@ def send_tagged(comm: Comm, peer: tl.tensor, offsets: tl.tensor, values: tl.tens
             tl.static_assert(parts[part].dtype.primitive_bitwidth == 32, "a tagged word holds a 32-bit value")
             word = tag | parts[part].to(tl.uint32, bitcast=True).to(tl.int64)
             store_tagged(inboxes[index] + _as_tuple(offsets)[part], word, 1)
+    mark(comm.call, SEND, count, _as_bits(_as_tuple(peer)))
 
 
 @triton.jit
@@ -43,6 +45,7 @@ def receive_tagged(comm: Comm, sender: tl.tensor, offsets: tl.tensor, count: tl.
         for part in tl.static_range(len(parts)):
             word_ptrs += (_inbox(comm, comm.rank, senders[index]) + parts[part],)
             writers += (senders[index],)
+    mark(comm.call, RECEIVE, count, _as_bits(senders))
     ok, words = poll(comm, 0, 0, 0, 0, word_ptrs, writers, _tag(comm, count))
     values: tl.tuple = ()
     for index in tl.static_range(len(senders)):
@@ -63,6 +66,16 @@ def _inbox(comm: Comm, host: tl.tensor, sender: tl.tensor) -> tl.tensor:
 def _tag(comm: Comm, count: tl.tensor) -> tl.tensor:
     call = comm.number.to(tl.int32) & ((1 << TAG_CALL_BITS) - 1)
     return -(2**31) | (call << TAG_COUNT_BITS) | (tl.cast(count, tl.int32) & ((1 << TAG_COUNT_BITS) - 1))
+
+
+@triton.jit
+def _as_bits(ranks: tl.tuple) -> tl.tensor:
+    """A rank may also be a tensor of ranks."""
+    bits = 0
+    for index in tl.static_range(len(ranks)):
+        own = 1 << tl.cast(ranks[index], tl.int32)
+        bits |= tl.reduce_or(tl.ravel(own), 0) if len(own.shape) > 0 else own
+    return bits
 
 
 @triton.jit

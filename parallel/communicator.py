@@ -48,6 +48,7 @@ from .transport.rendezvous import (
     group_with_ranks,
 )
 from .transport.signature import make_signature
+from .transport.symmetric_memory import SymmetricMemoryTransport
 from .transport.threads import EXIT_GRACE_S
 from .transport.topology import resolve_device
 from .transport.work import Action, Work
@@ -552,6 +553,14 @@ def counting_refusal(comm: Communicator) -> Iterator[None]:
 def dispatcher_of(comm: Communicator) -> Dispatcher:
     """It plans calls, and holds the rendezvous, the resources and the transport."""
     return comm._dispatcher
+
+
+def set_trace(comm: Communicator, trace: tuple[Any, ...]) -> None:
+    """Later calls run kernels that make marks: see `kernels/trace.py`."""
+    if not isinstance(comm._transport, SymmetricMemoryTransport):
+        raise ValueError("only a kernel that signals has a timeline, so tracing needs transport='symmetric_memory'")
+    comm._transport.trace = trace
+    comm._dispatcher.clear_cache()
 
 
 def gather_values(comm: Communicator, value: Any) -> list[Any]:

@@ -90,9 +90,7 @@ def attach(feedback: ErrorFeedback, layout: Mapping[str, int], device: torch.dev
     """Ties it to a length and a rank at the first call, and raises for another one later."""
     for name, value in feedback._fits.items():
         if value != layout[name]:
-            raise ValueError(
-                f"this ErrorFeedback holds residuals for {name} {value}, not {layout[name]}: reset() it first"
-            )
+            raise ValueError(f"this ErrorFeedback was made for {name} {value}, not {layout[name]}: reset() it first")
     if feedback._is_captured and layout != feedback._layout and not is_capturing(device):
         raise ValueError("a CUDA graph has captured this ErrorFeedback with another plan: reset() it first")
     feedback._fits = {name: layout[name] for name in ("numel", "rank", "world_size")}

@@ -25,6 +25,9 @@ TAGGED_RELOAD_ASM = (
 PLAIN_LOAD_ASM = "ld.global.u{bits} $0, [$1];"
 PLAIN_STORE_ASM = "{{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.u{bits} [$1], $2; mov.b32 $0, 0; }}"
 PIN_ASM = "{ pmevent 0; mov.b32 $0, 0; }"
+# The register's name carries a text, in hexadecimal. Nothing reads it, so ptxas drops the instruction.
+NOTE_PREFIX = "thinreduce_note_"
+_NOTE_ASM = "{{ .reg .b32 {name}; mad.lo.s32 {name}, $1, $2, $3; }}"
 CLOCK_ASM = "mov.u64 $0, %globaltimer;"
 
 _LOAD_ACQUIRE = tl.constexpr(LOAD_ASM.format(order="acquire", scope="sys"))
@@ -111,6 +114,14 @@ def keep_in_order() -> None:
 def clock_ns() -> tl.tensor:
     """Nanoseconds since an arbitrary start. On a GPU every thread reads its own value."""
     return tl.inline_asm_elementwise(_CLOCK, "=l", [], tl.int64, is_pure=False, pack=1)
+
+
+@tl.core.builtin
+def note(text: Any, first: Any, second: Any, third: Any, _semantic: Any = None) -> None:
+    """Only for the emulator, which records a constant text and three integers with the program's counts so far."""
+    operands = [_semantic.cast(_semantic.to_tensor(each), tl.int32) for each in (first, second, third)]
+    template = _NOTE_ASM.format(name=NOTE_PREFIX + tl.constexpr(text).value.encode().hex())
+    tl.inline_asm_elementwise(template, "=r,r,r,r", operands, tl.int32, False, 1, _semantic=_semantic)
 
 
 @tl.core.builtin

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checks import require_choice, require_known_keys, require_positive_int
+from ..checks import as_bool, require_choice, require_known_keys, require_positive_int
 from ..comm import MOST_LOCAL_RANKS
 from .config_files import FilePath, errors_in, read_document
 
@@ -25,6 +25,7 @@ class SystemFile(NamedTuple):
     clock_ghz: float = 1.98
     island_size: int | None = None
     between_islands_gbps: float | None = None
+    peer_access: bool = True
 
 
 def read_system(path: FilePath) -> SystemFile:
@@ -39,9 +40,10 @@ def read_system(path: FilePath) -> SystemFile:
         if missing := [name for name in SystemFile._fields if name not in fields | SystemFile._field_defaults]:
             raise ValueError(f"a system needs {', '.join(missing)}")
         require_choice("link", fields["link"], ("nvlink", "pcie"))
-        for name in fields.keys() - {"name", "link"}:
+        for name in fields.keys() - {"name", "link", "peer_access"}:
             _require_number(name, fields[name])
         fields["name"] = str(fields["name"])
+        fields["peer_access"] = as_bool("peer_access", fields.get("peer_access", True))
         return _checked(SystemFile(**fields))
 
 

@@ -143,7 +143,9 @@ def place_in_users_file(error: BaseException) -> str | None:
 
 def describe_error(error: BaseException) -> str:
     place = place_in_users_file(error)
-    return f"{place}: {type(error).__name__}: {error}" if place else str(error) or repr(error)
+    message = f"{place}: {type(error).__name__}: {error}" if place else str(error) or repr(error)
+    # Triton's own message shows only the outermost call.
+    return "\n".join([message, *(each for each in getattr(error, "__notes__", ()) if each.startswith("The cause is"))])
 
 
 def as_config_fields(value: Any) -> dict[str, list[Any]]:

@@ -29,14 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_size_flags(parser, "16K", "1G")
     add("-d", "--dtype", help="bf16 (default), fp16 or fp32")
     add("--codec", type=comma_list(str), metavar="A,B", help="default: fp8_e4m3,int8_hadamard,int4")
+    add("--gather-codec")
     add("--algorithm")
+    add("--transport")
+    add("--ranks-per-numa", type=int, metavar="N", help="default: the islands of a PCIe system")
     add("--chunk-bytes", type=parse_bytes, metavar="SIZE")
     add("--num-sm", type=int, metavar="N")
     add("--out", type=Path, metavar="FILE.csv", help="save the rows, for `thinreduce plot`")
 
 
 def run(out: Path | None, **flags: Any) -> None:
-    config = CommConfig(**given({name: flags.pop(name) for name in ("algorithm", "chunk_bytes", "num_sm")}))
+    fields = "gather_codec", "algorithm", "transport", "ranks_per_numa", "chunk_bytes", "num_sm"
+    config = CommConfig(**given({name: flags.pop(name) for name in fields}))
     rows = predict(config=config, **given(flags))
     with Recorder(out) as recorder:
         recorder.add(rows)
@@ -59,8 +63,8 @@ def _show(points: list[list[Row]]) -> None:
         paying = [point[0]["size_bytes"] for point, gain in zip(points, column, strict=True) if gain >= _WORTHWHILE]
         verdict = f"gains {_WORTHWHILE}x or more at {len(paying)} of {len(points)} sizes" if paying else "would not pay"
         print(f"{row['codec']} {verdict}, and at best {max(column):.2f}x.")
-    if any(row["algorithm"] == "hierarchical" and row["num_sm"] for point in points for row in point):
-        print("Some of that needs the hierarchical algorithm: set ranks_per_numa.")
+    paths = dict.fromkeys(f"{row['algorithm']} over {row['transport']}" for _, *rest in points for row in rest)
+    print(f"The plans are those that the library would choose: {', '.join(paths)}.")
     print()
 
 

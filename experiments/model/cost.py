@@ -1,8 +1,8 @@
 """The time of an all-reduce, NCCL's and ours.
 
 Ours is a latency, and then stages that work on different chunks at once: the links, the SMs and the host. The slowest
-stage takes its whole time, and each of the others adds only what it spends on one chunk. The SMs' time
-comes from the counts of the compiled kernel.
+stage takes its whole time, and each of the others adds only what it spends on one chunk. The latency and
+the SMs' time come from what lies on the compiled kernel's critical path.
 """
 
 import math
@@ -14,18 +14,21 @@ from typing import NamedTuple
 import torch
 
 from ...configs.comm import CommConfig
+from ...kernels.launch.ownership import PHASES
 from ...kernels.launch.plan import LaunchDescriptor, plan_call, workspace_for
 from ...kernels.launch.resources import Resources
 from ...kernels.workspace_layout import MAX_PROGRAMS
 from ...parallel.transport.process_group.comparison import comparison_rounds
 from ...parallel.transport.topology import default_sm
-from .counts import KernelCounts, Work, recorded_counts
+from .counts import KernelCounts, recorded_counts
+from .critical_path import Work
 from .host_costs import recorded_host_costs
 from .systems import System, bus_bytes
 
 # A load takes about 0.3 us from L2 and 0.6 from DRAM. Only a long message's input comes from there.
 _TRIP_US, _TRIP_US_OF_LONG_MESSAGES, _LONG_MESSAGE_BYTES = 0.3, 0.45, 16 << 20
-_SCHEDULERS = 4  # Of an SM. Each issues an instruction per cycle, and a lone warp about every second cycle.
+# An SM's four schedulers issue an instruction per cycle for up to 8 warps, and a lone warp about every second cycle.
+_CYCLES_PER_INSTRUCTION = 2
 _STAGE_LAUNCHES = 6  # Over a process group, for the stages and the exchanges.
 _ROTATION_COST = 2.0  # In the audit, and on a CPU, rotated codecs do about this much more work.
 
@@ -62,9 +65,9 @@ def estimate(
     dtype: torch.dtype,
     config: CommConfig,
     counts_of: Callable[[LaunchDescriptor], KernelCounts] = recorded_counts,
+    feedback: bool = False,
 ) -> Estimate:
-    nodes = count_nodes(system, ranks)
-    plan = plan_call(config, size_bytes // dtype.itemsize, dtype, _resources(system, ranks, nodes, config))
+    nodes, plan = count_nodes(system, ranks), plan_on(system, ranks, size_bytes, dtype, config, feedback)
     wire, algorithm, programs = plan.wire, plan.algorithm.name, plan.config.num_sm
     counts = counts_of(plan) if programs else None
     phases = (wire, wire.gather) if plan.algorithm.sharded else (wire,)
@@ -88,6 +91,8 @@ def estimate(
         stages["network"] = leaving(inside) / system.network_gbps
     # The input is read and the output written. What is sent, and this rank's own packets, are written and read again.
     moved = 2 * size_bytes + 2 * (sent + encoded * 2 / ranks)
+    if wire.HAS_FEEDBACK:  # So are the residuals, in fp32.
+        moved += 8 * sum(map(plan.ownership().length, PHASES))
     slowdown = 1 if counts else fmean(_ROTATION_COST if each.ROTATED else 1 for each in phases)
     stages["SMs"] = moved / system.memory_gbps * slowdown
     stages = {name: nanoseconds / 1e3 for name, nanoseconds in stages.items()}
@@ -95,13 +100,12 @@ def estimate(
     chunks = math.ceil(size_bytes / (plan.config.chunk_bytes or 1) / (programs or 1))
     if counts:
         stages["SMs"] = max(stages["SMs"], _program_us(system, ranks, plan, counts, chunks))
-        hops = max(1, counts.per_call.fences + counts.per_step.fences)
-        latency_us = system.launch_us + _work_us(system, plan, counts.per_call) + hops * system.latency_us / 2
+        latency_us = system.launch_us + counts.per_call.time_us(prices_of(system, plan))
     else:
         # The signatures travel while the first chunk is quantized, so only the host's work for them counts.
         host, exchanges = recorded_host_costs(), len(phases)
         latency_us = _STAGE_LAUNCHES * system.launch_us + host.call_us * len(comparison_rounds(ranks))
-        latency_us += exchanges * system.network_latency_us * (nodes > 1)
+        latency_us += exchanges * (system.network_latency_us if nodes > 1 else system.nccl_curve(2).latency_us)
         exchange_us = host.per_exchange_us(system.device_type) + max(0, nodes - 2) * system.peer_us
         stages["host"] = chunks * exchanges * exchange_us
         if system.device_type == "cpu":
@@ -116,22 +120,30 @@ def _program_us(system: System, ranks: int, plan: LaunchDescriptor, counts: Kern
     wire, shards = plan.wire, ranks if plan.algorithm.sharded else 1
     tiles = min(steps * plan.piece_tiles, math.ceil(plan.numel / wire.TILE / shards))
     scale = ranks / counts.ranks * wire.TILE / (32 * wire.num_warps) / counts.values_per_thread
-    return steps * _work_us(system, plan, counts.per_step) + tiles * scale * _work_us(system, plan, counts.per_tile)
+    prices, tile = prices_of(system, plan), counts.per_tile
+    per_tile = tile._replace(instructions=tile.instructions * scale, trips=tile.trips * scale)
+    return steps * counts.per_step.time_us(prices) + tiles * per_tile.time_us(prices)
 
 
-def _work_us(system: System, plan: LaunchDescriptor, work: Work) -> float:
-    """A program has its SM to itself, so nothing hides its waits."""
-    cycles = work.instructions * max(2, plan.wire.num_warps / _SCHEDULERS)
-    trip_us = _TRIP_US_OF_LONG_MESSAGES if plan.numel * plan.wire.dtype.itemsize > _LONG_MESSAGE_BYTES else _TRIP_US
-    return cycles / system.clock_ghz / 1e3 + work.trips * trip_us + work.fences * system.latency_us
+def prices_of(system: System, plan: LaunchDescriptor | None = None) -> Work:
+    """In microseconds. A program has its SM to itself, so nothing hides its waits."""
+    is_long = plan and plan.numel * plan.wire.dtype.itemsize > _LONG_MESSAGE_BYTES
+    trip_us = _TRIP_US_OF_LONG_MESSAGES if is_long else _TRIP_US
+    return Work(_CYCLES_PER_INSTRUCTION / system.clock_ghz / 1e3, trip_us, system.latency_us, system.latency_us / 2)
 
 
-def _resources(system: System, ranks: int, nodes: int, config: CommConfig) -> Resources:
-    """Those of a communicator that was made with this config."""
+def plan_on(
+    system: System, ranks: int, size_bytes: int, dtype: torch.dtype, config: CommConfig, feedback: bool = False
+) -> LaunchDescriptor:
+    """That of a communicator that was made there with this config."""
+    nodes, size = count_nodes(system, ranks), system.island_size
     sms = default_sm(system.device_type, system.sms), min(system.sms, MAX_PROGRAMS.value)
-    numa_size = system.island_size if system.island_size and ranks % system.island_size == 0 else None
+    numa_size = size if size and ranks > size and ranks % size == 0 else None
     resources = Resources(system.device_type, ranks, *sms, numa_size=numa_size, nodes=nodes, over_pcie=system.over_pcie)
-    if nodes > 1:
-        island_size = system.node_size if system.node_size > 1 else None
-        return replace(resources, transport="process_group", island_size=island_size)
-    return replace(resources, workspace_bytes=workspace_for(config, resources))
+    if nodes > 1 or not system.peer_access or config.transport == "process_group":
+        island_size = config.ranks_per_numa or (system.node_size if nodes > 1 and system.node_size > 1 else None)
+        island_size = island_size or (numa_size if config.algorithm == "hierarchical" else None)
+        resources = replace(resources, transport="process_group", island_size=island_size)
+    else:
+        resources = replace(resources, workspace_bytes=workspace_for(config, resources))
+    return plan_call(config, size_bytes // dtype.itemsize, dtype, resources, feedback=feedback)

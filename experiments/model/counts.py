@@ -1,9 +1,10 @@
-"""What one program of an all-reduce kernel executes, counted by running its PTX on the emulator."""
+"""What lies on the critical path of an all-reduce kernel, counted by running its PTX on the emulator."""
 
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton
 from triton.runtime.cache import get_cache_manager
 
 from ...configs.comm import CommConfig, is_portable, name_of
@@ -18,23 +20,22 @@ from ...kernels.launch.catalog import ALGORITHMS, CODECS, codecs_of
 from ...kernels.launch.plan import LaunchDescriptor, plan_call
 from ...kernels.launch.resources import Resources
 from ...kernels.launch.specializations import specialize_collective, with_stand_ins
+from ...kernels.trace import Notes
 from ...parallel.checking import run_emulated
-from ...parallel.communicator import Communicator
+from ...parallel.communicator import Communicator, set_trace
+from ...parallel.error_feedback import ErrorFeedback
 from ...toolchain import emulate
-from ...toolchain.check.scheduler import Launch
-from ...toolchain.emulate.block import Block
 from ...toolchain.errors import naming_the_cache
-from ...toolchain.gpu import compile_for_gpu
+from ...toolchain.specialization import Int32
+from . import critical_path
+from .critical_path import Mark, Program, Work, marks_of, replay
 
 RECORD = Path(__file__).with_name("counts.json")
 RANKS, ARCHITECTURE = 8, 90  # Of the record.
 _CACHED = "counts.json"
-
-
-class Work(NamedTuple):
-    instructions: int  # Of one thread.
-    trips: int
-    fences: int
+# Where chains of work compete for the critical path, they are weighed as on an H100, in microseconds.
+_PRICES = Work(instructions=0.001, trips=0.3, fences=1.3, hops=0.65)
+Shape = tuple[int, int]  # A program's chunks, and the tiles of a piece.
 
 
 class KernelCounts(NamedTuple):
@@ -49,64 +50,86 @@ class KernelCounts(NamedTuple):
 def recorded_counts(plan: LaunchDescriptor) -> KernelCounts:
     """For a built-in algorithm with one built-in codec, those of the record. Any other kernel is counted."""
     first, second = codecs_of(plan.config)
-    if first is not second or not is_portable(plan.config):
-        return count_kernel(plan, RANKS, ARCHITECTURE)
+    if first is not second or not is_portable(plan.config) or plan.wire.HAS_FEEDBACK:
+        return count_kernel(plan, ARCHITECTURE)
     return _from_json(_record()["kernels"][_name(plan.config)])
 
 
-def count_kernel(plan: LaunchDescriptor, ranks: int, architecture: int) -> KernelCounts:
-    """Those of the plan's algorithm and codecs as they are now, with the default tile. Triton's cache keeps them."""
-    islands = ranks // 2 if name_of(plan.algorithm) == "hierarchical" else None
-    config = replace(plan.config, transport="auto", chunk_bytes=None, num_sm=1, ranks_per_numa=islands, timeout_s=None)
-    plan = plan_call(config, 1 << 28, plan.wire.dtype, Resources("cuda", ranks, 1, 1))
-    compiled = compile_for_gpu(specialize_collective(with_stand_ins(plan), "sum"), architecture)
-    key = hashlib.sha256(f"{compiled.hash} {ranks} {plan.algorithm.sharded} {_method()}".encode()).hexdigest()
+def count_kernel(plan: LaunchDescriptor, architecture: int) -> KernelCounts:
+    """Those of the plan's kernel as it is now, with the default tile. Triton's cache keeps them."""
+    config, ranks = replace(plan.config, chunk_bytes=None, num_sm=1, timeout_s=None), plan.world_size
+    plan = plan_call(config, 1 << 28, plan.wire.dtype, Resources("cuda", ranks, 1, 1), feedback=plan.wire.HAS_FEEDBACK)
+    kernel = specialize_collective(with_stand_ins(plan), "sum")
+    facts = (
+        kernel.source().hash(),
+        triton.__version__,
+        architecture,
+        ranks,
+        config.ranks_per_numa,
+        plan.algorithm.sharded,
+    )
     with naming_the_cache():
-        cache = get_cache_manager(key)
+        cache = get_cache_manager(hashlib.sha256(f"{facts} {_method()}".encode()).hexdigest())
     with suppress(OSError, TypeError, ValueError):
         return _from_json(json.loads(Path(cache.get_file(_CACHED)).read_text()))
-    counts = _emulate(plan, ranks, architecture)
+    counts = _count(plan, architecture)
     with naming_the_cache():
         cache.put(json.dumps(counts), _CACHED, binary=False)
     return counts
 
 
+def emulate_shapes(
+    plan: LaunchDescriptor, shapes: Sequence[Shape], architecture: int
+) -> list[dict[Program, list[Mark]]]:
+    """The marks of the plan's kernel in a call of each shape, with one program on each rank."""
+    wire, values = plan.wire, plan.wire.TILE * (plan.world_size if plan.algorithm.sharded else 1)
+    config = replace(plan.config, chunk_bytes=None, num_sm=1, timeout_s=None)
+
+    def calls(comm: Communicator) -> None:
+        for chunks, tiles in shapes:
+            x = torch.randn(chunks * tiles * values, generator=torch.Generator().manual_seed(comm.rank)).to(wire.dtype)
+            own = replace(config, chunk_bytes=tiles * values * x.itemsize)
+            comm.all_reduce(x, config=own, feedback=ErrorFeedback() if wire.HAS_FEEDBACK else None)
+
+    return emulate_marks(calls, plan.world_size, config, architecture)
+
+
+def emulate_marks(
+    fn: Callable[[Communicator], Any], ranks: int, config: CommConfig, architecture: int
+) -> list[dict[Program, list[Mark]]]:
+    """Those of each call that `fn` makes."""
+
+    def noted(comm: Communicator) -> None:
+        set_trace(comm, Notes(Int32()))
+        fn(comm)
+
+    calls = defaultdict(list)
+    for launch in run_emulated(noted, ranks, config, architecture, seed=0)[1]:
+        if launch.description.call:
+            calls[launch.description.call.number].append(launch)
+    return [marks for _, each in sorted(calls.items()) if any((marks := marks_of(each)).values())]
+
+
 def built_in_plans() -> Iterator[tuple[str, LaunchDescriptor]]:
     for codec in CODECS:
         for algorithm in ALGORITHMS:
-            config = CommConfig(codec, algorithm, ranks_per_numa=2 if algorithm == "hierarchical" else None)
+            config = CommConfig(codec, algorithm, ranks_per_numa=RANKS // 2 if algorithm == "hierarchical" else None)
             yield _name(config), plan_call(config, 0, torch.bfloat16, Resources("cuda", RANKS, 1, 1))
 
 
-def _emulate(plan: LaunchDescriptor, ranks: int, architecture: int) -> KernelCounts:
+def _count(plan: LaunchDescriptor, architecture: int) -> KernelCounts:
     """Three calls tell the three parts apart: one chunk, two chunks, and one chunk of twice the size."""
-    wire, values = plan.wire, plan.wire.TILE * (ranks if plan.algorithm.sharded else 1)
-    shapes = [(1, 1), (2, 1), (1, 2)]
-
-    def calls(comm: Communicator) -> int:
-        for chunks, tiles in shapes:
-            x = torch.randn(chunks * tiles * values, generator=torch.Generator().manual_seed(comm.rank)).to(wire.dtype)
-            comm.all_reduce(x, config=(config := replace(plan.config, chunk_bytes=tiles * values * x.itemsize)))
-        return comm.explain(x, config).wire_bytes
-
-    (planned, *_), launches = run_emulated(calls, ranks, replace(plan.config, chunk_bytes=None), architecture, seed=0)
-    calls_of = [[each for each in launches if each.rank == rank][: len(shapes)] for rank in range(ranks)]
-    one, two_chunks, two_tiles = np.max([list(map(_work_of, each)) for each in calls_of], axis=0)
-    per_tile, per_step = np.maximum(two_tiles - one, 0), np.maximum(two_chunks - two_tiles, 0)
-    parts = [Work(*each.tolist()) for each in (np.maximum(one - per_tile - per_step, 0), per_step, per_tile)]
-    sent = sum(_bytes_to_peers(each[-1]) for each in calls_of) / ranks
-    return KernelCounts(
-        parts[0], parts[1], parts[2], ranks, wire.TILE // (32 * wire.num_warps), round(sent / planned, 3)
+    wire, ranks, calls = plan.wire, plan.world_size, emulate_shapes(plan, [(1, 1), (2, 1), (1, 2)], architecture)
+    one, two_chunks, two_tiles = (
+        np.array(max(own[-1] for own in replay(each, _PRICES).values()).path) for each in calls
     )
-
-
-def _work_of(launch: Launch) -> Work:
-    (counts,) = (program.counts for program in launch.finished if isinstance(program, Block))
-    return Work(counts.instructions, counts.trips, counts.system_fences)
-
-
-def _bytes_to_peers(launch: Launch) -> int:
-    return sum(count for region, count in launch.bytes_written.items() if region.owner not in (None, launch.rank))
+    per_tile, per_step = np.maximum(two_tiles - one, 0), np.maximum(two_chunks - two_tiles, 0)
+    per_call, per_step, per_tile = (Work(*each.tolist()) for each in (one - per_tile - per_step, per_step, per_tile))
+    sent = sum(sum(mark.sent.values()) for marks in calls[-1].values() for mark in marks) / ranks
+    planned = plan.wire_bytes * 2 * wire.TILE * (ranks if plan.algorithm.sharded else 1) / plan.numel
+    return KernelCounts(
+        per_call, per_step, per_tile, ranks, wire.TILE // (32 * wire.num_warps), round(sent / planned, 3)
+    )
 
 
 def _name(config: CommConfig) -> str:
@@ -126,5 +149,5 @@ def _record() -> dict[str, Any]:
 @functools.cache
 def _method() -> str:
     """Changes with the way of counting."""
-    files = [Path(__file__), *sorted(Path(emulate.__file__).parent.glob("*.py"))]
+    files = [Path(__file__), Path(critical_path.__file__), *sorted(Path(emulate.__file__).parent.glob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -10,10 +10,10 @@ import torch
 from ...configs.checks import require_positive_int
 from ...configs.comm import MOST_LOCAL_RANKS, CommConfig, config_or_default
 from ...configs.formats.results import PathLike, Row
-from ...configs.units import parse_bytes
+from ...configs.units import format_bytes, parse_bytes
 from ..harness.arguments import as_list, parse_dtype, usable_sizes
-from ..harness.cells import message_cells
-from .cost import count_nodes, estimate
+from ..harness.cells import message_cells, requested_cells
+from .cost import estimate
 from .rows import baseline_row, modelled_row, our_row
 from .systems import SYSTEMS, System, load_system, system_for_gpu, system_from_log
 
@@ -53,7 +53,7 @@ def predict(
     if not isinstance(config.algorithm, str):
         raise ValueError("the model knows only the built-in algorithms")
     largest = max(parse_bytes(min_bytes), 1 << 30) if max_bytes is None else max_bytes
-    sizes = usable_sizes("cuda", min_bytes, largest, factor, element)
+    sizes = _known_sizes(profile, usable_sizes("cuda", min_bytes, largest, factor, element))
     rows = []
     for count in as_list("ranks", logged_ranks or max(2, profile.node_size) if ranks is None else ranks):
         require_positive_int("ranks", count)
@@ -90,15 +90,17 @@ def _with_changes(system: System, node_size: int | None, gbps: float | None, lat
     return replace(system, **changes, logged={}) if changes else system
 
 
+def _known_sizes(system: System, sizes: list[int]) -> list[int]:
+    known = [size for size in sizes if system.sizes[0] <= size <= system.sizes[1]]
+    if len(known) < len(sizes):
+        reach = f"the log speaks only for {' to '.join(format_bytes(math.ceil(each)) for each in system.sizes)}"
+        if not known:
+            raise ValueError(f"{reach}: ask for such sizes, or run all_reduce_perf with -b 1K -e 1G -f 2")
+        warnings.warn(f"{reach}, so {len(sizes) - len(known)} size(s) are left out", stacklevel=3)
+    return known
+
+
 def _rows(system: System, ranks: int, size: int, dtype: torch.dtype, configs: list[CommConfig]) -> list[Row]:
     blank = modelled_row(system, ranks) | message_cells(size // dtype.itemsize, dtype)
-    nodes, rows = count_nodes(system, ranks), [baseline_row(blank, system)]
-    for config in configs:
-        # On a node with islands, a user would set them.
-        choices = [config]
-        has_islands = nodes == 1 and system.island_size and ranks % system.island_size == 0
-        if has_islands and config.algorithm == "auto" and not config.ranks_per_numa:
-            choices.append(replace(config, algorithm="hierarchical"))
-        best = min((estimate(system, ranks, size, dtype, each) for each in choices), key=lambda each: each.time_us)
-        rows.append(our_row(blank, best))
-    return rows
+    ours = [our_row(blank | requested_cells(each), estimate(system, ranks, size, dtype, each)) for each in configs]
+    return [baseline_row(blank, system), *ours]

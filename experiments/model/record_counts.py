@@ -7,11 +7,11 @@ import json
 
 import triton
 
-from .counts import ARCHITECTURE, RANKS, RECORD, KernelCounts, built_in_plans, count_kernel
+from .counts import ARCHITECTURE, RECORD, KernelCounts, built_in_plans, count_kernel
 
 
 def main() -> None:
-    lines = [f'  "{name}": {json.dumps(count_kernel(plan, RANKS, ARCHITECTURE))}' for name, plan in built_in_plans()]
+    lines = [f'  "{name}": {json.dumps(count_kernel(plan, ARCHITECTURE))}' for name, plan in built_in_plans()]
     header = f'"triton": "{triton.__version__}",\n "fields": {json.dumps(KernelCounts._fields)}'
     RECORD.write_text(f'{{\n {header},\n "kernels": {{\n' + ",\n".join(lines) + "\n }\n}\n")
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...configs.checks import require_choice
+from ...configs.checks import require_choice, require_positive_int
 from ...configs.comm import MOST_LOCAL_RANKS
 from ...configs.formats.config_files import errors_in
 from ...configs.formats.nccl_log import Run, read_runs
@@ -74,6 +74,8 @@ class System:
         peer_us: What each further node adds to the host's work for an exchange through NCCL. It is assumed.
         fastest_link_gbps: A limit on the bandwidth of our kernels, where `nccl` may come from adding in the switch.
         logged: NCCL's curve over several nodes, by the number of ranks, where a log gave it.
+        peer_access: Whether a GPU can write to another's memory. Without it, our calls use the process group.
+        sizes: The smallest and the largest message that the curves are known for.
     """
 
     name: str
@@ -93,6 +95,8 @@ class System:
     device_type: str = "cuda"
     fastest_link_gbps: float = math.inf
     logged: Mapping[int, Curve] = field(default_factory=dict)
+    peer_access: bool = True
+    sizes: tuple[float, float] = (0, math.inf)
 
     def nccl_curve(self, ranks: int) -> Curve:
         """Latency grows with the steps of a ring. Bandwidth is that of the slowest link that the ranks cross."""
@@ -136,6 +140,7 @@ SYSTEMS = {
     "cpu_1gbit": System("CPU core", {}, 0, 0, 8, 0.125, network_latency_us=100, node_size=1, device_type="cpu"),
 }
 _FALLBACK = "h100_sxm"
+_BEYOND_A_LOG = 4  # Further out, NCCL changes its protocol, and a fitted latency or bandwidth no longer holds.
 # The same chip on PCIe, or with an NVLink bridge, is another system.
 _GPU_NAMES = {
     "a100_sxm": r"\bA100-SXM",
@@ -163,9 +168,24 @@ def load_system(system: PathLike) -> System:
         return Curve(curve.latency_us * slower, small_gbps, curve.bulk_latency_us * slower, gbps)
 
     nccl = {2: scaled(2, file.link_gbps), file.gpus: scaled(file.gpus, file.between_islands_gbps or file.link_gbps)}
-    names = "name", "latency_us", "memory_gbps", "architecture", "sms", "clock_ghz", "island_size"
+    names = "name", "latency_us", "memory_gbps", "architecture", "sms", "clock_ghz", "island_size", "peer_access"
     same = {name: getattr(file, name) for name in names}
     return replace(base, nccl=nccl, node_size=file.gpus, launch_us=SYSTEMS[_FALLBACK].launch_us, **same)
+
+
+def load_gpu_system(system: PathLike) -> System:
+    if (profile := load_system(system)).device_type != "cuda":
+        raise ValueError(f"system={system!r} has no GPUs: measure a CPU by leaving system out")
+    return profile
+
+
+def modelled_ranks(profile: System, ranks: int | None) -> int:
+    """For an experiment on one node."""
+    ranks = profile.node_size if ranks is None else ranks
+    require_positive_int("ranks", ranks)
+    if not 2 <= ranks <= profile.node_size:
+        raise ValueError(f"ranks must be from 2 to the system's {profile.node_size} GPUs; `predict` takes more")
+    return ranks
 
 
 def system_for_gpu(name: str) -> System | None:
@@ -193,8 +213,11 @@ def system_from_log(
     if (base := base or system_for_gpu(name)) is None:
         warnings.warn(f"{name} has no profile, so what {path} cannot show is {_FALLBACK}'s", stacklevel=3)
         base = SYSTEMS[_FALLBACK]
+    sizes = [row["size_bytes"] for row in rows]
     with errors_in(path):
-        curve = fit_curve([row["size_bytes"] for row in rows], [row["time_us"] for row in rows], ranks)
+        curve = fit_curve(sizes, [row["time_us"] for row in rows], ranks)
+    known = min(sizes) / _BEYOND_A_LOG, max(sizes) * _BEYOND_A_LOG
+    base = replace(base, sizes=known, peer_access=base.peer_access and "GeForce" not in name)
     if nodes == 1:
         # Ranks inside one island are missing from a log that spans several.
         inner = {min(base.nccl): base.nccl[min(base.nccl)]} if ranks > (base.island_size or ranks) else {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...configs.checks import require_choice, require_positive_int
+from ...configs.checks import require_choice
 from ...configs.comm import is_portable
 from ...configs.formats.results import PathLike, Row
 from ...configs.formats.saved_tensors import load_inputs
@@ -15,7 +15,7 @@ from ...plots.selection import name_of_row
 from ..harness.arguments import as_list, message_sizes, parse_dtype, require_few_points, require_samples
 from ..harness.ranks import choose_device, count_ranks, run_on_ranks
 from ..harness.recorder import Recorder, Table
-from ..model.systems import System, load_system
+from ..model.systems import System, load_gpu_system, modelled_ranks
 from .batches import Job, make_batches
 from .measured import measure, require_room
 from .modelled import model
@@ -92,7 +92,7 @@ def sweep(
     require_few_points(len(asked), sum(len(batch.configs) for batch in batches))
     job = Job(kind, batches, op, iterations, warmup, graph, inputs, input_name)
     if profile:
-        counts = [_modelled_ranks(profile, count) for count in asked]
+        counts = [modelled_ranks(profile, count) for count in asked]
     else:
         counts = [count_ranks(count, place, {"the input": len(inputs)} if inputs else None) for count in asked]
         for count in counts:
@@ -108,22 +108,12 @@ def sweep(
     return recorder.rows
 
 
-def _modelled_ranks(profile: System, ranks: int | None) -> int:
-    ranks = profile.node_size if ranks is None else ranks
-    require_positive_int("ranks", ranks)
-    if not 2 <= ranks <= profile.node_size:
-        raise ValueError(f"ranks must be from 2 to the system's {profile.node_size} GPUs; `predict` takes more")
-    return ranks
-
-
 def _profile(system: PathLike, device: Any, graph: bool, input: Any, collective: Any, op: str) -> System:
     others = {"device": device is not None, "graph": graph, "input": input is not None, "op": op != "sum"}
-    others["collective"] = as_list("collective", collective) != ["all_reduce"]
+    others["collective"] = not {"all_reduce", "all_reduce_feedback"}.issuperset(as_list("collective", collective))
     if given := [name for name, is_given in others.items() if is_given]:
         raise ValueError(f"the model is of a summing all-reduce and runs nothing, so {given[0]} cannot go with system")
-    if (profile := load_system(system)).device_type != "cuda":
-        raise ValueError(f"system={system!r} has no GPUs: measure a CPU by leaving system out")
-    return profile
+    return load_gpu_system(system)
 
 
 def _header(row: Row) -> str:

@@ -10,7 +10,7 @@ from ...kernels.launch.catalog import codecs_of
 from ...kernels.launch.plan import LaunchDescriptor
 from ..harness.cells import requested_cells, skipped
 from ..model.cost import estimate
-from ..model.counts import RANKS, KernelCounts, count_kernel
+from ..model.counts import KernelCounts, count_kernel
 from ..model.rows import KNOWN_ERROR, baseline_row, modelled_row, our_row
 from ..model.systems import System
 from .batches import Batch, Job
@@ -21,16 +21,16 @@ def model(system: System, ranks: int, job: Job) -> Iterator[list[Row]]:
     counted: dict[tuple[object, ...], KernelCounts] = {}
 
     def counts_of(plan: LaunchDescriptor) -> KernelCounts:
-        if (key := (plan.algorithm, *codecs_of(plan.config), plan.wire.GROUP, plan.wire.dtype)) not in counted:
-            # A user's algorithm need not work on any other number of ranks.
-            on_ranks = RANKS if isinstance(plan.config.algorithm, str) else ranks
-            counted[key] = count_kernel(plan, on_ranks, system.architecture)
+        formats = *codecs_of(plan.config), plan.wire.GROUP, plan.wire.dtype, plan.wire.HAS_FEEDBACK
+        if (key := (plan.algorithm, plan.config.ranks_per_numa, *formats)) not in counted:
+            counted[key] = count_kernel(plan, system.architecture)
         return counted[key]
 
     def our_point(batch: Batch, blank: Row, config: CommConfig) -> Row:
         row = blank | requested_cells(config)
         try:
-            return our_row(row, estimate(system, ranks, batch.size_bytes, batch.dtype, config, counts_of))
+            feedback = batch.collective == "all_reduce_feedback"
+            return our_row(row, estimate(system, ranks, batch.size_bytes, batch.dtype, config, counts_of, feedback))
         except ValueError as error:
             return skipped(row, str(error))
 

@@ -19,6 +19,7 @@ from thinreduce.kernels.packets import encode_tile, packet_at, store_packet
 from thinreduce.kernels.reference_sums import hierarchical_error_bound, hierarchical_reference
 from thinreduce.kernels.signalling import Comm, Waited, signal, wait
 from thinreduce.kernels.stages import copy_stage, for_gather, load_tile, reduce_stage
+from thinreduce.kernels.trace import span
 
 PIECES = tl.constexpr(0)
 ISLAND_SUMS = tl.constexpr(1)
@@ -55,6 +56,7 @@ def scatter_in_island(
     comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, size: tl.tensor, WIRE: tl.constexpr
 ) -> None:
     """Quantizes each piece for the rank of this island that has its owner's position."""
+    span(comm, "scatter")
     count = count_tiles(cut, chunk)
     for start in range(0, count, WIRE.TILE_BATCH):
         owners, places, tiles = batch_of(comm, cut, chunk, start, count, WIRE.TILE_BATCH)
@@ -67,6 +69,7 @@ def scatter_in_island(
 @triton.jit
 def reduce_in_island(comm: Comm, cut: Cut, chunk: tl.tensor, size: tl.tensor, WIRE: tl.constexpr) -> None:
     """Sends the island's sum of each shard that this rank handles to the shard's owner."""
+    span(comm, "reduce in island")
     island, islands = comm.rank // size, comm.world_size // size
     for turn in range(islands):
         base = in_turn(island, turn, islands) * size
@@ -86,6 +89,7 @@ def reduce_across_islands(
     comm: Comm, cut: Cut, chunk: tl.tensor, size: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr
 ) -> None:
     """Sends the final sum of this rank's shard to one rank of each island."""
+    span(comm, "reduce")
     island, islands = comm.rank // size, comm.world_size // size
     first, tiles = piece(cut, chunk, comm.rank)
     arrived_ptr = slot(comm, cut, comm.rank, ISLAND_SUMS, chunk, 0, WIRE)
@@ -102,6 +106,7 @@ def reduce_across_islands(
 
 @triton.jit
 def share_in_island(comm: Comm, cut: Cut, chunk: tl.tensor, size: tl.tensor, WIRE: tl.constexpr) -> None:
+    span(comm, "share")
     position = comm.rank % size
     for turn in range(size):
         peer = comm.rank - position + in_turn(position, turn, size)

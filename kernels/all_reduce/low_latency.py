@@ -17,6 +17,7 @@ from thinreduce.kernels.signalling import Comm, Waited
 from thinreduce.kernels.stages import NEGATIVE_ZERO, load_tile, poison
 from thinreduce.kernels.tagged import receive_tagged, send_tagged
 from thinreduce.kernels.tagged_packets import from_words, to_words, word_offsets
+from thinreduce.kernels.trace import span
 
 SLOTS = tl.constexpr(2)
 
@@ -28,6 +29,7 @@ def low_latency_kernel(
     cut = cut_message(message, 1, WIRE)
     ok = comm.ok
     for step in tl.range(cut.chunks, disable_licm=True):
+        span(comm, "scatter")
         tile, _ = piece(cut, step, 0)
         offsets = word_offsets(step % SLOTS * cut.programs + tl.program_id(0), WIRE)
         values = load_tile(x_ptr, cut, tile, WIRE)
@@ -60,6 +62,7 @@ def add_arrivals(
     for start in range(0, comm.world_size, WIRE.PACKET_BATCH):
         if ok:
             ok, packets = receive_tagged(comm, _batch(comm, start, WIRE), offsets, step)
+            span(comm, "reduce")
             for index in tl.static_range(len(packets)):
                 if index == 0 or start + index < comm.world_size:
                     total += decode_tile(from_words(packets[index], WIRE), cut, tile, start + index, WIRE)

@@ -16,6 +16,7 @@ from thinreduce.kernels.packets import decode_tile, encode_tile, packet_at
 from thinreduce.kernels.reference_sums import flat_error_bound, flat_reference
 from thinreduce.kernels.signalling import Comm, Waited, signal, wait
 from thinreduce.kernels.stages import for_gather, load_tile, poison, reduce_stage, store_tile
+from thinreduce.kernels.trace import span
 
 
 @triton.jit
@@ -39,6 +40,7 @@ def one_shot_kernel(
 @triton.jit
 def broadcast(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, WIRE: tl.constexpr) -> None:
     """Quantizes a chunk once, and sends it to every rank."""
+    span(comm, "scatter")
     first, tiles = piece(cut, chunk, 0)
     for place in range(tiles):
         packet = encode_tile(load_tile(x_ptr, cut, first + place, WIRE), cut, first + place, comm.rank, WIRE)
@@ -50,6 +52,7 @@ def add_up(
     comm: Comm, cut: Cut, chunk: tl.tensor, out_ptr: tl.tensor, ok: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr
 ) -> None:
     """Adds up what every rank sent of a chunk, into the output."""
+    span(comm, "reduce")
     first, tiles = piece(cut, chunk, 0)
     if ok:
         arrived_ptr, ranks = slot(comm, cut, comm.rank, 0, chunk, 0, WIRE), comm.world_size

@@ -21,6 +21,7 @@ from thinreduce.kernels.packets import encode_tile, packet_at, store_packet
 from thinreduce.kernels.reference_sums import flat_error_bound, flat_reference
 from thinreduce.kernels.signalling import Comm, Waited, signal, wait
 from thinreduce.kernels.stages import dequantize_tile, for_gather, load_tile, poison, reduce_stage
+from thinreduce.kernels.trace import span
 
 PIECES = tl.constexpr(0)
 SUMS = tl.constexpr(1)
@@ -54,6 +55,7 @@ def two_shot_kernel(
 @triton.jit
 def scatter(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, WIRE: tl.constexpr) -> None:
     """Quantizes each piece of a chunk into its owner's PIECES ring."""
+    span(comm, "scatter")
     count = count_tiles(cut, chunk)
     for start in range(0, count, WIRE.TILE_BATCH):
         owners, places, tiles = batch_of(comm, cut, chunk, start, count, WIRE.TILE_BATCH)
@@ -67,6 +69,7 @@ def scatter(comm: Comm, cut: Cut, chunk: tl.tensor, x_ptr: tl.tensor, WIRE: tl.c
 @triton.jit
 def reduce(comm: Comm, cut: Cut, chunk: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr) -> None:
     """Adds up what every rank sent of this rank's piece, and quantizes the sum into every rank's SUMS ring."""
+    span(comm, "reduce")
     first, tiles = piece(cut, chunk, comm.rank)
     arrived_ptr, ranks = slot(comm, cut, comm.rank, PIECES, chunk, 0, WIRE), comm.world_size
     for place in range(tiles):
@@ -84,6 +87,7 @@ def reduce(comm: Comm, cut: Cut, chunk: tl.tensor, AVERAGE: tl.constexpr, WIRE: 
 @triton.jit
 def gather(comm: Comm, cut: Cut, chunk: tl.tensor, out_ptr: tl.tensor, WIRE: tl.constexpr) -> None:
     """Dequantizes this rank's SUMS ring into the output. An owner reads the same bytes as its peers."""
+    span(comm, "gather")
     count = count_tiles(cut, chunk)
     # With more stages, Triton may prefetch the packets through shared memory.
     for start in tl.range(0, count, WIRE.PACKET_BATCH, num_stages=1):

@@ -15,6 +15,7 @@ from thinreduce.kernels.moves import gather, scatter_pieces
 from thinreduce.kernels.packets import encode_tile, packet_at, store_packet
 from thinreduce.kernels.signalling import Comm, Waited, signal, wait
 from thinreduce.kernels.stages import copy_stage, for_gather, reduce_stage
+from thinreduce.kernels.trace import span
 
 
 @triton.jit
@@ -39,6 +40,7 @@ def two_shot_pcie_kernel(
 
 @triton.jit
 def reduce_then_share(comm: Comm, cut: Cut, chunk: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr) -> None:
+    span(comm, "reduce")
     first, tiles = piece(cut, chunk, comm.rank)
     arrived_ptr, ranks = slot(comm, cut, comm.rank, PIECES, chunk, 0, WIRE), comm.world_size
     sums_ptr = slot(comm, cut, comm.rank, SUMS, chunk, comm.rank, WIRE)
@@ -50,6 +52,7 @@ def reduce_then_share(comm: Comm, cut: Cut, chunk: tl.tensor, AVERAGE: tl.conste
         store_packet(packet_at(sums_ptr, place, WIRE), packet, WIRE.GATHER)
     # A thread may copy what another has stored.
     tl.debug_barrier()
+    span(comm, "share")
     for turn in range(ranks - 1):
         peer = in_turn(comm.rank, turn, ranks)
         copy_stage(sums_ptr, slot(comm, cut, peer, SUMS, chunk, comm.rank, WIRE), tiles, WIRE.GATHER)

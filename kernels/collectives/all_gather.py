@@ -11,6 +11,7 @@ from ..moves import broadcast_tile, gather
 from ..packets import encode_tile
 from ..signalling import Comm, Waited, signal, wait
 from ..stages import load_tile
+from ..trace import span
 
 
 @triton.jit
@@ -31,6 +32,7 @@ def all_gather_steps(
     own, ok = part_of(cut, comm.rank.to(tl.int64) * stride, cut.numel), comm.ok
     for step in tl.range(cut.chunks + 1, disable_licm=True):
         if ok & (step < cut.chunks):
+            span(comm, "scatter")
             first, tiles = piece(cut, step, 0)
             for place in range(tiles):
                 packet = encode_tile(load_tile(x_ptr, own, first + place, WIRE), own, first + place, comm.rank, WIRE)

@@ -11,6 +11,7 @@ from ..moves import scatter_pieces
 from ..packets import packet_at
 from ..signalling import Comm, Waited, signal, wait
 from ..stages import poison, reduce_stage, store_tile
+from ..trace import span
 
 
 @triton.jit
@@ -42,6 +43,7 @@ def reduce_scatter_kernel(
 def add_up(
     comm: Comm, cut: Cut, chunk: tl.tensor, out_ptr: tl.tensor, ok: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr
 ) -> None:
+    span(comm, "reduce")
     first, tiles = piece(cut, chunk, 0)
     if ok:
         arrived_ptr, ranks = slot(comm, cut, comm.rank, 0, chunk, 0, WIRE), comm.world_size

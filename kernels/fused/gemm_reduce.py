@@ -16,6 +16,7 @@ from ..context import divide_by_scales, multiply_by_scales
 from ..packets import decode_tile, encode_tile, load_packet, packet_at, store_packet, tile_offsets
 from ..signalling import Comm, signal, wait, workspace
 from ..stages import for_gather, reduce_stage
+from ..trace import span
 from .gemm_tiles import BLOCK_COLUMNS, Gemm, count_tiles, multiply_tile, place_of, poison_product, store_product
 
 
@@ -54,6 +55,7 @@ def gemm_reduce_kernel(
 def multiply_and_push(
     comm: Comm, cut: Cut, gemm: Gemm, step: tl.tensor, TRANSPOSED: tl.constexpr, WIRE: tl.constexpr
 ) -> None:
+    span(comm, "gemm")
     BLOCK_ROWS: tl.constexpr = WIRE.TILE // BLOCK_COLUMNS
     place = place_of(gemm, _tile(step), BLOCK_ROWS)
     # Rounding first sends the very values that a separate GEMM and all-reduce would.
@@ -68,6 +70,7 @@ def multiply_and_push(
 def add_up(
     comm: Comm, cut: Cut, gemm: Gemm, step: tl.tensor, out_ptr: tl.tensor, SCATTER: tl.constexpr, WIRE: tl.constexpr
 ) -> None:
+    span(comm, "reduce")
     total = reduce_stage(_packet(comm, comm.rank, step, 0, WIRE), comm.world_size, cut, 0, WIRE)
     if SCATTER:
         _store(cut, gemm, step, out_ptr, total, WIRE)
@@ -82,6 +85,7 @@ def add_up(
 def decode_sum(
     comm: Comm, cut: Cut, gemm: Gemm, step: tl.tensor, out_ptr: tl.tensor, ok: tl.tensor, WIRE: tl.constexpr
 ) -> None:
+    span(comm, "gather")
     if ok:
         packet = load_packet(_packet(comm, comm.rank, step, comm.world_size, WIRE), WIRE)
         _store(cut, gemm, step, out_ptr, decode_tile(packet, cut, 0, 0, WIRE), WIRE)

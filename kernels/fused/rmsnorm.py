@@ -45,6 +45,7 @@ def all_reduce_rmsnorm_kernel(
     if WIRE.HAS_FEEDBACK:
         comm = once_all_arrive(comm)
     waited = ALL_REDUCE(comm, x_ptr + start, out_ptr + start, own, False, WIRE)
+    span(comm, "normalize")
     # Rows are spread over the threads differently from tiles.
     tl.debug_barrier()
     for row in range(length // norm.hidden):

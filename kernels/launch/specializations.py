@@ -44,6 +44,13 @@ def specialize_call(kernel: Any, args: tuple[Any, ...], num_warps: int) -> Speci
     return specialize(entry_kernel, (_any_call(), args, tl.constexpr(kernel)), num_warps, maxnreg, bool(kernel.debug))
 
 
+def traced(kernel: Specialization, trace: tuple[Any, ...]) -> Specialization:
+    """A result of `specialize_call`, for calls with this `trace`."""
+    call, *others = kernel.types
+    kinds = specialize(leave_kernel, (_any_call()._replace(trace=trace),)).types[0].trace
+    return replace(kernel, types=(call._replace(trace=kinds), *others))
+
+
 def specialize_leave() -> Specialization:
     return specialize(leave_kernel, (_any_call(),))
 

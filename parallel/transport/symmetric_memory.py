@@ -20,6 +20,7 @@ from ...kernels.launch.specializations import (
     specialize_idle,
     specialize_leave,
     stand_in_residuals,
+    traced,
 )
 from ...kernels.launch.splits import Splits, possible_alignments
 from ...kernels.signalling import Call
@@ -68,6 +69,7 @@ class SymmetricMemoryTransport(Transport):
         self._shares_gpu = on_gpu and isinstance(rendezvous, ThreadRendezvous)
         self._neighbours = rendezvous.gather(self, rendezvous.default_timeout_s) if self._shares_gpu else []
         self.loader = None
+        self.trace: tuple[Any, ...] = ()  # For the kernels that are bound from now on.
         # Host messages to the peers must not queue behind this rank's own spinning kernel.
         self._mail_stream = torch.cuda.Stream(device) if on_gpu else None
         if self._mail_stream:
@@ -112,7 +114,8 @@ class SymmetricMemoryTransport(Transport):
     def bind_kernel(
         self, kernel: Specialization, signature: Signature, programs: int, timeout_s: float, cluster_size: int = 1
     ) -> BoundKernel:
-        executable, call = self._load(kernel, cluster_size), self._call(signature, timeout_s)
+        executable = self._load(traced(kernel, self.trace) if self.trace else kernel, cluster_size)
+        call = self._call(signature, timeout_s)._replace(trace=self.trace)
         grid, threads, stop = (programs, 1, 1), min(programs, self._threads), self._stop_if_failed
         words, finished = self._words[self._rank] if self._words else None, _finished_word(self._rank)
 

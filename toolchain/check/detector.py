@@ -35,7 +35,7 @@ class Actor:
     regions: Sequence[Region]
     timeline: Timeline
     call: Call | None
-    bytes_written: Counter[Region]  # By its whole launch, not counting signals.
+    bytes_written: Counter[Region] = field(default_factory=Counter)  # Not counting signals.
     patterns: set[int] = field(default_factory=set)  # Of its accesses so far.
 
 

@@ -228,7 +228,7 @@ class Scheduler:
             timeline = Timeline(launch.columns.pop() if launch.columns else next(self._columns), launch.start)
             who = f"rank {rank}, program {place[0] if launch.grid[1:] == (1, 1) else place} of {launch.name}"
             _, regions, call = launch.description
-            actor = Actor(rank, who, kernel.threads, regions, timeline, call, launch.bytes_written)
+            actor = Actor(rank, who, kernel.threads, regions, timeline, call)
             program = kernel.start(actor, place, launch.grid, launch.packed, self._detector, lambda: self._now_ns)
             launch.running.append(program)
             self._priorities[program] = self._random.random()
@@ -241,6 +241,7 @@ class Scheduler:
             launch.end = joined(launch.end, program.actor.timeline.visible)
             launch.running.remove(program)
             launch.finished.append(program)
+            launch.bytes_written += program.actor.bytes_written
             if not launch.running and not launch.unstarted:
                 self._finish(launch)
         return program.progress != before

@@ -6,15 +6,18 @@ threads that it waits for may be in another.
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..check.detector import Actor
 from ..check.errors import CheckError, DeadlockError, RaceError
 from ..check.program import Program
+from ..check.shadow import Region
 from ..errors import UnsupportedOpError, format_stack
+from ..launcher import Grid
 from ..ptx import Instruction
 from .decoding import Decoded, decode
 from .opcodes import Array, Unsupported, require
@@ -35,10 +38,19 @@ class Code(dict[int, Decoded]):
         return self.setdefault(position, decode(self.instructions[position]))
 
 
+class Note(NamedTuple):
+    """What a kernel passed to `intrinsics.note`, and all that its block had done by then."""
+
+    text: str
+    values: list[int]
+    counts: Counts
+    bytes_written: Counter[Region]
+
+
 class Block(Program):
-    def __init__(self, actor: Actor, code: Code, new_state: Callable[[], State], seed: int) -> None:
+    def __init__(self, actor: Actor, place: Grid, code: Code, new_state: Callable[[], State], seed: int) -> None:
         super().__init__(actor)
-        self.counts = Counts()
+        self.place, self.counts, self.notes = place, Counts(), list[Note]()
         self._code, self._seed = code, seed
         self._position = code.entry  # Of the running instruction.
         self._paths: dict[int, Array] = {}
@@ -60,6 +72,9 @@ class Block(Program):
 
     def stop(self) -> None:
         self.finished = True
+
+    def note(self, text: str, values: list[int]) -> None:
+        self.notes.append(Note(text, values, dataclasses.replace(self.counts), self.actor.bytes_written.copy()))
 
     def _run(self, new_state: Callable[[], State]) -> Iterator[bool]:
         """Yields False wherever another program may take a turn."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..intrinsics import NOTE_PREFIX
 from ..ptx import Instruction
 from . import memory_steps, register_steps, tensor_cores, warp_steps
 from .opcodes import require
@@ -21,7 +22,8 @@ class Decoded(NamedTuple):
 
 def decode(instruction: Instruction) -> Decoded:
     parts, guard = Decoder(instruction), instruction.guard or ""
-    step = _DECODERS.get(parts.opcode.name, register_steps.compute)(parts)
+    is_note = instruction.operand_text.startswith(NOTE_PREFIX)
+    step = (_note if is_note else _DECODERS.get(parts.opcode.name, register_steps.compute))(parts)
     parts.opcode.require_all_taken()
     predicate = operand_of(guard.lstrip("!"), "pred", instruction.scope) if guard else None
     return Decoded(instruction, step, predicate, guard.startswith("!"))
@@ -41,6 +43,20 @@ def _barrier(parts: Decoder) -> Step:
     if parts.opcode.take("warp"):
         return warp_steps.warp_barrier(parts)
     return Step(flow=Flow.BARRIER, group=parts.operand(0, "u32"))
+
+
+def _note(parts: Decoder) -> Step:
+    parts.opcode.ignore("lo")
+    text = bytes.fromhex(parts.texts[0].removeprefix(NOTE_PREFIX)).decode()
+    operands = [parts.operand(at, parts.opcode.type) for at in (1, 2, 3)]
+
+    def run(state: State, mask: Mask) -> None:
+        require(mask is None, "in only some threads of a block")
+        state.counts.instructions -= 1
+        state.memory.ordering.flush()
+        state.note(text, [int(state.registers.read(each)[0]) for each in operands])
+
+    return Step(run)
 
 
 def _trap(parts: Decoder) -> Step:

@@ -66,9 +66,10 @@ class EmulatedKernel:
             special = {f"%{name}.{axis}": sizes[name][index] for name in sizes for index, axis in enumerate("xyz")}
             registers, ticks = Registers(self._block_size, special), itertools.count(0, _TICK_NS)
             memory = Memory(actor, detector, self._block_size, self._shared_bytes)
-            return State(registers, memory, registers.counts, arguments, lambda: clock_ns() + next(ticks))
+            return State(registers, memory, registers.counts, arguments, lambda: clock_ns() + next(ticks), block.note)
 
-        return Block(actor, self._code, new_state, detector.seed)
+        block = Block(actor, place, self._code, new_state, detector.seed)
+        return block
 
 
 def load_emulated(specialization: Specialization, architecture: int) -> EmulatedKernel:

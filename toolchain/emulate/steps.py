@@ -25,6 +25,7 @@ class State:
     counts: Counts
     parameters: Array  # A slot for each.
     clock_ns: Callable[[], int]
+    note: Callable[[str, list[int]], None]
     changes: int = 0  # Counts its stores to global memory, and the atomics that changed a word there.
     # What finishes each asynchronous instruction, by kind and group. The last group is still open.
     groups: dict[str, list[list[Callable[[], object]]]] = field(default_factory=lambda: defaultdict(lambda: [[]]))
