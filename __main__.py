@@ -10,7 +10,20 @@ from contextlib import ExitStack
 
 from triton.errors import TritonError
 
-from .experiments.cli import accuracy, audit, check, doctor, emulate, mapping, plot, predict, sweep, trace, tune
+from .experiments.cli import (
+    accuracy,
+    audit,
+    calibrate,
+    check,
+    doctor,
+    emulate,
+    mapping,
+    plot,
+    predict,
+    sweep,
+    trace,
+    tune,
+)
 from .experiments.cli.flags import describe_error, place_in_users_file
 from .experiments.harness.provenance import package_version
 from .experiments.harness.ranks import is_launched_rank
@@ -26,6 +39,7 @@ _COMMANDS = {
     "emulate": (emulate, "execute the code that GPUs would run, without a GPU"),
     "audit": (audit, "inspect the code that GPUs would run, without a GPU"),
     "accuracy": (accuracy, "measure what each codec costs a language model"),
+    "calibrate": (calibrate, "write a language model's channel scales, codecs and carry to a file"),
     "mapping": (mapping, "show which ranks form each group, and which groups cross islands or nodes"),
     "doctor": (doctor, "describe this node, and run a short self-test"),
 }

@@ -20,11 +20,15 @@ class Policy:
     Attributes:
         configs: For each kind of call that is quantized. A kind is a meaning, or a collective of any meaning.
         must_be_faster: Whether a call stays exact where the program's own backend is faster.
+        has_codec: Whether the user chose it. Otherwise, a group of 2 ranks quantizes its activations once.
+        ranks_per_numa: Consecutive ranks of the whole world in each island. A group has its share of each.
     """
 
     configs: dict[str, CommConfig]
     min_bytes: int
     must_be_faster: bool
+    has_codec: bool
+    ranks_per_numa: int | None = None
 
     @classmethod
     def of(
@@ -41,7 +45,7 @@ class Policy:
             # A row-parallel layer waits for its sum, which may therefore take every SM.
             settings = CommConfig(**vars(replace(config, codec=codec)))
             configs[kind] = settings if kind == ACTIVATIONS else overlapped(settings)
-        return cls(configs, min_bytes, config.transport == "auto" and "all_reduce" not in configs)
+        return cls(configs, min_bytes, config.transport == "auto" and "all_reduce" not in configs, has_codec)
 
     @property
     def collectives(self) -> list[str]:

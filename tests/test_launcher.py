@@ -12,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 from helpers import torchrun
 
 import thinreduce as tr
+from thinreduce.__main__ import main
+from thinreduce.configs.formats.channel_scales_file import read_calibration
 
 EXAMPLES = Path(tr.__file__).parent / "examples" / "launcher"
 pytestmark = pytest.mark.integration
@@ -27,7 +29,10 @@ def launch(script, *arguments, flags=()):
 
 def quantized_calls(output):
     """By collective, dtype and codec."""
-    return {tuple(kind): int(calls) for *kind, calls in re.findall(r"(?m)^0,1 +(\w+) +(\w+) +(\w+) +(\d+)", output)}
+    return {
+        tuple(kind): int(calls)
+        for *kind, calls in re.findall(r"(?m)^0,1 +(\w+) +(\w+) +(\w+(?: then \w+)?) +(\d+)", output)
+    }
 
 
 def losses(output):
@@ -98,8 +103,35 @@ def test_fine_tuning_draws_the_launchers_run_among_the_exact_ones(model_folder, 
 def test_tensor_parallel_generation(model_folder):
     output = launch("generate_tp.py", model_folder)
     # The prompts' sums after attention and the MLP reach the floor, and a decoding step's do not.
-    assert quantized_calls(output) == {("all_reduce", "float32", "int8_hadamard"): 2}
+    assert quantized_calls(output) == {("all_reduce", "float32", "int8_hadamard then none"): 2}
     assert f"tokens {[list(range(row + 32, row + 36)) for row in range(32)]}" in output
+
+
+_LOGIT_ERROR = """import sys, torch
+from transformers import AutoModelForCausalLM, DistributedConfig
+ids, whole = torch.arange(128).view(4, 32), AutoModelForCausalLM.from_pretrained(sys.argv[1])
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], distributed_config=DistributedConfig(tp_plan="auto"))
+with torch.no_grad():
+    print(f"error {(model(ids).logits - whole(ids).logits).norm():.6f} ")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_a_calibration_file_lowers_the_error_of_the_logits(model_folder, tmp_path):
+    (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 4)
+    (script := tmp_path / "script.py").write_text(_LOGIT_ERROR)
+    command = ["calibrate", str(model_folder), "--text", str(text), "-o", path := str(tmp_path / "model.yaml")]
+    assert main([*command, "--layer-codec", "*.o_proj=int6", "--no-carry"]) == 0
+    stored = read_calibration(path)
+    assert not stored.carry and [each.codecs for each in stored.layers.values()] == [tr.CommConfig("int6"), None]
+    assert main([*command, "--layer-codec", "*.typo=int6"]) == 1 and main(command) == 0
+    plain, calibrated = (
+        torchrun(2, "-m", "thinreduce.run", "--min-bytes", "0", *flags, str(script), str(model_folder))
+        for flags in ([], ["--calibration", path])
+    )
+    before, after = (float(re.search(r"error (\d+\.\d+)", each.stdout)[1]) for each in (plain, calibrated))
+    assert 0 < after < 0.9 * before
+    assert "2 had channel scales, 0 had a codec from the file, and 2 carried" in calibrated.stderr
 
 
 @pytest.mark.gpus(2)
@@ -112,7 +144,7 @@ def test_tensor_parallel_generation(model_folder):
 def test_the_hugging_face_examples_over_nccl(script, model_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")  # On a GPU, transformers would download some.
     output = launch(script, model_folder, 3 if script == "fine_tune.py" else tmp_path)
-    codec = "int8_hadamard" if script == "generate_tp.py" else "fp8_e4m3"
+    codec = "int8_hadamard then none" if script == "generate_tp.py" else "fp8_e4m3"
     assert quantized_calls(output).keys() == {("all_reduce", "float32", codec)}
 
 
@@ -157,6 +189,8 @@ def test_the_program_sees_what_python_would_give_it(tmp_path):
         ([], "name the script"),
         (["missing.py"], "missing.py is not a file"),
         (["--codec", "int9", __file__], "codec must be one of"),
+        (["--ranks-per-numa", "0", __file__], "--ranks-per-numa must be positive"),
+        (["--calibration", "missing.yaml", __file__], "missing.yaml"),
         (["--min-bytes", "big", __file__], "not a whole number of bytes"),
     ],
 )

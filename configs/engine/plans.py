@@ -149,6 +149,7 @@ class CommPlanConfig:
         experts: The all-to-alls of expert parallelism, which take tokens to their experts and back.
         context: The all-to-alls of context parallelism, around attention.
         exempt: Patterns for parameters, or for modules, that `gradients` and `parameters` leave unquantized.
+        carry: Whether each row-wise layer's rounding error goes into the next, if a trial run shows that this is right.
     """
 
     activations: CommConfig | None = None
@@ -157,11 +158,13 @@ class CommPlanConfig:
     experts: CommConfig | None = None
     context: CommConfig | None = None
     exempt: list[str] = field(default_factory=list)
+    carry: bool = False
 
     def __post_init__(self) -> None:
         _check_patterns(self, "exempt")
+        self.carry = as_bool("carry", self.carry)
         for name, value in vars(self).items():
-            if value is not None and name != "exempt":
+            if value is not None and name not in ("exempt", "carry"):
                 setattr(self, name, as_plan(name, {"codec": value} if isinstance(value, str) else value, CommConfig))
 
 

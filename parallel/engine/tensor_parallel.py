@@ -11,7 +11,9 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from ...configs.comm import CommConfig, name_codecs
 from ...configs.engine.plans import TPPlanConfig
-from ..integrations.dtensor_styles import QuantizedRowwiseParallel
+from ..integrations.dtensor_styles import NEEDS_WHOLE_OUTPUTS, QuantizedRowwiseParallel
+from ..integrations.layer_sums import share_carry
+from ..integrations.residual_stream import NO_STREAM
 from .declared_plan import declared_layers
 from .guard.borders import Held, Trusted, trust_attention_kernels
 from .guard.parts import Guard, with_summed_gradient
@@ -20,12 +22,14 @@ from .parallel_dims import Layout
 from .placement import SEQUENCE, distribute, moved
 from .sequence_parallel import plan_sequence_parallel
 from .steps import Planning, is_within, outermost, parent_of, without_numbers
-from .trial.split_activations import proposed_by_shapes, verified_pairs
+from .trial.split_activations import NEEDS_INPUTS, proposed_by_shapes, verified_pairs
 from .trial.split_check import SplitCheck
 
 
 def plan_tensor_parallel(planning: Planning) -> None:
     plan, ranks, traffic = planning.config.tp_plan, planning.sizes.tp, planning.config.comm_plan.activations
+    if planning.config.comm_plan.carry and (ranks == 1 or not traffic):
+        planning.no_effect("comm_plan.carry", "no tensor-parallel activations are quantized")
     if ranks == 1:
         for field in ["tp_plan"] * (plan != TPPlanConfig()) + ["comm_plan.activations"] * bool(traffic):
             planning.no_effect(field, "tensor_parallel_size is 1")
@@ -66,6 +70,23 @@ def plan_tensor_parallel(planning: Planning) -> None:
         trusted = Trusted(name, guard, Held.WHOLE, inner) if is_column else Trusted(name, guard, inner, outer)
         planning.add(name, description, split, is_paired, scatters, quantized, trusted=trusted)
     planning.with_split_activations = list(pairs.layers)
+    if planning.config.comm_plan.carry and traffic:
+        _plan_carry(
+            planning, check, [name for name in rows if isinstance(planning.modules[name], nn.Linear)], scattering
+        )
+
+
+def _plan_carry(planning: Planning, check: SplitCheck, rows: list[str], scattering: list[str]) -> None:
+    if any(parent_of(name) in scattering for name in rows):
+        raise ValueError(f"comm_plan.carry cannot go with tp_plan.sequence_parallel: {NEEDS_WHOLE_OUTPUTS}")
+    if check.problem:
+        planning.no_effect("comm_plan.carry", f"the model cannot be tried ({check.problem}). {NEEDS_INPUTS}")
+    elif (first_layer := check.start_of_stream(rows)) is None:
+        planning.no_effect("comm_plan.carry", NO_STREAM)
+    else:
+        layers = {name: planning.modules[name] for name in rows}
+        description = "carries the error from each row-wise layer to the next"
+        planning.add("", description, lambda model, layout: share_carry(layers, True, first_layer))
 
 
 def _stack_owners(planning: Planning) -> list[str]:

@@ -14,6 +14,7 @@ from ...kernels.launch.channel_tables import require_scales_tensor
 from ...kernels.launch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, Collective
 from ...kernels.launch.splits import SplitSizes, split_sizes
 from ..communicator import Communicator, counting_refusal, registered_as, registered_name
+from .layer_sums import op_arguments, sum_with_key
 from .ordered_ops import can_be_ordered, constant_when_compiled, define_op
 
 
@@ -57,6 +58,19 @@ def all_to_all(
         received = _as_list(output_split_sizes, x, ranks, "output_split_sizes")
         sent = _as_list(input_split_sizes, x, ranks, "input_split_sizes")
     return _ALL_TO_ALL[can_be_ordered()](x, name, ranks, received, sent)
+
+
+def sum_of_layer(
+    x: torch.Tensor, comm: Communicator, layer: torch.nn.Module, scales: torch.Tensor | None, scatters: bool
+) -> torch.Tensor:
+    """A row-parallel layer's all-reduce or reduce-scatter. Its own codecs and carry do not apply to the gradient."""
+    key, is_ordered, has_grad = op_arguments(layer)
+    if key is None and scatters:
+        return reduce_scatter(x, comm, channel_scales=scales)
+    if key is None:
+        return all_reduce(x, comm, backward="identity", channel_scales=scales)
+    name, ranks = _checked(comm, x, scales=scales)
+    return _LAYER_SUM[is_ordered](x, name, ranks, scatters, scales, key, is_ordered, has_grad)
 
 
 def _checked(
@@ -110,6 +124,33 @@ def _reduce_scatter_backward(
     return _scaled(_ALL_GATHER[is_ordered](grad, comm, ranks), ranks, op)
 
 
+def _run_layer_sum(
+    x: torch.Tensor,
+    comm: str,
+    ranks: int,
+    scatters: bool,
+    scales: torch.Tensor | None,
+    key: torch.Tensor,
+    is_ordered: bool,
+    has_grad: bool,
+) -> torch.Tensor:
+    own, found = sum_with_key(key), registered_as(comm)
+    if scatters:
+        return found.reduce_scatter(x, config=own.config(found.config, ranks, "reduce_scatter"), channel_scales=scales)
+    feedback = own.feedback(x, found, is_ordered, has_grad)
+    return found.all_reduce(x, config=own.config(found.config, ranks), feedback=feedback, channel_scales=scales)
+
+
+def _layer_sum_backward(
+    is_ordered: bool, grad: torch.Tensor, _: torch.Size, comm: str, ranks: int, scatters: bool, *__: Any
+) -> torch.Tensor:
+    return _ALL_GATHER[is_ordered](grad, comm, ranks) if scatters else grad
+
+
+def _fake_layer_sum(x: torch.Tensor, comm: str, ranks: int, scatters: bool, *_: Any) -> torch.Tensor:
+    return _fake(REDUCE_SCATTER if scatters else ALL_REDUCE)(x, comm, ranks)
+
+
 def _run_all_gather(x: torch.Tensor, comm: str, ranks: int) -> torch.Tensor:
     return registered_as(comm).all_gather(x)
 
@@ -147,5 +188,6 @@ def _scaled(grad: torch.Tensor, ranks: int, op: str) -> torch.Tensor:
 
 _ALL_REDUCE = define_op("all_reduce", _run_all_reduce, _fake(ALL_REDUCE), _all_reduce_backward)
 _REDUCE_SCATTER = define_op("reduce_scatter", _run_reduce_scatter, _fake(REDUCE_SCATTER), _reduce_scatter_backward)
+_LAYER_SUM = define_op("layer_sum", _run_layer_sum, _fake_layer_sum, _layer_sum_backward)
 _ALL_GATHER = define_op("all_gather", _run_all_gather, _fake(ALL_GATHER), _all_gather_backward)
 _ALL_TO_ALL = define_op("all_to_all", _run_all_to_all, _fake_all_to_all, _all_to_all_backward)

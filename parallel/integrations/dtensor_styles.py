@@ -1,6 +1,7 @@
 """A row-parallel style for PyTorch's `parallelize_module`, whose partial sums travel quantized."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,12 @@ from torch.distributed.tensor.parallel import RowwiseParallel
 from ...configs.comm import CommConfig
 from ...kernels.launch.channel_tables import applies_scales, checked_scales
 from ..communicator import Communicator, end_process_on_failure, require_communicator, require_same_ranks
+from ..error_feedback import ErrorFeedback
 from . import custom_ops
+from .layer_sums import Carry, give_sum
+
+NEEDS_WHOLE_OUTPUTS = "only a replicated output can carry its error, and not one that is reduce-scattered"
+_carries: "weakref.WeakValueDictionary[int, Carry]" = weakref.WeakValueDictionary()  # By the id of their feedback.
 
 
 class QuantizedRowwiseParallel(RowwiseParallel):
@@ -21,6 +27,9 @@ class QuantizedRowwiseParallel(RowwiseParallel):
 
     A replicated output is all-reduced. A sharded one is reduce-scattered, and its gradient is all-gathered.
     `channel_scales` apply to the forward pass. They become the layer's attribute of that name, as `calibrate`'s do.
+
+    Layers that are given the same `ErrorFeedback` as `carry` pass each sum's rounding error on to the next. That is
+    right only if one model adds all their outputs unchanged to its residual stream, which `calibrate` measures.
     """
 
     def __init__(
@@ -31,11 +40,20 @@ class QuantizedRowwiseParallel(RowwiseParallel):
         output_layouts: Placement | None = None,
         use_local_output: bool = True,
         channel_scales: torch.Tensor | None = None,
+        carry: ErrorFeedback | None = None,
     ) -> None:
         require_communicator(comm)
+        if carry is not False and not isinstance(carry, ErrorFeedback | None):
+            raise TypeError(
+                f"carry cannot be {carry!r:.60}, because a style does not know which layers form one model. Pass one "
+                "thinreduce.ErrorFeedback() to all the styles of a model, or let thinreduce.calibrate switch it on"
+            )
+        if carry and output_layouts not in (None, Replicate()):
+            raise ValueError(NEEDS_WHOLE_OUTPUTS)
         end_process_on_failure(comm)
         super().__init__(input_layouts=input_layouts, output_layouts=output_layouts, use_local_output=use_local_output)
         self._comm, self._channel_scales = comm, channel_scales
+        self._carry = _carries.setdefault(id(carry), Carry(carry)) if carry else None
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if not isinstance(module, nn.Linear):
@@ -46,6 +64,9 @@ class QuantizedRowwiseParallel(RowwiseParallel):
         give = functools.partial(self._prepare_output_fn, self.output_layouts, self.use_local_output)
         distribute_calls(module, device_mesh, self.input_layouts[0], Shard(-1), give)
         vars(module).update(channel_scales=scales, _channel_statistics=None, _comm_config=self._comm.config)
+        vars(module)["_has_whole_output"] = self.output_layouts[0].is_replicate()
+        if self._carry:
+            give_sum(module).carry = self._carry
         return module
 
     def _prepare_output_fn(  # type: ignore[override]
@@ -62,10 +83,10 @@ class QuantizedRowwiseParallel(RowwiseParallel):
         elif is_summed:
             partial = output.to_local(grad_placements=[Replicate()])
             if isinstance(layout, Shard):
-                total = custom_ops.reduce_scatter(partial.transpose(0, layout.dim), self._comm, channel_scales=scales)
+                total = custom_ops.sum_of_layer(partial.transpose(0, layout.dim), self._comm, module, scales, True)
                 total = total.transpose(0, layout.dim).contiguous()
             else:
-                total = custom_ops.all_reduce(partial, self._comm, backward="identity", channel_scales=scales)
+                total = custom_ops.sum_of_layer(partial, self._comm, module, scales, False)
             if use_local_output:
                 return total
             output = DTensor.from_local(total, mesh, layouts, run_check=False)

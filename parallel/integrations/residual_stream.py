@@ -5,7 +5,7 @@ silences the other layers, once with each sign. The stream is a tensor that then
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,23 +15,31 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 _TOLERANCE = 0.05  # Of the factor by which a sum arrives, which should be 1.
+NO_STREAM = "the model does not add the outputs of all its row-parallel layers unchanged to one residual stream"
 
 
 def sums_reach_the_stream(model: nn.Module, layers: Sequence[nn.Module], run: Callable[[], Any]) -> bool:
     """`run` makes one forward pass of `model`, and is called twice. It must reach all `layers`, and at least two."""
+    return start_of_stream(model, {str(number): layer for number, layer in enumerate(layers)}, run) is not None
+
+
+def start_of_stream(model: nn.Module, named: Mapping[str, nn.Module], run: Callable[[], Any]) -> str | None:
+    """The name of the layer that runs first, or None unless all the sums reach the stream."""
+    layers = list(named.values())
     plus, minus = (_probe(model, layers, run, sign) for sign in (1, -1))
     if len(plus.calls) < 2 or plus.calls != minus.calls or set(plus.calls) != set(layers) or len(plus.shapes) > 1:
-        return False
+        return None
     changes = [(a.float() - b.float()) / 2 for a, b in zip(plus.later, minus.later, strict=False)]
     if not changes:
-        return False
+        return None
     noise = functools.partial(_noise, like=changes[0])
     expected = sum(map(noise, range(len(plus.calls))))
     remainder = min((change - expected for change in changes), key=lambda x: float(x.norm().nan_to_num(torch.inf)))
     # A stream in 16 bits leaves a remainder too, but one that points along no sum's noise.
-    return all(
-        (remainder * each).sum().abs() < _TOLERANCE * each.square().sum() for each in map(noise, range(len(plus.calls)))
-    )
+    for each in map(noise, range(len(plus.calls))):
+        if not (remainder * each).sum().abs() < _TOLERANCE * each.square().sum():
+            return None
+    return list(named)[layers.index(plus.calls[0])]
 
 
 @contextmanager
@@ -66,9 +74,10 @@ class _Probe(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and result.layout is torch.strided:
-            if _rows_and_width(local := _local(result)) in self.shapes:
-                self.later.append(local.flatten().clone())
+        with torch._C.DisableTorchFunction():  # The engine's guard would not let a shard be flattened.
+            if isinstance(result, torch.Tensor) and result.is_floating_point() and result.layout is torch.strided:
+                if _rows_and_width(local := _local(result)) in self.shapes:
+                    self.later.append(local.detach().flatten().clone())
         return result
 
 

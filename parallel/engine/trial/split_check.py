@@ -21,6 +21,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ...integrations.residual_stream import start_of_stream
 from ..guard.borders import DIMS, Held, arrived
 from ..guard.escapes import EscapeWatcher
 from ..guard.parts import Guard, plain, split_along
@@ -89,6 +90,12 @@ class SplitCheck:
         if all(map(self.reaches, layers)):
             return ""
         return parent if self._reached.get(parent, set()).issuperset(layers) else None
+
+    def start_of_stream(self, layers: list[str]) -> str | None:
+        """The first of these layers to run, if the model adds all their outputs unchanged to its residual stream."""
+        self._stand_in.renew("")
+        modules, call = self._stand_in.modules, min(self._calls[""], key=lambda each: each.is_training)
+        return start_of_stream(modules[""], {name: modules[name] for name in layers}, lambda: self._stand_in.run(call))
 
     def verify(self, root: str, cuts: Sequence[Cut]) -> dict[str, Held]:
         """Returns the modules whose parameters meet only parts, and which parts. Raises `SplitError`."""

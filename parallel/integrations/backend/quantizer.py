@@ -5,6 +5,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from ....configs.backend import Policy
 from ....configs.comm import CommConfig, name_codecs, with_default_timeout
-from ....configs.meanings import LIKELY_MEANINGS
+from ....configs.meanings import ACTIVATIONS, LIKELY_MEANINGS, for_activations
 from ....configs.units import format_bytes
 from ....kernels.launch.collectives import COLLECTIVES
 from ....kernels.wire import DTYPES
@@ -21,7 +22,9 @@ from ...errors import CommSetupError
 from ...exactness import is_exact
 from ...transport.streams import is_capturing
 from ...transport.threads import in_background
+from ...transport.topology import equal_runs
 from ..exemptions import BufferLayout, Route, split_buffer
+from ..recognition.calibrated import CalibrationFile
 from .backlog import Backlog
 from .calls import has_own_dispatch
 from .race import describe_loss, may_lose, race
@@ -45,16 +48,24 @@ class Quantizer:
     """
 
     launcher_policy: ClassVar[Policy | None] = None  # Under the launcher, that of every NCCL and Gloo group.
+    launcher_calibration: ClassVar[CalibrationFile | None] = None
 
     def __init__(self, group: dist.ProcessGroup, plain: Any, policy: Policy) -> None:
         self.policy, self.ledger, self.backlog = policy, Ledger(), Backlog()
         self._group, self._plain = weakref.ref(group), plain
+        self.size: int = plain.size()
+        self._configs: dict[tuple[str, str], CommConfig] = {}
         self._connections: dict[tuple[Any, ...], _Connection | None] = {}
         LEDGERS.append(self.ledger)
         QUANTIZERS[plain] = self
 
     def route(
-        self, meaning: str, collective: str, whole: torch.Tensor, layout: BufferLayout | None = None
+        self,
+        meaning: str,
+        collective: str,
+        whole: torch.Tensor,
+        layout: BufferLayout | None = None,
+        config: CommConfig | None = None,
     ) -> Route | None:
         """Counts a call, and returns None if it stays exact. `whole` is the larger of its input and its output."""
         comm = None
@@ -69,7 +80,7 @@ class Quantizer:
         if comm is None:
             self.ledger.exact_calls += 1
             return None
-        route = Route(comm, self.config(meaning, whole.device), layout or ())
+        route = Route(comm, config or self.config(meaning, whole.device, collective), layout or ())
         self.count(route, meaning, collective, whole.dtype, whole.nbytes)
         return route
 
@@ -117,7 +128,7 @@ class Quantizer:
         """Whether such a call could be quantized. It involves no peer."""
         if kind not in self.policy.configs:
             return False
-        if self._plain.size() == 1:
+        if self.size == 1:
             self.explain(kind, "their group has only one rank")
         elif dtype not in DTYPES or device.type not in self._device_types:
             self.explain(kind, f"they are {dtype} on {device.type}")
@@ -132,11 +143,13 @@ class Quantizer:
         connection = self._connections.get(_key(kind, collective, device)) if device.type == "cuda" else None
         return connection is not None and dispatcher_of(connection.comm).transport.can_be_captured
 
-    def config(self, kind: str, device: torch.device) -> CommConfig:
+    def config(self, kind: str, device: torch.device, collective: str = "") -> CommConfig:
         """A program may change the group's timeout at any time."""
         backend = self._plain._get_backend(device)
         timeout = getattr(backend, "wrapped_pg", backend).options._timeout
-        return with_default_timeout(self.policy.configs[kind], timeout.total_seconds())
+        if (kind, collective) not in self._configs:
+            self._configs[kind, collective] = self._fitted(kind, collective)
+        return with_default_timeout(self._configs[kind, collective], timeout.total_seconds())
 
     def explain(self, kind: str, reason: str) -> None:
         """For the report."""
@@ -155,16 +168,25 @@ class Quantizer:
     @functools.cached_property
     def _ranks(self) -> tuple[int, ...]:
         listed: Any = dist.distributed_c10d._world.pg_group_ranks
-        return tuple(listed.get(self._group()) or range(self._plain.size()))
+        return tuple(listed.get(self._group()) or range(self.size))
 
     @functools.cached_property
     def _device_types(self) -> set[str]:
         return {device.type for device in self._plain._device_types} & {"cpu", "cuda"}
 
+    def _fitted(self, kind: str, collective: str) -> CommConfig:
+        """The policy's config, for this group's ranks."""
+        config, island = self.policy.configs[kind], self.policy.ranks_per_numa
+        if (kind, collective) == (ACTIVATIONS, "all_reduce") and not self.policy.has_codec:
+            config = for_activations(config, self.size)
+        if island:  # Without several equal islands the group is one, which is flat.
+            config = replace(config, ranks_per_numa=equal_runs([rank // island for rank in self._ranks]) or self.size)
+        return config
+
     def _connect(self, kind: str, collective: str, device: torch.device, dtype: torch.dtype) -> _Connection | None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        config = self.config(kind, device)
+        config = self.config(kind, device, collective)
         try:
             comm = Communicator(self._plain, device, config)
         except CommSetupError as error:  # Every rank gets it, as when Gloo's ranks share a GPU.

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
 
 from ....configs.backend import BackendOptions, Policy, policy_of
+from ..recognition.calibrated import CalibrationFile
 from ..recognition.patching import keep_checkpoints_exact, recognise
 from .group import QuantizingGroup
 from .quantizer import NAME, QUANTIZERS, Quantizer, names_plain_backends, quantizer_of
@@ -29,9 +30,9 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 
 
-def apply_to_all_groups(policy: Policy) -> None:
+def apply_to_all_groups(policy: Policy, calibration: CalibrationFile | None = None) -> None:
     """From now on, NCCL and Gloo groups follow `policy`. They keep their backend's name, which programs look at."""
-    Quantizer.launcher_policy = policy
+    Quantizer.launcher_policy, Quantizer.launcher_calibration = policy, calibration
     _c10d._new_process_group_helper = _new_launched_group
     _start()
 

@@ -1,6 +1,7 @@
 """Counts what the launcher or the backend quantized and the bytes that this saved, and says why calls stayed exact."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,11 +45,14 @@ class BackendReport:
     Attributes:
         exact_calls: The collectives that reached thinreduce and stayed exact. Those on an unwrapped group do not.
         reasons: Why calls stayed exact that could have been quantized.
+        calibrated: How many "calls" were of layers in the launcher's calibration file, and how many of those took
+            "channel_scales", "codecs" and the carry's "feedback" from it.
     """
 
     rows: tuple[QuantizedCalls, ...]
     exact_calls: int
     reasons: tuple[str, ...] = ()
+    calibrated: Mapping[str, int] = field(default_factory=Counter, hash=False)
 
     @property
     def quantized_calls(self) -> int:
@@ -71,6 +75,11 @@ class BackendReport:
             table.append([*kind, str(row.calls), " to ".join(sizes), *amounts, row.meaning])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        if counts := self.calibrated:
+            lines.append(
+                f"the calibration applied to {counts['calls']} calls: {counts['channel_scales']} had channel scales, "
+                f"{counts['codecs']} had a codec from the file, and {counts['feedback']} carried their error"
+            )
         return "\n".join([f"{summary}, {saved} on this rank (counted)", *lines, *self.reasons])
 
 
@@ -85,6 +94,7 @@ class Ledger:
     exact_calls: int = 0
     rows: dict[tuple[Any, ...], QuantizedCalls] = field(default_factory=dict)
     reasons: dict[str, None] = field(default_factory=dict)  # An ordered set.
+    calibrated: Counter[str] = field(default_factory=Counter)
 
     def add(self, call: QuantizedCalls) -> None:
         key = call.meaning, call.collective, call.dtype, call.codec
@@ -106,4 +116,5 @@ LEDGERS: list[Ledger] = []
 def report_of(ledgers: Sequence[Ledger]) -> BackendReport:
     rows = tuple(row for ledger in ledgers for row in ledger.rows.values())
     reasons = dict.fromkeys(reason for ledger in ledgers for reason in ledger.reasons)
-    return BackendReport(rows, sum(ledger.exact_calls for ledger in ledgers), tuple(reasons))
+    calibrated: Counter[str] = sum((ledger.calibrated for ledger in ledgers), Counter())
+    return BackendReport(rows, sum(ledger.exact_calls for ledger in ledgers), tuple(reasons), calibrated)

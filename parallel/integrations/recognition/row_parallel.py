@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from typing import Any
 
 import torch
@@ -11,13 +12,16 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ....configs.meanings import ACTIVATIONS
 from ...exactness import exact
-from ..backend.quantizer import quantizer_of
+from ..backend.quantizer import Quantizer, quantizer_of
 from ..exemptions import group_size_for
+from ..layer_sums import LayerSum, op_arguments, sum_with_key
 from ..ordered_ops import can_be_ordered, constant_when_compiled, define_op
 from .interrupts import deferring_ctrl_c
 from .patching import with_all_reduce
 
 _group_named: Any = dist.distributed_c10d._resolve_process_group
+_UNCALIBRATED = LayerSum()
+_finishing = threading.local()  # Its `layer`, since `dist.all_reduce` is given only a tensor.
 
 
 def recognise_pytorch_style(module: Any) -> None:
@@ -25,10 +29,11 @@ def recognise_pytorch_style(module: Any) -> None:
 
     def prepare_output(output_layouts: Any, use_local_output: bool, mod: Any, outputs: Any, device_mesh: Any) -> Any:
         if isinstance(mod, nn.Linear) and len(output_layouts) == 1:  # The style splits embeddings too.
-            outputs = _summed(outputs, output_layouts[0])
+            outputs = _summed(outputs, output_layouts[0], mod)
         return plain(output_layouts, use_local_output, mod, outputs, device_mesh)
 
     module.RowwiseParallel._prepare_output_fn = staticmethod(prepare_output)
+    _calibrate_at(module.RowwiseParallel, "_apply")
 
 
 def recognise_transformers_styles(module: Any) -> None:
@@ -36,6 +41,23 @@ def recognise_transformers_styles(module: Any) -> None:
     for style in (row_parallel, *row_parallel.__subclasses__()) if row_parallel else ():
         if finish := vars(style).get("transform_output_post_forward"):
             style.transform_output_post_forward = _quantizing(finish)
+    if row_parallel:
+        _calibrate_at(row_parallel, "install_forward")
+
+
+def _calibrate_at(style: Any, method: str) -> None:
+    """The method that gives a layer the style. A file for another model then stops the program before it computes."""
+    if not (file := Quantizer.launcher_calibration):
+        return
+    apply = getattr(style, method)
+
+    @functools.wraps(apply)
+    def apply_calibrated(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(module, "out_features"):
+            file.apply_around(module)
+        return apply(self, module, *args, **kwargs)
+
+    setattr(style, method, apply_calibrated)
 
 
 def _quantizing(finish: Any) -> Any:
@@ -45,8 +67,11 @@ def _quantizing(finish: Any) -> Any:
     @functools.wraps(finish)
     def finish_quantized(self: Any, module: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(output, DTensor):
-            return finish(self, module, _summed(output, self.output_layouts), *args, **kwargs)
-        return finish_locally(self, module, output, *args, **kwargs)
+            return finish(self, module, _summed(output, self.output_layouts, module), *args, **kwargs)
+        _finishing.layer = module
+        output = finish_locally(self, module, output, *args, **kwargs)
+        _finishing.layer = None
+        return output
 
     return finish_quantized
 
@@ -55,11 +80,11 @@ def _all_reduce_in_place(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     group = kwargs.get("group")
     if args or len(kwargs) > 1 or group is None or not _may_quantize(x, group.group_name, "all_reduce", x.size(-1)):
         return dist.all_reduce(x, *args, **kwargs)
-    x.copy_(_in_whole_groups(_ALL_REDUCE, x, group.group_name))
+    x.copy_(_ALL_REDUCE[can_be_ordered()](x, group.group_name, *op_arguments(_finishing.layer)))
     return None
 
 
-def _summed(x: Any, target: Placement) -> Any:
+def _summed(x: Any, target: Placement, layer: nn.Module) -> Any:
     """`x` with its partial sums added up and placed as `target`, or `x` itself where that is left to the style."""
     if not isinstance(x, DTensor) or x.placements[0] != Partial():
         return x
@@ -76,19 +101,11 @@ def _summed(x: Any, target: Placement) -> Any:
         return x
     partial = x.to_local(grad_placements=[Replicate(), *others])
     if dim is None:
-        total = _in_whole_groups(_ALL_REDUCE, partial, group)
+        total = _ALL_REDUCE[can_be_ordered()](partial, group, *op_arguments(layer))
     else:
         parts = partial.unflatten(dim, (ranks, -1)).movedim(dim, 0)
-        total = _in_whole_groups(_REDUCE_SCATTER, parts, group, ranks=ranks).squeeze(0)
+        total = _REDUCE_SCATTER[can_be_ordered()](parts, group, ranks, op_arguments(layer)[0]).squeeze(0)
     return DTensor.from_local(total.contiguous(), mesh, [target, *others], run_check=False)
-
-
-def _in_whole_groups(ops: Any, x: torch.Tensor, group: str, **keywords: Any) -> torch.Tensor:
-    """No scale spans two tokens, so a padding token's huge values or NaNs stay in its own row."""
-    width = x.size(-1)
-    if padding := -width % _limits(group)[0]:
-        return ops[can_be_ordered()](nn.functional.pad(x, (0, padding)), group=group, **keywords)[..., :width]
-    return ops[can_be_ordered()](x, group=group, **keywords)
 
 
 def _may_quantize(x: torch.Tensor, group: str, collective: str, width: int) -> bool:
@@ -128,35 +145,58 @@ def _quantizer(group: str) -> Any:
     return quantizer_of(_group_named(group))
 
 
-def _run_all_reduce(x: torch.Tensor, group: str) -> torch.Tensor:
-    if route := _quantizer(group).route(ACTIVATIONS, "all_reduce", x):
-        with deferring_ctrl_c(x.device):
-            return route.comm.all_reduce(x, config=route.config)
+def _quantized(
+    x: torch.Tensor, group: str, collective: str, key: torch.Tensor | None, *flags: bool
+) -> torch.Tensor | None:
+    """None if the call stays exact."""
+    quantizer, own, width = _quantizer(group), _UNCALIBRATED if key is None else sum_with_key(key), x.size(-1)
+    config = own.config(quantizer.config(ACTIVATIONS, x.device, collective), quantizer.size, collective)
+    # No scale spans two tokens, so a padding token's huge values or NaNs stay in its own row.
+    if padding := -width % group_size_for(config):
+        x = nn.functional.pad(x, (0, padding))
+    if not (route := quantizer.route(ACTIVATIONS, collective, x, config=config)):
+        return None
+    extras: dict[str, Any] = {}
+    if own.scales is not None and len(own.scales) == width:  # They do not apply to a part of the channels.
+        extras["channel_scales"] = own.padded_scales(padding)
+    if collective == "all_reduce" and (feedback := own.feedback(x, route.comm, *flags)):
+        extras["feedback"] = feedback
+    if key is not None:
+        quantizer.ledger.calibrated.update(["calls", *extras, *(["codecs"] if own.codecs else [])])
+    with deferring_ctrl_c(x.device):
+        total = getattr(route.comm, collective)(x, config=config, **extras)
+    return total[..., :width].clone(memory_format=torch.contiguous_format) if padding else total
+
+
+def _run_all_reduce(
+    x: torch.Tensor, group: str, key: torch.Tensor | None, is_ordered: bool, has_grad: bool
+) -> torch.Tensor:
+    if (total := _quantized(x, group, "all_reduce", key, is_ordered, has_grad)) is not None:
+        return total
     with exact():
         dist.all_reduce(total := x.clone(memory_format=torch.contiguous_format), group=_group_named(group))
     return total
 
 
-def _run_reduce_scatter(x: torch.Tensor, group: str, ranks: int) -> torch.Tensor:
-    if route := _quantizer(group).route(ACTIVATIONS, "reduce_scatter", x):
-        with deferring_ctrl_c(x.device):
-            return route.comm.reduce_scatter(x, config=route.config)
+def _run_reduce_scatter(x: torch.Tensor, group: str, ranks: int, key: torch.Tensor | None) -> torch.Tensor:
+    if (total := _quantized(x, group, "reduce_scatter", key)) is not None:
+        return total
     functional = torch.ops._c10d_functional
     with exact():
         return functional.wait_tensor(functional.reduce_scatter_tensor(x.contiguous(), "sum", ranks, group))
 
 
-def _gather_gradient(_: bool, grad: torch.Tensor, shape: torch.Size, group: str, ranks: int) -> torch.Tensor:
+def _gather_gradient(_: bool, grad: torch.Tensor, shape: torch.Size, group: str, ranks: int, __: None) -> torch.Tensor:
     functional = torch.ops._c10d_functional
     return functional.wait_tensor(functional.all_gather_into_tensor(grad.contiguous(), ranks, group))
 
 
 _ALL_REDUCE = define_op(
-    "sum_row_parallel", _run_all_reduce, lambda x, _: x.new_empty(x.shape), lambda _, grad, *__: grad
+    "sum_row_parallel", _run_all_reduce, lambda x, *_: x.new_empty(x.shape), lambda _, grad, *__: grad
 )
 _REDUCE_SCATTER = define_op(
     "scatter_row_parallel",
     _run_reduce_scatter,
-    lambda x, _, ranks: x.new_empty(x.shape[0] // ranks, *x.shape[1:]),
+    lambda x, _, ranks, __: x.new_empty(x.shape[0] // ranks, *x.shape[1:]),
     _gather_gradient,
 )

@@ -9,7 +9,12 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import thinreduce as tr
-from thinreduce.configs.formats.channel_scales_file import read_scales, write_scales
+from thinreduce.configs.formats.channel_scales_file import (
+    Calibration,
+    LayerCalibration,
+    read_calibration,
+    write_calibration,
+)
 
 INT8 = tr.CommConfig("int8")
 
@@ -50,7 +55,7 @@ def test_a_model_is_calibrated_saved_and_loaded(tmp_path):
                 assert_same_bits(each(x), after)
 
             for stored, complaint in [({"1": None}, "lacks .* '2'"), ({"2": torch.ones(3)}, "2: .* has 3 values")]:
-                write_scales(path, stored)
+                write_calibration(path, Calibration({name: LayerCalibration(it) for name, it in stored.items()}))
                 with pytest.raises(ValueError, match=complaint):
                     tr.load_channel_scales(loaded, path)
             with pytest.raises(ValueError, match="batches is empty"):
@@ -58,11 +63,6 @@ def test_a_model_is_calibrated_saved_and_loaded(tmp_path):
             assert_same_bits(loaded(x), after)
             with pytest.raises(ValueError, match="sharded along its channels"):
                 tr.calibrate(split(whole, comm, Shard(2)), x)
-        with tr.Communicator(device="cpu", config=tr.CommConfig("int8", gather_codec="none")) as comm:
-            before = (model := split(whole, comm))(x)
-            with pytest.raises(ValueError, match="need both phases quantized"):
-                tr.calibrate(model, x)
-            assert_same_bits(model(x), before)
 
     in_processes(rank, 2)
 
@@ -72,23 +72,38 @@ def test_a_model_without_quantized_layers_is_refused():
         tr.calibrate(loud_mlp(), [torch.ones(2, 32)])
 
 
+def test_the_first_format_opens():
+    stored = read_calibration(RELEASED_FILES / "channel_scales_v1.yaml")
+    assert stored.layers["layers.0.mlp.down_proj"].scales.tolist() == [1, 1 / 16, 2**24, 2] and stored.carry is None
+    assert stored.layers["7"].scales.tolist() == [8] and stored.layers["layers.1.mlp.down_proj"] == (None, None)
+
+
 @pytest.mark.parametrize("name", ["scales.yaml", "scales.json"])
-def test_the_first_format_opens_and_is_written_again(name, tmp_path):
-    write_scales(tmp_path / name, read_scales(RELEASED_FILES / "channel_scales_v1.yaml"))
-    scales = read_scales(tmp_path / name)
-    assert scales["layers.0.mlp.down_proj"].tolist() == [1, 1 / 16, 2**24, 2] and scales["7"].tolist() == [8]
-    assert scales["layers.1.mlp.down_proj"] is None
+def test_the_second_format_opens_and_is_written_again(name, tmp_path):
+    write_calibration(tmp_path / name, read_calibration(RELEASED_FILES / "channel_scales_v2.yaml"))
+    stored = read_calibration(tmp_path / name)
+    assert stored.carry is True and stored.first_layer == "layers.0.self_attn.o_proj"
+    assert [(None if scales is None else scales.tolist(), codecs) for scales, codecs in stored.layers.values()] == [
+        ([1, 1 / 16, 2**24, 2], tr.CommConfig("int8_hadamard")),
+        ([2, 1, 1, 1], tr.CommConfig("int4", gather_codec="int8", group_size=64)),
+        (None, None),
+        ([8], None),
+    ]
 
 
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
         ("exponents: {a: '1'}", "not a file of channel scales"),
-        ("format_version: 2\nexponents: {}", "needs a newer thinreduce"),
+        ("format_version: 3\nlayers: {}", "needs a newer thinreduce"),
+        ("format_version: 2\nlayers: {a: {codec: int7}}", "a: codec must be one of"),
+        ("format_version: 2\nlayers: {a: {group_size: 64}}", "a: group_size needs a codec"),
+        ("format_version: 2\nlayers: {a: {}}\ncary: true", "Did you mean 'carry'"),
+        ("format_version: 2\nlayers: {a: {}}\nfirst_layer: b", "not among the layers"),
         ("format_version: 1\nexponents: {a: 1 0.5}", "exponents of a must be integers"),
     ],
 )
 def test_a_bad_file_is_named(text, complaint, tmp_path):
     (tmp_path / "scales.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"scales.yaml: .*{complaint}"):
-        read_scales(tmp_path / "scales.yaml")
+        read_calibration(tmp_path / "scales.yaml")

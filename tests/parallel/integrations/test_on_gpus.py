@@ -11,6 +11,8 @@ import training_ways
 from helpers import assert_same_bits, random_inputs, torchrun
 from rank_processes import init_process_group, on_gpus
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import parallelize_module
 
 import thinreduce as tr
 from thinreduce.configs.backend import policy_of
@@ -198,6 +200,40 @@ def test_reduce_overhead_can_make_the_first_call_with_channel_scales(place):
     x, unread = own(), scales.cuda()
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="cannot read new channel_scales"):
         comm.all_reduce(x, channel_scales=unread)
+
+
+class Residual(torch.nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = x + layer(x)
+        return x
+
+
+@on_gpus(2)
+@pytest.mark.peer_access
+@torch.no_grad()
+def test_a_graph_replays_a_pass_that_carries_its_error():
+    torch.manual_seed(0)
+    model, samples = Residual(*(torch.nn.Linear(256, 256) for _ in range(3))).cuda(), torch.randn(3, 8, 256).cuda()
+    style = tr.QuantizedRowwiseParallel(tr.Communicator(config=INT8), input_layouts=Replicate())
+    parallelize_module(model, init_device_mesh("cuda", (2,)), {"*": style})
+    configs = {1: tr.CommConfig("int6", gather_codec="int8"), "*": "int8"}
+    tr.calibrate(model, samples, configs=configs, carry=False)
+    without = model(samples[0])
+    tr.calibrate(model, samples, configs=configs)
+    expected, x = [model(each) for each in samples], samples[0].clone()
+    assert not torch.equal(expected[0], without)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = model(x)
+    for sample, right in zip(samples, expected, strict=True):
+        x.copy_(sample)
+        graph.replay()
+        assert_same_bits(y, right)
+        model(samples)  # A longer pass, between the replays.
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    for sample, right in zip(samples, expected, strict=True):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert (compiled(sample) - right).norm() < (without - expected[0]).norm() / 3
 
 
 @pytest.mark.gpus(2)

@@ -8,11 +8,12 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same_bits, in_processes
+from helpers import assert_same_bits, in_processes, random_inputs
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -25,6 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 import thinreduce as tr
 from thinreduce.configs.backend import Policy
 from thinreduce.parallel.integrations.backend.quantizer import Quantizer
+from thinreduce.parallel.integrations.backend.registration import apply_to_all_groups
 
 WIDTH = 520  # A square weight is just over 1 MiB, and is no whole number of groups.
 
@@ -289,11 +291,27 @@ def test_row_parallel_outputs_are_quantized_and_their_gradients_are_not(layout, 
             assert kinds(grads, [each.grad for each in whole.parameters()]) == ALL_EXACT
         with tr.exact():
             assert kinds([run(x)], [own(expected)]) == ["exact"]
-        assert reported() == {
-            ("activations", "all_reduce" if layout == Replicate() else "reduce_scatter", "int8_hadamard")
-        }
+        call = (
+            ("all_reduce", "int8_hadamard then none") if layout == Replicate() else ("reduce_scatter", "int8_hadamard")
+        )
+        assert reported() == {("activations", *call)}
 
     on_ranks(check)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("island", "expected"), [(2, (2, 2, 3)), (3, (4, 2, 3)), (1, (4, 2, 3))])
+def test_each_group_gets_its_share_of_the_launchers_islands(island, expected):
+    def rank(rank):
+        config = tr.CommConfig("int8")
+        apply_to_all_groups(replace(Policy.of(["all_reduce"], config, True, 0), ranks_per_numa=island))
+        for ranks, size in zip(([0, 1, 2, 3], [1, 3], [0, 1, 2]), expected, strict=True):
+            group, inputs = dist.new_group(ranks), random_inputs(len(ranks), 4096)
+            if rank in ranks:
+                dist.all_reduce(x := inputs[ranks.index(rank)].clone(), group=group)
+                assert_same_bits(x, tr.reference_all_reduce(inputs, replace(config, ranks_per_numa=size)))
+
+    in_processes(rank, 4)
 
 
 @pytest.mark.integration
@@ -363,7 +381,7 @@ def test_the_row_parallel_style_of_transformers(mode):
         with torch.set_grad_enabled(mode == "training"):
             run = torch.compile(layer, backend="aot_eager") if mode == "compiled" else layer
             assert 0.001 < (run(x) - expected).norm() / expected.norm() < 0.02
-        assert reported() == {("activations", "all_reduce", "int8_hadamard")}
+        assert reported() == {("activations", "all_reduce", "int8_hadamard then none")}
 
     on_ranks(check)
 
