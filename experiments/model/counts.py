@@ -32,6 +32,7 @@ from .critical_path import Mark, Program, Work, marks_of, replay
 
 RECORD = Path(__file__).with_name("counts.json")
 RANKS, ARCHITECTURE = 8, 90  # Of the record.
+BATCH = 4  # Of long tiles. Work grows evenly only from one whole batch to the next.
 _CACHED = "counts.json"
 # Where chains of work compete for the critical path, they are weighed as on an H100, in microseconds.
 _PRICES = Work(instructions=0.001, trips=0.3, fences=1.3, hops=0.65)
@@ -118,15 +119,16 @@ def built_in_plans() -> Iterator[tuple[str, LaunchDescriptor]]:
 
 
 def _count(plan: LaunchDescriptor, architecture: int) -> KernelCounts:
-    """Three calls tell the three parts apart: one chunk, two chunks, and one chunk of twice the size."""
-    wire, ranks, calls = plan.wire, plan.world_size, emulate_shapes(plan, [(1, 1), (2, 1), (1, 2)], architecture)
-    one, two_chunks, two_tiles = (
-        np.array(max(own[-1] for own in replay(each, _PRICES).values()).path) for each in calls
-    )
-    per_tile, per_step = np.maximum(two_tiles - one, 0), np.maximum(two_chunks - two_tiles, 0)
+    """Three calls tell the three parts apart: one chunk, two chunks, and one chunk with a batch of further tiles."""
+    wire, ranks = plan.wire, plan.world_size
+    calls = emulate_shapes(plan, [(1, 1), (2, 1), (1, 1 + BATCH)], architecture)
+    ends = (max(own[-1] for own in replay(each, _PRICES).values()) for each in calls)
+    one, two_chunks, longer = (np.array(each.path) for each in ends)
+    per_tile = np.maximum(longer - one, 0) / BATCH
+    per_step = np.maximum(two_chunks - one - per_tile, 0)
     per_call, per_step, per_tile = (Work(*each.tolist()) for each in (one - per_tile - per_step, per_step, per_tile))
     sent = sum(sum(mark.sent.values()) for marks in calls[-1].values() for mark in marks) / ranks
-    planned = plan.wire_bytes * 2 * wire.TILE * (ranks if plan.algorithm.sharded else 1) / plan.numel
+    planned = plan.wire_bytes * (1 + BATCH) * wire.TILE * (ranks if plan.algorithm.sharded else 1) / plan.numel
     return KernelCounts(
         per_call, per_step, per_tile, ranks, wire.TILE // (32 * wire.num_warps), round(sent / planned, 3)
     )

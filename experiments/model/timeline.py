@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ...configs.units import cdiv
 from ...kernels.launch.plan import LaunchDescriptor
-from .counts import emulate_shapes
+from .counts import BATCH, emulate_shapes
 from .critical_path import Mark, Program, Work, replay
 from .systems import System
 
@@ -24,7 +24,7 @@ def model_plan(system: System, plan: LaunchDescriptor, prices: Work) -> Times:
     shard_tiles = cdiv(plan.numel, plan.wire.TILE * shards)
     tiles, chunks = min(tiles, shard_tiles), cdiv(shard_tiles, tiles)
     chunks_of = [cdiv(chunks - program, programs) for program in range(programs)]
-    lengths = [tiles] if tiles <= 6 else [2, 4]
+    lengths = [tiles] if tiles <= 3 * BATCH else [BATCH, 2 * BATCH]
     if (emulated := sum(set(chunks_of)) * sum(lengths) * shards * plan.world_size) > MOST_EMULATED_TILES:
         raise ValueError(
             f"this timeline would emulate {emulated} tiles, and the limit is {MOST_EMULATED_TILES}: "
@@ -33,7 +33,7 @@ def model_plan(system: System, plan: LaunchDescriptor, prices: Work) -> Times:
     times = {}
     for count in set(chunks_of):
         first, *second = emulate_shapes(plan, [(count, each) for each in lengths], system.architecture)
-        marks = _extrapolated(first, second[0], (tiles - 2) / 2) if second else first
+        marks = _extrapolated(first, second[0], tiles / BATCH - 1) if second else first
         for (rank, _), own in model_calls(system, [marks], prices, programs).items():
             times |= {(rank, program): own for program in range(programs) if chunks_of[program] == count}
     return times
@@ -76,6 +76,6 @@ def _extrapolated(
 
     if any([each.name for each in short[program]] != [each.name for each in own] for program, own in long.items()):
         raise ValueError(
-            "this kernel's spans depend on a piece's length: lower chunk_bytes, to 6 tiles per piece or fewer"
+            "this kernel's spans depend on a piece's length: lower chunk_bytes, to 12 tiles per piece or fewer"
         )
     return {program: list(map(mark, short[program], own)) for program, own in long.items()}

@@ -30,6 +30,8 @@ def model(system: System, ranks: int, job: Job) -> Iterator[list[Row]]:
         row = blank | requested_cells(config)
         try:
             feedback = batch.collective == "all_reduce_feedback"
+            if feedback and not any(codec.bits for codec in codecs_of(config)):
+                raise ValueError("feedback changes nothing where nothing is quantized")
             return our_row(row, estimate(system, ranks, batch.size_bytes, batch.dtype, config, counts_of, feedback))
         except ValueError as error:
             return skipped(row, str(error))
