@@ -14,7 +14,9 @@ from .selection import (
     CONDITIONS,
     FILE,
     HEAT_AXES,
+    SERIES,
     SETTINGS,
+    as_it_ran,
     describe,
     distinct,
     filter_rows,
@@ -22,6 +24,7 @@ from .selection import (
     is_timed,
     name_of_row,
     require_column,
+    series_of,
     split,
     varying,
 )
@@ -34,7 +37,8 @@ if TYPE_CHECKING:
     from .style import ResultFigure
 
 _X_OF_EXPERIMENT = {"chunk": "chunk_bytes", "sm": "num_sm"}
-_ACCURACY_AXES = (("bits_per_value", "kl_divergence"), ("layer", "relative_error"))
+_ACCURACY_AXES = (("bits_per_value", "kl_divergence"), ("layer", "relative_error"), ("layer", "kl_divergence"))
+_TEXTS = "texts"  # A column that accuracy rows get: all that their series was measured on.
 _PANEL_INCHES, _LINE_INCHES = (4.6, 3.3), 0.14
 _BANDED = ("time_us", "algbw_gbps", "busbw_gbps", SPEEDUP)
 _MOST_PANELS = 24
@@ -90,6 +94,7 @@ def plot(
         if left_out:
             names = ", ".join(dict.fromkeys(map(name_of_row, left_out)))
             caption.append(f"Left out, for lack of a single baseline: {len(left_out)} point(s) of {names}.")
+    selected = list(map(as_it_ran, selected))
     x, y, by, facet = (_column(selected, *each) for each in {"x": x, "y": y, "by": by, "facet": facet}.items())
     experiments = [selected] if x else [part for rows in split(selected, ["experiment"]) for part in _apart(rows)]
     panels = [panel for experiment in experiments for panel in _panels(experiment, x, y, by, facet)]
@@ -126,12 +131,7 @@ def _apart(rows: list[Row]) -> list[list[Row]]:
 def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet: str | None) -> list[_Panel]:
     accuracy_axes = [pair for pair in _ACCURACY_AXES if x in (None, pair[0]) and y in (None, pair[1])]
     if rows[0]["experiment"] == "accuracy" and accuracy_axes:
-        return [
-            _Panel(part, describe(group[0], ["model", "ranks", "dtype"]), y, x, varying(part, SETTINGS))
-            for group in split(rows, [facet or "model", "model", "ranks", "dtype", "hardware"])
-            for x, y in accuracy_axes
-            if (part := [row for row in group if row[x] is not None and row[y] and row["codec"] != "none"])
-        ]
+        return _accuracy_panels(rows, accuracy_axes, by, facet)
     if rows[0]["experiment"] == "training" and not (x or y):
         shown = ["input", "ranks", *varying(rows, ["hardware"])]
         return [
@@ -140,7 +140,8 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
             for x in ("step", "sent_bytes")
         ]
     if rows[0]["experiment"] == "overlap" and not (x or y):
-        shown = ["gemm", "shape", "ranks", *varying(rows, ["overlap_config", "hardware", "dtype"])]
+        settings = ["overlap_config", "hardware", "dtype", "requested_group_size", "requested_chunk_bytes"]
+        shown = ["gemm", "shape", "ranks", *varying(rows, [*settings, "code_digest"])]
         return [
             _Panel(group, f"{describe(group[0], shown)}, {name_of_row(group[0])}", "timeline")
             for group in split(rows, [*shown, "codec", "gather_codec", FILE])
@@ -163,8 +164,11 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
     if is_heat_map:
         facets += ["codec", "gather_codec", *varying(rows, [*settings, FILE])]
         y, matched = y or "busbw_gbps", ["experiment", *conditions, *settings, "codec", "gather_codec", FILE]
-        groups = split([row for row in rows if all(map(row.get, HEAT_AXES)) and row.get(y) is not None], facets)
-        return [_Panel(group, describe(group[0], dict.fromkeys(shown + facets)), y, by=matched) for group in groups]
+        grid = [row for row in rows if all(map(row.get, HEAT_AXES)) and row.get(y) is not None]
+        return [
+            _Panel(group, describe(group[0], dict.fromkeys(shown + columns)), y, by=matched)
+            for group, columns in series_of(grid, facets, HEAT_AXES, y)
+        ]
 
     panels = []
     for group in split(rows, facets):
@@ -184,8 +188,32 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
     return panels
 
 
+def _accuracy_panels(
+    rows: list[Row], pairs: Sequence[tuple[str, str]], by: str | None, facet: str | None
+) -> list[_Panel]:
+    """A point is a mean over texts, so only series of the same texts share a panel."""
+    for series in split(rows, [FILE, "model", "ranks", "dtype", "tokens", *SERIES, *SETTINGS]):
+        texts = " + ".join(sorted(distinct(series, "input")))
+        for row in series:
+            row[_TEXTS] = texts
+    others = varying(rows, ["hardware", "tokens", _TEXTS])
+    shown = list(dict.fromkeys(["model", "ranks", "dtype", *([facet] if facet else []), *others]))
+    panels = []
+    for group in split(rows, shown):
+        for x, y in pairs:
+            part = [row for row in group if row[x] is not None and row[y] and name_of_row(row) != "none"]
+            if x == "layer":  # Carrying changes no layer's rounding: it cancels errors between layers.
+                part = [row for row in part if not row["carry"]] or part
+            else:
+                part = [row for row in part if row["layer"] is None]
+            note = ", one layer quantized at a time" if (x, y) == _ACCURACY_AXES[2] else ""
+            curves = varying(part, dict.fromkeys([*SETTINGS, *([by] if by and by not in SERIES else [])]))
+            panels.append(_Panel(part, describe(group[0], shown) + note, y, x, curves))
+    return panels
+
+
 def _draw(panels: Sequence[_Panel], skipped: Sequence[Row], caption: str) -> "ResultFigure":
-    from .accuracy_points import SCALE_KEYS, draw_points, name_points
+    from .accuracy_points import draw_points, name_points, variant_keys
     from .panels import draw_curves, draw_heat_map, ran_as_asked
     from .style import ResultFigure, Styles
     from .timelines import TIMELINE_KEYS, draw_timelines
@@ -211,23 +239,22 @@ def _draw(panels: Sequence[_Panel], skipped: Sequence[Row], caption: str) -> "Re
             draw_curves(axes, panel.rows, panel.x, panel.y, panel.by, styles)
     _share_axes(dict(zip(all_axes, panels, strict=True)))
     named = [axes for axes, panel in zip(all_axes, panels, strict=True) if panel.has_named_points]
-    if named:
-        name_points(named)
-    if any(distinct(panel.rows, "channel_scales") for panel in panels if panel.has_named_points):
-        named[0].legend(handles=SCALE_KEYS, loc="lower left")
     with_curves = [axes for axes in all_axes if axes not in named]
     keys = {str(line.get_label()): line for axes in with_curves for line in axes.lines}
     has_timelines = any(panel.y == "timeline" for panel in panels)
-    # A legend avoids curves, but not the line at a speedup of 1.
-    if len(keys) <= _MOST_KEYS_INSIDE and all(panel.y != SPEEDUP for panel in panels):
+    # A legend tries to avoid curves, but not the line at a speedup of 1, and curves by layer may leave it no room.
+    if len(keys) <= _MOST_KEYS_INSIDE and all(panel.y != SPEEDUP and panel.x != "layer" for panel in panels):
         for axes in with_curves:
             if axes.lines:
                 axes.legend()
         keys = {}
-    key_lines = _add_legend(figure, [*keys.values(), *(TIMELINE_KEYS if has_timelines else [])], columns)
+    variants = variant_keys([row for panel in panels if panel.has_named_points for row in panel.rows])
+    key_lines = _add_legend(figure, [*variants, *keys.values(), *(TIMELINE_KEYS if has_timelines else [])], columns)
     figure.supxlabel("\n".join(text), fontsize=7.5, color="#444444")
     height = _PANEL_INCHES[1] * lines + _LINE_INCHES * (len(text) + 1.3 * key_lines)
     figure.set_size_inches(_PANEL_INCHES[0] * columns, height)
+    if named:
+        name_points(named)
     return figure
 
 
@@ -255,14 +282,14 @@ def _share_axes(panels: Mapping["Axes", _Panel]) -> None:
     """Panels of one quantity get one scale and one range."""
     from .scales import scale_x, scale_y
 
-    quantities: dict[tuple[str, Any], list[Axes]] = {}
+    quantities: dict[tuple[Any, ...], list[Axes]] = {}
     for axes, panel in panels.items():
         if panel.x:
             quantities.setdefault(("x", panel.x), []).append(axes)
-            quantities.setdefault(("y", panel.y), []).append(axes)
+            quantities.setdefault(("y", panel.y, panel.x == "layer"), []).append(axes)
         elif panel.y == "timeline":  # A whole layer takes many times as long as one of its GEMMs.
             quantities.setdefault(("time", panel.rows[0]["gemm"] == "layer"), []).append(axes)
-    for (role, column), (first, *others) in quantities.items():
+    for (role, column, *_), (first, *others) in quantities.items():
         rows = [row for axes in (first, *others) for row in panels[axes].rows]
         for axes in others:
             (axes.sharey if role == "y" else axes.sharex)(first)

@@ -10,22 +10,24 @@ from matplotlib.axes import Axes
 
 from ..configs.formats.results import Row
 from ..configs.units import cdiv, format_bytes
-from .selection import HEAT_AXES, SERIES, describe, distinct, is_timed, name_of_row, split
+from .selection import HEAT_AXES, describe, distinct, is_timed, name_of_row, series_of, split
 from .speedup import BASELINE, SPEEDUP
 from .style import AXIS_LABELS, Styles
 
 _MOST_MARKERS = 12
+_KERNEL_COLUMNS = ("requested_algorithm", "algorithm", "code_digest")
 
 
 def draw_curves(axes: Axes, rows: Sequence[Row], x: str, y: str, by: Sequence[str], styles: Styles) -> None:
     """One curve per implementation and value of `by`. A series that has no `x` is a horizontal line."""
     rows = [row for row in rows if row.get(y) is not None]
-    for series in split(rows, [*SERIES, *by]):
-        name, variant = name_of_row(series[0]), describe(series[0], by)
+    for series, columns in series_of(rows, by, [x, "input"], y):
+        name, variant = name_of_row(series[0]), describe(series[0], columns)
         label = ", ".join(filter(None, [name, variant]))
         if len(distinct(rows, "source")) > 1 and series[0]["source"] != "measured":
             label += f" ({series[0]['source']})"
-        style = styles.of(name, label.removeprefix(name), is_baseline=series[0]["codec"] is None)
+        kernel = describe(series[0], [column for column in columns if column in _KERNEL_COLUMNS])
+        style = styles.of(name, kernel, label.removeprefix(name), is_baseline=series[0]["codec"] is None)
         points = sorted(split([row for row in series if row.get(x) is not None], [x]), key=lambda point: point[0][x])
         if points:
             xs, (middle, low, high) = [point[0][x] for point in points], np.transpose([_summary(p, y) for p in points])

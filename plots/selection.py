@@ -3,7 +3,7 @@
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,11 @@ FILE = "file"  # A column that rows get from the file that they were read from.
 SERIES = ["implementation", "codec", "gather_codec", "source"]  # Rows that differ in these never share a curve.
 # What makes two rows different points. Resolved settings are left out: they follow from these.
 SETTINGS = [f"requested_{name}" for name in CONFIG_COLUMNS if name not in SERIES]
-SETTINGS += ["method", "num_splits", "atomic_gemm", "channel_scales"]
+SETTINGS += ["method", "num_splits", "atomic_gemm", "channel_scales", "calibration", "carry"]
+# These too set rows apart, but a label names them only where rows would otherwise be averaged.
+DETAILS = [*(name for name in CONFIG_COLUMNS if name not in SERIES), "cga_size", "set_sm_margin", "aggregate"]
+DETAILS += ["fp8_buf", "layer", "step", "count"]
+SUBJECTS = ["code_digest", "model", "tokens"]  # Rows that differ in these share no curve, even at different points.
 CONDITIONS = ["hardware", "source", "collective", "ranks", "dtype", "op", "launch", "input", "size_bytes"]
 CONDITIONS += ["overlap_config", "gemm", "shape"]
 HEAT_AXES = ["requested_chunk_bytes", "requested_num_sm"]
@@ -40,6 +44,17 @@ def gather_rows(source: Any, on_axes: Sequence[str]) -> list[Row]:
         _convert_to_numbers([row for row in rows if row.get(column) is not None], column)
     # It is one series, whichever codec it took at each size.
     return [row | {"codec": "auto"} if row["requested_codec"] == "auto" else row for row in rows]
+
+
+def as_it_ran(row: Row) -> Row:
+    """With the cells that name its series. A plan may run another algorithm than the one that was asked for."""
+    row = row | {"carry": row["carry"] or None}
+    if row["layer_configs"]:  # It names all that differs between the layers.
+        return row | {"codec": row["layer_configs"], "gather_codec": None}
+    if row["requested_algorithm"] not in (None, "auto") and is_timed(row):
+        is_all_reduce = (row["collective"] or "all_reduce").startswith("all_reduce")
+        row["requested_algorithm"] = (row["algorithm"] or row["requested_algorithm"]) if is_all_reduce else "auto"
+    return row
 
 
 def _convert_to_numbers(rows: list[Row], column: str) -> None:
@@ -98,7 +113,8 @@ def distinct(rows: Iterable[Row], column: str) -> list[Any]:
 def varying(rows: Sequence[Row], columns: Iterable[str]) -> list[str]:
     """The columns in which the rows differ. A baseline has no settings, which is not a difference."""
     ours = [row for row in rows if row["codec"] is not None]
-    return [name for name in columns if len({row.get(name) for row in (ours if name in SETTINGS else rows)}) > 1]
+    among = dict.fromkeys(SETTINGS, ours) | {"calibration": [row for row in ours if row["channel_scales"]]}
+    return [name for name in columns if len({row.get(name) for row in among.get(name, rows)}) > 1]
 
 
 def split(rows: Iterable[Row], columns: Sequence[str]) -> list[list[Row]]:
@@ -106,6 +122,21 @@ def split(rows: Iterable[Row], columns: Sequence[str]) -> list[list[Row]]:
     for row in rows:
         groups.setdefault(tuple(row.get(column) for column in columns), []).append(row)
     return list(groups.values())
+
+
+def series_of(
+    rows: Iterable[Row], by: Sequence[str], point: Sequence[str], y: str
+) -> Iterator[tuple[list[Row], list[str]]]:
+    """Each series, with the columns that its label needs. Its rows that agree in `point` are repeats of each other."""
+    for group in split(rows, [*SERIES, *by]):
+        added = [column for column in varying(group, SUBJECTS) if column not in point]
+        # Accuracy is deterministic, so two runs with other results had other settings, even if no column says which.
+        runs = [FILE, "date"] if group[0]["experiment"] == "accuracy" else [FILE]
+        for column in (*DETAILS, *runs):
+            points = [each for each in split(group, [*point, *added]) if column in DETAILS or varying(each, [y])]
+            if any(varying(each, [column]) for each in points):
+                added.append(column)
+        yield from ((series, [*by, *added]) for series in split(group, added))
 
 
 def name_of_row(row: Row) -> str:
@@ -126,8 +157,10 @@ def describe(row: Row, columns: Iterable[str]) -> str:
             parts.append(f"{column} {value:g}" if isinstance(value, float) else f"{column} {value}")
         elif name.endswith("_bytes"):
             parts.append(format_bytes(value) + ("" if name == "size_bytes" else f" {name.removesuffix('_bytes')}"))
-        elif name == "ranks":
-            parts.append(f"{value} ranks")
+        elif name in ("ranks", "tokens"):
+            parts.append(f"{value} {name}")
+        elif name == "carry":
+            parts.append("carried" if value else "not carried")
         elif name == "gather_codec":
             parts.append(f"gathered in {value}")
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..configs.checks import require_choice
 from ..configs.formats.results import Row
-from .selection import CONDITIONS, FILE, SERIES, SETTINGS, distinct, require_column, split, typed
+from .selection import CONDITIONS, DETAILS, FILE, SERIES, SETTINGS, SUBJECTS, distinct, require_column, split, typed
 
 SPEEDUP, BASELINE = "speedup", "_baseline"  # The columns that rows get here. The second is a name.
 _NAMING_COLUMNS = ("implementation", "codec", "algorithm", "method", FILE)
@@ -95,7 +95,7 @@ def _named(row: Row, peers: list[Row], wanted: Mapping[str, Any], name: str) -> 
     free = {*wanted, *(f"requested_{column}" for column in wanted), *map(_FOLLOWS.get, wanted)}
     settings = [column for column in _IDENTITY if column not in free]
     named = [each for each in named if _cells(each, settings) == _cells(row, settings)] or named
-    return name, named if len(split(named, [FILE, *CONDITIONS, *_IDENTITY])) == 1 else []
+    return name, named if len(split(named, [FILE, *CONDITIONS, *_IDENTITY, *SUBJECTS, *DETAILS])) == 1 else []
 
 
 def _cells(row: Row, columns: Sequence[str]) -> tuple[Any, ...]:

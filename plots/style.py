@@ -37,7 +37,7 @@ AXIS_LABELS = {
     "time_us": "Time (µs)",
     "relative_error": "Relative L2 error",
     "bits_per_value": "Bits per value on the wire",
-    "kl_divergence": "KL divergence from the unquantized model",
+    "kl_divergence": "KL divergence vs. unquantized",
     "ranks": "Ranks",
     "hidden_share": "Share of the collective that is hidden",
     "layer": "Row-parallel layer",
@@ -49,6 +49,7 @@ AXIS_LABELS = {
 
 # From the palettes of Okabe and Ito, Tol and Brewer. The usual series keep their look from figure to figure.
 _COLORS = ["#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933", "#332288", "#8C510A"]
+_COLORS += ["#E31A1C", "#6A3D9A", "#44AA99", "#F781BF", "#1B5E20", "#708090"]
 _MARKERS = ["o", "s", "^", "D", "v", "P", "X", "<", ">", "p"]
 _USUAL = ("fp8_e4m3", "int8", "none")
 _DASHES = ["-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (4, 1, 1, 1, 1, 1)), (0, (9, 2))]
@@ -73,23 +74,25 @@ class ResultFigure(Figure):
 
 
 class Styles:
-    """Gives each series of a figure a look: colour by name, and dashes by variant.
+    """Gives each series of a figure a look: colour by name and kernel, and dashes by variant.
 
     Any two differ in at least two of colour, dashes and marker, for as long as there are such looks.
     """
 
     def __init__(self) -> None:
-        self._names = {False: list(_USUAL), True: list[str]()}
+        self._hues = {False: list(_USUAL), True: list[str]()}
+        self._first_kernels: dict[str, str] = {}
         self._variants: list[str] = []
         self._looks: dict[tuple[str, str], tuple[Any, ...]] = {}
 
-    def of(self, name: str, variant: str, is_baseline: bool) -> dict[str, Any]:
+    def of(self, name: str, kernel: str, variant: str, is_baseline: bool) -> dict[str, Any]:
         if (name, variant) not in self._looks:
-            self._looks[name, variant] = self._new_look(name, variant, is_baseline)
+            hue = name if self._first_kernels.setdefault(name, kernel) == kernel else f"{name}, {kernel}"
+            self._looks[name, variant] = self._new_look(hue, variant, is_baseline)
         return dict(zip(("color", "linestyle", "marker"), self._looks[name, variant], strict=True))
 
-    def _new_look(self, name: str, variant: str, is_baseline: bool) -> tuple[Any, ...]:
-        index = _position(self._names[is_baseline], name)
+    def _new_look(self, hue: str, variant: str, is_baseline: bool) -> tuple[Any, ...]:
+        index = _position(self._hues[is_baseline], hue)
         if is_baseline:
             choices = _from(_GREYS, index), _from(_DASHES[1:], index), _from(_BASELINE_MARKERS, index)
         else:

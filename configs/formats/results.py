@@ -62,8 +62,14 @@ _VERSION_3: dict[str, type] = {
     "timeline_us": float,
     "channel_scales": str,
 }
+_VERSION_4: dict[str, type] = {
+    **_VERSION_3,
+    **dict.fromkeys(("layer_name", "layer_configs", "calibration"), str),
+    **dict.fromkeys(("carry", "tokens"), int),
+    "code_digest": str,
+}
 # A new version only adds columns, at the end, so that every column keeps its position and its meaning.
-_VERSIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
+_VERSIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
 FORMAT_VERSION, COLUMNS = len(_VERSIONS), _VERSIONS[-1]
 _REQUIRED = ("format_version", "size_bytes", "hardware", "source")
 # A spreadsheet would run or convert such a label, or a reader would change its white space.

@@ -11,8 +11,9 @@ from ...configs.comm import MOST_LOCAL_RANKS, CommConfig
 from ...parallel.checking import check
 from ...parallel.communicator import Communicator
 from ...toolchain.check.errors import CheckError
+from ..harness.cells import describe_config
 from ..harness.checked_calls import all_collectives
-from .flags import add_config_flags, as_config_fields, comma_list, configs_from, describe_config, load_objects
+from .flags import add_config_flags, as_config_fields, comma_list, configs_from, load_objects
 
 _EVERY_ALGORITHM = [
     CommConfig(),

@@ -20,10 +20,11 @@ from ...toolchain.emulate.block import Block
 from ...toolchain.gpu import GPUS
 from ...toolchain.specialization import leaves
 from ..harness.arguments import parse_dtype
+from ..harness.cells import describe_config
 from ..harness.checked_calls import FOR_EMULATOR, CheckedCalls, Sizes, all_collectives
 from ..harness.collectives import all_reduce_is_exact
 from .check import add_target_arguments, load_target
-from .flags import architecture_list, comma_list, describe_config
+from .flags import architecture_list, comma_list
 
 _MOST_GEMM_ROWS_ON_SM_100 = 32  # Larger tiles use tcgen05, which the emulator lacks.
 

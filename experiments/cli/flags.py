@@ -14,7 +14,7 @@ from typing import Any
 from ...configs.algorithm import Algorithm
 from ...configs.checks import nearest_name
 from ...configs.codec import Codec
-from ...configs.comm import CommConfig, name_codecs, name_of
+from ...configs.comm import CommConfig
 from ...configs.formats.results import CONFIG_COLUMNS
 from ...configs.formats.text_files import read_bytes
 from ...configs.units import parse_bytes
@@ -23,7 +23,6 @@ from ..harness.processes import frames_of
 
 _USER_MODULE_PREFIX = "thinreduce_user_"
 _MAX_SOURCE_BYTES = 256 << 10  # Compiling takes hundreds of times a file's size in memory.
-_NAMED_FIELDS = ("codec", "gather_codec", "algorithm")
 
 
 def comma_list(parse: Callable[[str], Any], auto: bool = False) -> Callable[[str], list[Any]]:
@@ -96,12 +95,6 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
 def configs_from(fields: Mapping[str, list[Any] | None]) -> list[CommConfig]:
     """Every combination of the lists that were given."""
     return [CommConfig(**each) for each in combinations({name: values for name, values in fields.items() if values})]
-
-
-def describe_config(config: CommConfig) -> str:
-    settings = {name: value for name, value in vars(config).items() if name not in _NAMED_FIELDS}
-    names = [name for name in (name_codecs(config), name_of(config.algorithm)) if name != "auto"]
-    return " ".join(names + [f"{name}={value}" for name, value in settings.items() if value not in (None, "auto")])
 
 
 def load_objects(target: str, *others: str) -> list[Any]:

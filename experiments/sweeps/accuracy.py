@@ -1,35 +1,32 @@
 """`thinreduce.accuracy`: what each codec's all-reduce does to a language model's predictions."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import statistics
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from ...configs.checks import require_positive_int
-from ...configs.codec import has_context
+from ...configs.checks import as_bool, require_positive_int
 from ...configs.comm import CODEC_NAMES, MOST_LOCAL_RANKS, CommConfig
 from ...configs.formats.results import PathLike, Row
-from ...kernels.launch.catalog import CODECS, algorithm_of, codecs_of, require_stages
-from ...kernels.launch.packed import stage_wire
-from ...kernels.reference_sums import quantized_sum
-from ...parallel.run_ranks import run_ranks
+from ...configs.layer_configs import LayerChoice, as_config, configs_by_layer
+from ...configs.meanings import for_activations
+from ...parallel.integrations.residual_stream import sums_reach_the_stream
 from ...toolchain.host.build import cpu_info
 from ..harness.arguments import parse_dtype
+from ..harness.cells import require_distinct_names, short_digest
 from ..harness.provenance import row_measured_on
 from ..harness.ranks import choose_device
 from ..harness.recorder import Recorder
-from ..row_parallel import Reduce, row_parallel_layers, split_over_ranks
+from ..row_parallel import row_parallel_layers, split_over_ranks
+from .accuracy_candidates import Sum, baseline, require_possible, shared_cells, variants
 from .accuracy_model import calibrate_scales, load_model
 from .accuracy_texts import default_texts, read_texts, require_held_out, tokenize
 
-BASELINE = "tensorrt_llm_format"
-_BASELINE_GROUP, _BASELINE_BYTES = 496, 512
 _CALIBRATION_TOKENS = 256
-_Scales = dict[int, torch.Tensor]  # By the layer's number.
+_PROBE_TOKENS = 16
 
 
 def accuracy(
@@ -37,21 +34,30 @@ def accuracy(
     text: PathLike | Sequence[PathLike] | None = None,
     *,
     ranks: int = 4,
-    configs: Sequence[CommConfig] | None = None,
+    configs: Sequence[LayerChoice] | LayerChoice | None = None,
     tokens: int = 1024,
     dtype: torch.dtype | str = torch.float32,
     device: torch.device | str | None = None,
     out: PathLike | None = None,
     on_row: Callable[[Row], None] | None = None,
     calibrate: PathLike | Sequence[PathLike] | None = None,
+    carry: bool = False,
+    sensitivity: bool = False,
 ) -> list[Row]:
     """Splits a Hugging Face causal model's row-parallel layers over `ranks`, and reduces with the real kernels.
 
     It reads the first `tokens` tokens of each text file. There is a row for each text and config, and for the
-    baseline, and for each of those a row for every layer. By default the configs are the built-in codecs.
+    baseline, and for each of those a row for every layer.
 
-    With `calibrate`, each config that quantizes both phases runs a second time, with channel scales from the first 256
-    tokens of these text files. It raises `ValueError` if a text that is measured shares a passage with them.
+    Args:
+        configs: By default the built-in codecs, which on 2 ranks quantize only once. An entry may give each layer its
+            own config: as a function `f(number)` or `f(number, name)`, or as a mapping whose keys are layers' numbers,
+            their names, or fnmatch patterns of names.
+        calibrate: Each config that quantizes its inputs also runs with channel scales from the first 256 tokens of
+            these text files. It raises `ValueError` if a text that is measured shares a passage with them.
+        carry: Each config that quantizes also runs with every sum's rounding error carried into the next sum. If the
+            sums do not reach the model's residual stream unchanged, it warns instead.
+        sensitivity: Each layer's row gets the `kl_divergence` with only that layer quantized, at a forward pass each.
     """
     require_positive_int("ranks", ranks)
     require_positive_int("tokens", tokens)
@@ -59,99 +65,117 @@ def accuracy(
         raise ValueError(f"ranks must be at most {MOST_LOCAL_RANKS}, not {ranks}")
     if ranks < 2:
         raise ValueError("one rank does not quantize: ranks must be 2 or more")
+    carry, sensitivity = as_bool("carry", carry), as_bool("sensitivity", sensitivity)
     place, dtype = choose_device(device), parse_dtype(dtype)
     texts = default_texts() if text is None else read_texts("text", text, tokens)
     samples = {} if calibrate is None else read_texts("calibrate", calibrate, _CALIBRATION_TOKENS)
-    configs = configs or [CommConfig(codec) for codec in CODEC_NAMES]
-    scales: _Scales = {}  # Filled once the model is loaded, which a bad config should not have to wait for.
-    candidates = list(_candidates(configs, ranks, dtype, place, scales if samples else None))
+
+    def check(configs: Sequence[CommConfig]) -> None:
+        require_distinct_names(configs)
+        for config in dict.fromkeys(configs):
+            require_possible(config, ranks, dtype, place, bool(samples))
+
+    # A bad config should not have to wait for the model, but those by layer need its layers' names.
+    choices = _as_choices(configs, ranks)
+    check([as_config(each) for each in choices if not (isinstance(each, Mapping) or callable(each))])
     hardware = torch.cuda.get_device_name(place) if place.type == "cuda" else f"CPU: {cpu_info('model name')}"
     common = row_measured_on(place, "accuracy", hardware=hardware, ranks=ranks, model=Path(model).name)
     common |= {"collective": "all_reduce", "op": "sum", "dtype": str(dtype).removeprefix("torch.")}
     with Recorder(out) as recorder, torch.no_grad():
         network, tokenizer = load_model(model, dtype, place)
-        row_parallel_layers(network, ranks)
+        names = {module: name for name, module in network.named_modules()}
+        layers = {names[layer]: layer for layer in row_parallel_layers(network, ranks)}
+        by_layer = dict.fromkeys(tuple(configs_by_layer(choice, list(layers))) for choice in choices)
+        check([config for each in by_layer for config in each])
         longest = getattr(network.config, "max_position_embeddings", max(tokens, _CALIBRATION_TOKENS))
-        text_ids = tokenize(tokenizer, texts, min(tokens, longest), place)
+        common["tokens"] = min(tokens, longest)
+        text_ids = tokenize(tokenizer, texts, common["tokens"], place)
         sample_ids = tokenize(tokenizer, samples, min(_CALIBRATION_TOKENS, longest), place)
         require_held_out(tokenizer, text_ids, sample_ids)
-        scales |= calibrate_scales(network, list(sample_ids.values()), ranks)
+        scales = calibrate_scales(network, list(sample_ids.values()), ranks)
+        calibration = f"{' + '.join(sample_ids)} {short_digest([ids.tolist() for ids in sample_ids.values()])}"
+        carry = carry and _can_carry(network, layers, next(iter(text_ids.values())))
+        ours = [each for configs in by_layer for each in variants(configs, ranks, scales, calibration, carry)]
         for name, ids in text_ids.items():
-            exact = _log_probabilities(network, ids)
-            for cells, all_reduce in candidates:
-                for results in _evaluate(network, ids, exact, ranks, all_reduce):
+            trial, alone = _Trial(network, layers, ranks, ids), {}
+            for cells, start_pass in (baseline(), *ours):
+                rows = trial.rows(start_pass())
+                # One layer alone has nowhere to carry its error, so the variants that carry repeat the others' results.
+                if sensitivity and (key := tuple((cells | {"carry": None}).items())) not in alone:
+                    alone[key] = [trial.divergence_of_layer(number, start_pass()) for number in range(len(layers))]
+                for results in rows:
+                    if sensitivity and results["layer"] is not None:
+                        results["kl_divergence"] = alone[key][results["layer"]]
                     recorder.add([row := common | cells | results | {"input": name}])
                     if on_row:
                         on_row(row)
     return recorder.rows
 
 
-def _candidates(
-    configs: Sequence[CommConfig], ranks: int, dtype: torch.dtype, device: torch.device, scales: _Scales | None
-) -> Iterator[tuple[Row, Reduce]]:
-    def with_kernels(config: CommConfig, scales: _Scales, layer: int, partials: Sequence[torch.Tensor]) -> torch.Tensor:
-        return run_ranks(
-            lambda comm: comm.all_reduce(partials[comm.rank], channel_scales=scales.get(layer)),
-            ranks,
-            device,
-            _reseeded(config, layer),
-        )[0]
-
-    baseline = SimpleNamespace(codec=CODECS["fp8_e4m3"], group_size=_BASELINE_GROUP)
-    cells: Row = {"implementation": BASELINE, "group_size": _BASELINE_GROUP}
-    cells |= {"bits_per_value": 8 * _BASELINE_BYTES / _BASELINE_GROUP}
-    yield cells, lambda _, partials: quantized_sum(partials, baseline, "sum")
-    for config in configs:
-        wire, algorithm = stage_wire(config, dtype, device.type), algorithm_of(config, ranks)
-        first, second = codecs_of(config)
-        own_scales = scales if first.bits and second.bits else None
-        require_stages(algorithm, config, own_scales is not None)
-        cells = {"implementation": "thinreduce", "codec": first.name, "group_size": wire.GROUP}
-        cells |= {"gather_codec": None if second is first else second.name, "bits_per_value": wire.bits_per_value}
-        cells |= {"algorithm": algorithm.name, "requested_group_size": config.group_size}
-        cells |= {"requested_ranks_per_numa": config.ranks_per_numa}
-        yield cells, functools.partial(with_kernels, config, {})
-        if own_scales is not None:
-            yield cells | {"channel_scales": "calibrated"}, functools.partial(with_kernels, config, own_scales)
+def _as_choices(configs: Any, ranks: int) -> list[LayerChoice]:
+    if configs is not None and (isinstance(configs, Mapping | str) or not isinstance(configs, Iterable)):
+        return [configs]
+    return list(configs or ()) or [for_activations(CommConfig(codec), ranks) for codec in CODEC_NAMES]
 
 
-def _reseeded(config: CommConfig, layer: int) -> CommConfig:
-    """Each layer has a new communicator, whose first call would draw the same noise as every other layer's."""
-    codecs = codecs_of(config)
-    new = {each: replace(each, seed=(each.seed + layer) % 2**32) if has_context(each) else each for each in codecs}
-    return replace(config, codec=new[codecs[0]], gather_codec=config.gather_codec and new[codecs[1]])
+def _can_carry(network: Any, layers: Mapping[str, torch.nn.Module], ids: torch.Tensor) -> bool:
+    if sums_reach_the_stream(network, list(layers.values()), lambda: _logits(network, ids[:, :_PROBE_TOKENS])):
+        return True
+    warnings.warn(
+        "this model's row-parallel sums do not all reach its residual stream unchanged, so carrying an error from one "
+        "to the next would only add noise: the carried rows are left out",
+        stacklevel=3,
+    )
+    return False
 
 
-def _evaluate(network: Any, ids: torch.Tensor, exact: torch.Tensor, ranks: int, all_reduce: Reduce) -> list[Row]:
-    """A row for each layer's own error, given the input that it got, and then one for the whole model."""
-    layers = []
+class _Trial:
+    """Forward passes over one text, each compared with the unsplit model's."""
 
-    def reduce(number: int, partials: Sequence[torch.Tensor]) -> torch.Tensor:
-        result, total = all_reduce(number, partials), torch.stack(list(partials)).double().sum(0)
-        error = ((result - total).norm() / total.norm()).item()
-        layers.append({"layer": number, "relative_error": error, "size_bytes": result.nbytes, "count": result.numel()})
-        return result
+    def __init__(self, network: Any, layers: Mapping[str, torch.nn.Module], ranks: int, ids: torch.Tensor) -> None:
+        self._network, self._layers, self._ranks, self._ids = network, list(layers.items()), ranks, ids
+        self._exact = _logits(network, ids)
 
-    with split_over_ranks(network, ranks, reduce):
-        found = _log_probabilities(network, ids)
-    # A block at a time, because the terms nearly cancel and fp64 logits are large.
-    blocks = zip(exact.split(64), found.split(64), strict=True)
-    divergence = sum(_divergence(first, second) for first, second in blocks) / len(exact)
-    whole = {
-        **layers[-1],
-        "layer": None,
-        "relative_error": sum(layer["relative_error"] for layer in layers) / len(layers),
-        "kl_divergence": divergence,
-        "perplexity": torch.nn.functional.nll_loss(found[:-1], ids[0, 1:]).double().exp().item(),
-        "top1_agreement": (found.argmax(-1) == exact.argmax(-1)).double().mean().item(),
-    }
-    return [*layers, whole]
+    def rows(self, all_reduce: Sum) -> list[Row]:
+        """A row for each layer's own error, given the input that it got, and then one for the whole model."""
+        layers: list[Row] = []
+
+        def reduce(number: int, partials: Sequence[torch.Tensor]) -> torch.Tensor:
+            (result, ran), total = all_reduce(number, partials), torch.stack(list(partials)).double().sum(0)
+            cells = {"layer": number, "layer_name": self._layers[number][0]}
+            cells |= {"relative_error": ((result - total).norm() / total.norm()).item()}
+            layers.append(ran | cells | {"size_bytes": result.nbytes, "count": result.numel()})
+            return result
+
+        with split_over_ranks(self._network, self._ranks, reduce):
+            found = _logits(self._network, self._ids)
+        whole = {
+            **shared_cells(layers),
+            **{name: layers[-1][name] for name in ("size_bytes", "count")},
+            **{name: statistics.mean(each[name] for each in layers) for name in ("relative_error", "bits_per_value")},
+            "layer": None,
+            "layer_name": None,
+            "kl_divergence": self._divergence(found),
+            "perplexity": torch.nn.functional.cross_entropy(found[:-1], self._ids[0, 1:]).double().exp().item(),
+            "top1_agreement": (found.argmax(-1) == self._exact.argmax(-1)).double().mean().item(),
+        }
+        return [*layers, whole]
+
+    def divergence_of_layer(self, number: int, all_reduce: Sum) -> float:
+        """The other layers are not even split, since in 16 bits their partial sums would round too."""
+        name, layer = self._layers[number]
+        only = torch.nn.ModuleDict({name.rpartition(".")[2]: layer})
+        with split_over_ranks(only, self._ranks, lambda _, partials: all_reduce(number, partials)[0]):
+            return self._divergence(_logits(self._network, self._ids))
+
+    def _divergence(self, found: torch.Tensor) -> float:
+        """In fp64, because the terms nearly cancel, and so in blocks that fit the cache."""
+        total = 0.0
+        for blocks in zip(self._exact.split(8), found.split(8), strict=True):
+            exact, other = (block.double().log_softmax(-1) for block in blocks)
+            total += (exact.exp() * (exact - other)).sum().item()
+        return total / len(found)
 
 
-def _divergence(exact: torch.Tensor, found: torch.Tensor) -> float:
-    exact, found = exact.double().log_softmax(-1), found.double().log_softmax(-1)
-    return (exact.exp() * (exact - found)).sum().item()
-
-
-def _log_probabilities(network: Any, ids: torch.Tensor) -> torch.Tensor:
-    return network(input_ids=ids, use_cache=False).logits[0].float().log_softmax(-1)
+def _logits(network: Any, ids: torch.Tensor) -> torch.Tensor:
+    return network(input_ids=ids, use_cache=False).logits[0].float()

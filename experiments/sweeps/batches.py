@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ...configs.checks import require_choice
-from ...configs.comm import CommConfig
+from ...configs.comm import ALGORITHM_NAMES, CommConfig, name_of
 from ...configs.formats.results import Row
 from ...configs.units import parse_bytes
 from ..harness import collectives
 from ..harness.arguments import as_list, combinations, require_few_points
-from ..harness.cells import gather_name, message_cells, requested_cells, skipped
+from ..harness.cells import gather_name, message_cells, requested_cells, require_distinct_names, skipped
 
 COLLECTIVES = [name for name in collectives.COLLECTIVES if name != "ring_hop"]  # The overlap sweep times that one.
 _DEFAULT_CODECS = ("fp8_e4m3", "int8")
@@ -87,11 +87,12 @@ def make_batches(
         axes["chunk_bytes"] = [size and parse_bytes(size) for size in axes["chunk_bytes"]]
     codecs = _codec_pairs(axes.pop("codec", _DEFAULT_CODECS), axes.pop("gather_codec", [None]))
     require_few_points(len(names), sum(map(len, sizes.values())), len(codecs), *map(len, axes.values()))
-    settings = combinations(axes)
+    require_distinct_names([*codecs, *(CommConfig(algorithm=each) for each in axes.get("algorithm", []))])
 
     def groups(collective: str) -> list[Sequence[CommConfig]]:
         # A collective of one phase has one codec, so several pairs may be the same point.
         pairs = dict.fromkeys(map(collectives.COLLECTIVES[collective].used_config, codecs))
+        settings = combinations(axes if collective.startswith("all_reduce") else _without_built_in_algorithms(axes))
         grid = [[replace(pair, **setting) for setting in settings] for pair in pairs]
         # A size sweep compares codecs, and the other sweeps compare settings. What is compared is timed together.
         lines = list(zip(*grid, strict=True)) if kind == "size" else grid
@@ -104,6 +105,12 @@ def make_batches(
         for size in dtype_sizes
         for index, configs in enumerate(groups(collective))
     )
+
+
+def _without_built_in_algorithms(axes: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    """They are all-reduces. Any other collective has one kernel, which would be timed under each of their names."""
+    algorithms = ["auto" if name_of(each) in ALGORITHM_NAMES else each for each in axes.get("algorithm", ["auto"])]
+    return {**axes, "algorithm": list(dict.fromkeys(algorithms))}
 
 
 def _codec_pairs(codec: Sequence[Any], gather_codec: Sequence[Any]) -> list[CommConfig]:

@@ -12,7 +12,7 @@ from ...parallel.communicator import Communicator, dispatcher_of, sibling
 from ...parallel.errors import CommSetupError
 from ...parallel.transport.rendezvous import ProcessRendezvous
 from ..harness.arguments import require_memory, workspace_bytes
-from ..harness.cells import config_cells, requested_cells, skipped, speed_cells
+from ..harness.cells import config_cells, requested_cells, require_requested_algorithm, skipped, speed_cells
 from ..harness.provenance import measured_row
 from ..harness.timer import Timed, on_one_stream, time_round_robin
 from ..harness.workload import Workload, needs_whole_tensors
@@ -51,12 +51,15 @@ def _our_point(
         # A communicator of its own gives each config the workspace that it needs.
         own = communicators.enter_context(sibling(comm, config))
         call, plan = workload.make_call(own, row["collective"], job.op)
+        require_requested_algorithm(config, plan.config.algorithm)
     except (ValueError, CommSetupError) as error:
         return skipped(row, str(error)), None
     if job.graph and plan.config.transport == "process_group":
         return skipped(row, "a CUDA graph cannot capture the process_group transport"), None
     relative_error, check = workload.verify(call, plan, job.graph)
     row.update(config_cells(plan.config), wire_bytes=plan.wire_bytes)
+    if not row["collective"].startswith("all_reduce"):
+        row["algorithm"] = None
     return row | {"relative_error": rounded(relative_error), "check": check}, Timed(call.run)
 
 

@@ -17,6 +17,7 @@ from ...configs.overlap.methods import GEMMS
 from ...configs.overlap.presets import OverlapPreset, find_preset
 from ...plots.selection import name_of_row
 from ..harness.arguments import as_list, parse_dtype, require_samples
+from ..harness.cells import require_distinct_names
 from ..harness.ranks import choose_device, count_ranks, is_first_rank, is_launched_rank, run_on_ranks
 from ..harness.recorder import Recorder, Table
 from .overlap_measure import LAYER, METHODS, OverlapJob, make_trials, measure_overlap
@@ -72,6 +73,7 @@ def sweep_overlap(
     trials = make_trials(layer, [each for each in gemms if each != LAYER], methods, splits, sms)
     element, whole = parse_dtype(dtype or _DEFAULT_DTYPES[place.type]), layer if LAYER in gemms else None
     job = OverlapJob(name, shape, element, config_or_default(config), trials, iterations, warmup, whole)
+    require_distinct_names([job.config])
     if not job.settings:
         raise ValueError(f"method {method} suits none of the GEMMs {gemm}")
     job.require_memory(ranks, place)

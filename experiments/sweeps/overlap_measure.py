@@ -15,7 +15,7 @@ from ...parallel.communicator import Communicator, gather_values, sibling
 from ...parallel.layers.overlap import OverlappedGemm
 from ...parallel.layers.transformer import ParallelTransformerLayer
 from ..harness.arguments import combinations, require_few_points, require_memory, workspace_bytes
-from ..harness.cells import codec_cells, message_cells
+from ..harness.cells import code_digest, codec_cells, message_cells
 from ..harness.provenance import measured_row
 from ..harness.tolerance import WrongResultError
 from ..harness.traces import Traced, trace_round_robin
@@ -238,6 +238,8 @@ def _verified_errors(
 def _common_cells(comm: Communicator, job: OverlapJob, gemm: OverlappedGemm, x: torch.Tensor, collective: str) -> Row:
     count, config = job.shape.tokens * job.shape.hidden, comm.explain(x, gemm.traffic, collective).config
     cells = {"collective": collective, "transport": config.transport, "iterations": job.iterations}
+    cells |= {f"requested_{name}": getattr(job.config, name) for name in ("group_size", "chunk_bytes")}
+    cells["code_digest"] = code_digest([job.config])
     row = measured_row(comm, "overlap", implementation="thinreduce", overlap_config=job.name, check="tolerance")
     return row | message_cells(count, job.dtype) | codec_cells(config) | cells
 

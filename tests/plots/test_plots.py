@@ -4,6 +4,7 @@ import operator
 
 import pytest
 from helpers import RELEASED_FILES
+from matplotlib.transforms import Bbox
 
 import thinreduce as tr
 from thinreduce.__main__ import main
@@ -73,7 +74,83 @@ def test_a_gather_codec_and_channel_scales_make_named_points_of_their_own():
     (axes,) = tr.plot([*rows, rows[2] | {"codec": "int3"}]).axes
     assert curves(axes) == {"int4": [1, 2], "int4 then int8": [3], "int3 then int8": [3]}
     assert [name.get_text() for name in axes.texts] == list(curves(axes))
-    assert axes.texts[2].get_position()[1] - axes.texts[1].get_position()[1] > 0.04
+
+
+def accuracy_row(codec="int4", kl=1, **values):
+    return point(codec, 1, "accuracy") | {"bits_per_value": 4, "kl_divergence": kl, "input": "a.txt"} | values
+
+
+def test_names_hide_no_marker_and_no_other_name():
+    rows = [
+        accuracy_row(f"codec number {n}", (1 + n % 5) * gain, bits_per_value=4 + n // 3 * 0.4, **variant)
+        for n in range(13)
+        for gain, variant in ((1, {}), (0.6, {"carry": 1}), (0.1, {"carry": 1, "channel_scales": "calibrated"}))
+    ]
+    figure = tr.plot(rows)
+    figure.set_dpi(200)
+    figure.draw_without_rendering()
+    (axes,), radius = figure.axes, 3 * 200 / 72
+    centres = [axes.transData.transform(xy) for each in axes.collections for xy in each.get_offsets()]
+    markers = [Bbox([centre - radius, centre + radius]) for centre in centres]
+    names = [name.get_bbox_patch().get_window_extent() for name in axes.texts]
+    covers = [*names, figure.legends[0].get_window_extent()]
+    assert (len(markers), len(names)) == (39, 13) and not any(box.count_overlaps(markers) for box in covers)
+    assert all(box.count_overlaps(names) == 1 and axes.bbox.count_contains(box.corners()) == 4 for box in names)
+    assert len({line.get_color() for line in axes.lines}) == 13
+
+
+SCALED = {"channel_scales": "calibrated"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"algorithm": "two_shot"}, {"algorithm": "mine"}),
+        ({"requested_chunk_bytes": 4096}, {"requested_chunk_bytes": 8192}),
+        ({"carry": 0}, {"carry": 1}),
+        ({"layer_configs": "int8 in 0; int4 in 1"}, {"layer_configs": "int4 in 0; int8 in 1"}),
+        (SCALED | {"calibration": "b.txt #1"}, SCALED | {"calibration": "b.txt #2"}),
+        ({"code_digest": "#1"}, {"code_digest": "#2", "input": "b.txt"}),
+        ({"tokens": 64}, {"tokens": 128, "input": "b.txt"}),
+        ({"count": 64}, {"count": 128}),
+        ({"date": "1"}, {"date": "2"}),
+    ],
+    ids=lambda cells: next(iter(cells)),
+)
+def test_accuracy_rows_that_differ_are_never_averaged(first, second):
+    figure = tr.plot([accuracy_row(kl=1, **first), accuracy_row(kl=4, **second)], y="kl_divergence")
+    assert sorted(y for axes in figure.axes for ys in curves(axes).values() for y in ys) == [1, 4]
+
+
+def test_means_over_other_texts_do_not_share_a_panel():
+    rows = [accuracy_row(), accuracy_row(input="b.txt"), accuracy_row("int8")]
+    assert [list(curves(axes)) for axes in tr.plot(rows, y="kl_divergence").axes] == [["int4"], ["int8"]]
+
+
+def test_a_config_by_layer_is_one_series_and_its_sensitivity_is_drawn():
+    name, figure = "int8 in 0; mine in 1", tr.plot(RELEASED_FILES / "results_v4.csv")
+    assert list(map(curves, figure.axes)) == [{name: [0.003]}, {name: [0.01, 0.1]}, {name: [0.001, 0.002]}]
+
+
+@pytest.mark.parametrize("column", ["algorithm", "code_digest", "transport", "group_size", "fp8_buf", "model"])
+def test_timed_rows_that_differ_in_what_ran_are_never_averaged(column):
+    rows = [point("int8", speed) | {column: value} for speed, value in ((1, 0), (4, 1), (6, 1))]
+    assert list(curves(tr.plot(rows).axes[0]).values()) == [[1], [5]]
+
+
+def test_two_kernels_of_one_name_get_two_heat_maps():
+    grid = itertools.product((1, 10), (1, 2), (1, 3))
+    rows = [point("int8", n, "sm", chunk=chunk, sm=sm, code_digest=f"#{n}") for chunk, sm, n in grid]
+    assert [axes.images[0].get_array().mean() for axes in tr.plot(rows).axes if axes.images] == [1, 3]
+
+
+def test_curves_are_named_and_coloured_by_the_algorithm_that_ran():
+    ran = {"hierarchical": "two_shot", "ring": "ring"}
+    rows = [point(c, 1, requested_algorithm=a, algorithm=ran[a]) for c in ("int8", "none") for a in ran]
+    (axes,) = tr.plot(rows).axes
+    assert list(curves(axes)) == ["int8, two_shot", "int8, ring", "none, two_shot", "none, ring"]
+    assert len({line.get_color() for line in axes.lines}) == 4
+    assert "ring" not in tr.plot([rows[1] | {"collective": "reduce_scatter"}]).axes[0].get_title()
 
 
 @pytest.mark.parametrize("options", [{}, {"y": "kl_divergence"}, {"x": "bits_per_value", "y": "kl_divergence"}])

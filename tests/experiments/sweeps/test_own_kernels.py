@@ -11,6 +11,7 @@ import torch
 import thinreduce as tr
 from thinreduce.__main__ import main
 from thinreduce.experiments.cli.flags import algorithm_flag
+from thinreduce.experiments.harness.cells import requested_cells
 from thinreduce.experiments.harness.tolerance import describe_excess
 
 QUICK = {"iterations": 1, "warmup": 0, "device": "cpu", "progress": False}
@@ -81,6 +82,33 @@ def test_without_a_reference_the_rows_name_the_tolerance(sweeps_on_threads, caps
     rows = tr.sweep(codec="none", algorithm=UNCHECKED, collective=["all_reduce", "all_reduce_rmsnorm"], **options)
     assert [(row["status"], row["check"]) for row in rows] == [("ok", "tolerance")] * 2
     assert "unchecked, checked against a tolerance" in capsys.readouterr().out
+
+
+def test_one_name_means_one_codec_or_algorithm():
+    int8, two_shot = tr.CODECS["int8"], tr.ALGORITHMS["two_shot"]
+    twins = [dataclasses.replace(int8, name="mine", group_size=size) for size in (32, 64)]
+    with pytest.raises(ValueError, match="two Codec objects are named 'mine'"):
+        tr.sweep(codec=twins[0], gather_codec=twins[1], **QUICK)
+    with pytest.raises(ValueError, match="your Algorithm has the built-in name 'two_shot'"):
+        tr.sweep(algorithm=dataclasses.replace(two_shot, kernel=RING.kernel), **QUICK)
+    edits = [*({"codec": each} for each in twins), {"algorithm": RING}]
+    edits.append({"algorithm": dataclasses.replace(RING, kernel=two_shot.kernel)})
+    assert len({requested_cells(tr.CommConfig(**each))["code_digest"] for each in edits}) == 4
+    assert requested_cells(tr.CommConfig(int8, two_shot))["code_digest"] is None
+
+
+@pytest.mark.integration
+def test_no_row_is_named_after_a_kernel_that_did_not_run(sweeps_on_threads):
+    options = QUICK | {"codec": "none", "max_bytes": "16K", "collective": ["all_reduce", "reduce_scatter"]}
+    rows = tr.sweep(algorithm=["hierarchical", "two_shot", RING], **options)
+    assert [(row["requested_algorithm"], row["algorithm"], row["status"]) for row in rows] == [
+        ("hierarchical", None, "skipped"),
+        ("two_shot", "two_shot", "ok"),
+        ("ring", "ring", "ok"),
+        ("auto", None, "ok"),
+        ("ring", None, "skipped"),
+    ]
+    assert "two_shot would run in its place" in rows[0]["note"]
 
 
 def test_a_wrong_algorithm_without_a_reference_is_never_timed(sweeps_on_threads, monkeypatch):
