@@ -12,7 +12,7 @@ from ...configs.comm import MOST_LOCAL_RANKS, CommConfig, config_or_default
 from ...configs.formats.results import PathLike, Row
 from ...configs.units import format_bytes, parse_bytes
 from ..harness.arguments import as_list, parse_dtype, usable_sizes
-from ..harness.cells import message_cells, requested_cells
+from ..harness.cells import message_cells, requested_cells, require_distinct_names
 from .cost import estimate
 from .rows import baseline_row, modelled_row, our_row
 from .systems import SYSTEMS, System, load_system, system_for_gpu, system_from_log
@@ -50,6 +50,7 @@ def predict(
     profile = _with_changes(profile, ranks_per_machine, network_gbps, network_latency_us)
     config, element = config_or_default(config), parse_dtype(dtype)
     configs = [replace(config, codec=each) for each in as_list("codec", codec)]
+    require_distinct_names(configs)
     if not isinstance(config.algorithm, str):
         raise ValueError("the model knows only the built-in algorithms")
     largest = max(parse_bytes(min_bytes), 1 << 30) if max_bytes is None else max_bytes

@@ -8,7 +8,7 @@ from ...configs.comm import CommConfig
 from ...configs.formats.results import Row
 from ...kernels.launch.catalog import codecs_of
 from ...kernels.launch.plan import LaunchDescriptor
-from ..harness.cells import requested_cells, skipped
+from ..harness.cells import requested_cells, require_requested_algorithm, skipped
 from ..model.cost import estimate
 from ..model.counts import KernelCounts, count_kernel
 from ..model.rows import KNOWN_ERROR, baseline_row, modelled_row, our_row
@@ -32,7 +32,9 @@ def model(system: System, ranks: int, job: Job) -> Iterator[list[Row]]:
             feedback = batch.collective == "all_reduce_feedback"
             if feedback and not any(codec.bits for codec in codecs_of(config)):
                 raise ValueError("feedback changes nothing where nothing is quantized")
-            return our_row(row, estimate(system, ranks, batch.size_bytes, batch.dtype, config, counts_of, feedback))
+            estimated = estimate(system, ranks, batch.size_bytes, batch.dtype, config, counts_of, feedback)
+            require_requested_algorithm(config, estimated.plan.algorithm)
+            return our_row(row, estimated)
         except ValueError as error:
             return skipped(row, str(error))
 
