@@ -15,7 +15,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("noteboo
         "README.md",
         *(
             pytest.param(f"docs/{name}.md", marks=pytest.mark.integration)
-            for name in ("checking", "codecs", "kernels", "overlap")
+            for name in ("checking", "codecs", "kernels", "overlap", "tracing")
         ),
     ],
 )

@@ -74,6 +74,13 @@ def test_reproduce_a_paper(run):
     assert divergence["lloyd_max5"] < divergence["lloyd_max4"] < divergence["lloyd_max3"]
 
 
+def test_read_a_timeline(run):
+    printed, figures = run(read("5_read_a_timeline"))
+    before, after = map(float, re.findall(r"program\(s\): (\S+) us", printed))
+    curve = dict(re.findall(r"(\w+) +chunks of +65536: (\S+) us", printed))
+    assert figures == 4 and after < 0.85 * before and float(curve["pipelined"]) < 0.85 * float(curve["in_order"])
+
+
 def test_redefining_a_function_that_a_kernel_calls_takes_effect(run):
     helper = "@triton.jit\ndef value():\n    return {}"
     kernel = (

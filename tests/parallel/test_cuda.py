@@ -1,5 +1,6 @@
 """What only GPUs can show. The rest of the suite also runs on one, through the `device` fixture."""
 
+import gc
 import threading
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from helpers import assert_same_bits, random_inputs, torchrun
 
 import thinreduce as tr
+from thinreduce.kernels.launch import channel_tables
 from thinreduce.parallel.communicator import gather_values
 
 INT8 = tr.CommConfig(codec="int8")
@@ -41,6 +43,44 @@ def test_graph_replays_give_new_sums(async_op, numel):
     for results in tr.run_ranks(rank, 4, "cuda", INT8):
         for inputs, result in zip(rounds, results, strict=True):
             assert_same_bits(result, tr.reference_all_reduce(inputs, INT8))
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("numel", [4096, 1 << 18])
+def test_replays_feed_errors_back_and_keep_the_scales_that_their_caller_dropped(numel, monkeypatch):
+    monkeypatch.setattr(channel_tables, "_MOST_RECENT_VALUES", 0)
+    inputs, one_capture_at_a_time = random_inputs(2, numel).view(2, -1, 64), threading.Lock()
+
+    def scales():
+        return (torch.arange(64) % 5.0).exp2()
+
+    def rank(comm):
+        x, graph = inputs[comm.rank].cuda(), torch.cuda.CUDAGraph()
+        extras = {"feedback": (feedback := tr.ErrorFeedback()), "channel_scales": scales()}
+        results = [comm.all_reduce(x, **extras)]
+        comm.synchronize()
+        gather_values(comm, None)
+        with (
+            one_capture_at_a_time,
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
+            out = comm.all_reduce(x, **extras)
+        del extras
+        gather_values(comm, None)
+        gc.collect()
+        litter = [torch.full((8256,), torch.nan, dtype=x.dtype, device="cuda") for _ in range(64)]
+        for _ in range(3):
+            comm.barrier()
+            graph.replay()
+            results.append(out.clone())
+        with pytest.raises(ValueError, match="graph has captured"):
+            comm.all_reduce(x, config=tr.CommConfig("int8", "two_shot", chunk_bytes=2048), feedback=feedback)
+        comm.synchronize()
+        return torch.stack(results), litter
+
+    residuals = {}
+    expected = [tr.reference_all_reduce(inputs, INT8, channel_scales=scales(), residuals=residuals) for _ in range(4)]
+    assert_same_bits(tr.run_ranks(rank, 2, "cuda", INT8)[0][0].cpu(), torch.stack(expected))
 
 
 @pytest.mark.gpus(1)

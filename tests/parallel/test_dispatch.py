@@ -1,7 +1,9 @@
 """What the cache of bound calls must tell apart, and how little a warm call does."""
 
+import gc
 import signal
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from helpers import assert_same_bits, in_processes, random_inputs
 
 import thinreduce as tr
+from thinreduce.kernels.launch import channel_tables
 
 INT8 = tr.CommConfig("int8")
 
@@ -107,3 +110,21 @@ def test_an_output_that_overlaps_itself_raises_after_a_warm_call(strides, overla
         assert not out.any()
     else:
         assert torch.equal(tr.run_ranks(rank, 1)[0], x)
+
+
+def test_channel_scales_are_freed_with_the_callers_tensor(monkeypatch):
+    monkeypatch.setattr(channel_tables, "_MOST_RECENT_VALUES", 0)
+
+    def rank(comm):
+        scales = torch.full((48,), 2.0 ** (comm.world_size + 9))
+        comm.all_reduce(torch.ones(2, 48), channel_scales=scales)
+        table = weakref.ref(channel_tables.tables_of(scales).context(comm.device, torch.float32).scales_ptr)
+        comm.barrier()
+        assert table() is not None
+        comm.barrier()
+        del scales
+        comm.barrier()
+        gc.collect()
+        return table()
+
+    assert tr.run_ranks(rank, 2, config=tr.CommConfig("int8")) == [None, None]

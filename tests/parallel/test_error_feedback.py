@@ -1,6 +1,7 @@
 """Loading a state that is not what was saved, and what a failed call or a loss scaler does to the residuals."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ def test_a_checkpoint_that_was_cast_loads_with_its_rounded_values(states, dtype)
         lambda state: state | {"residuals": {}},
         lambda state: state | {"residuals": None},
         lambda state: state | {"layout": {}},
-        lambda state: state | {"layout": state["layout"] | {"group_size": 0}},
+        lambda state: state | {"layout": state["layout"] | {"tile": 0}},
         lambda state: state | {"layout": state["layout"] | {"numel": "1000"}},
         lambda state: state | {"layout": state["layout"] | {"rank": 2}},
         lambda state: state | {"format_version": "1"},
@@ -65,6 +66,29 @@ def test_a_corrupt_state_raises_and_changes_nothing(states, corrupt):
     torch.testing.assert_close(feedback.state_dict(), states[0], rtol=0, atol=0)
 
 
+def test_a_checkpoint_resumes_under_another_plan(states):
+    def rank(comm):
+        (feedback := tr.ErrorFeedback()).load_state_dict(states[comm.rank])
+        config = tr.CommConfig("int8", chunk_bytes=2048)
+        assert comm.explain(INPUTS[0], config).shards != comm.explain(INPUTS[0]).shards
+        return comm.all_reduce(INPUTS[comm.rank], config=config, feedback=pickle.loads(pickle.dumps(feedback)))
+
+    assert_same_bits(tr.run_ranks(rank, 2, config=INT8)[0], result_from(states))
+
+
+def test_after_a_reset_it_takes_another_length():
+    def rank(comm):
+        feedback, results = tr.ErrorFeedback(), []
+        for length in (1000, 300, 1000):
+            results += [comm.all_reduce(INPUTS[comm.rank, :length], feedback=feedback) for _ in range(2)]
+            feedback.reset()
+        return results
+
+    found, residuals = tr.run_ranks(rank, 2, config=INT8)[0], {}
+    short = [tr.reference_all_reduce(INPUTS[:, :300], INT8, residuals=residuals) for _ in range(2)]
+    assert_same_bits(torch.cat(found[2:]), torch.cat([*short, *found[:2]]))
+
+
 def test_it_works_outside_inference_mode_after_a_first_call_inside(states):
     def rank(comm):
         feedback, x = tr.ErrorFeedback(), INPUTS[comm.rank]
@@ -75,14 +99,20 @@ def test_it_works_outside_inference_mode_after_a_first_call_inside(states):
     assert_same_bits(tr.run_ranks(rank, 2, config=INT8)[0], result_from(states))
 
 
-def test_a_failed_call_leaves_the_residuals_as_they_were(states):
+@pytest.mark.parametrize(
+    "transport", ["symmetric_memory", pytest.param("process_group", marks=pytest.mark.integration)]
+)
+def test_a_failed_call_leaves_the_residuals_as_they_were(transport):
+    config = tr.CommConfig("int8", transport=transport)
+    states = tr.run_ranks(state_after_a_call, 2, config=config)
+
     def rank(comm):
         (feedback := tr.ErrorFeedback()).load_state_dict(states[comm.rank])
         error = outcome_of(lambda: comm.all_reduce(INPUTS[comm.rank], ("sum", "avg")[comm.rank], feedback=feedback))
         assert isinstance(error, tr.CallMismatchError)
         return feedback.state_dict()
 
-    torch.testing.assert_close(tr.run_ranks(rank, 2, config=INT8), states, rtol=0, atol=0)
+    torch.testing.assert_close(tr.run_ranks(rank, 2, config=config), states, rtol=0, atol=0)
 
 
 def test_a_reset_or_a_skipped_step_leaves_no_residual():

@@ -5,6 +5,7 @@ import itertools
 import json
 
 import pytest
+import torch
 import triton
 import triton.language as tl
 from helpers import RELEASED_FILES
@@ -15,6 +16,8 @@ from thinreduce.__main__ import main
 from thinreduce.experiments.model import counts
 from thinreduce.experiments.sweeps import modelled
 from thinreduce.kernels.all_reduce import two_shot
+from thinreduce.kernels.launch.plan import plan_call
+from thinreduce.kernels.launch.resources import Resources
 
 PLANS = dict(counts.built_in_plans())
 SYSTEM = "gpus: 4\nsms: 100\nmemory_gbps: 800\nlink: pcie\nlink_gbps: 25\nlatency_us: 3\n"
@@ -36,7 +39,7 @@ def speeds(kind, **options):
 def test_the_record_is_of_todays_kernels(name):
     """After a change to the kernels: python -m thinreduce.experiments.model.record_counts"""
     assert json.loads(counts.RECORD.read_text())["triton"] == triton.__version__
-    assert counts.count_kernel(PLANS[name], counts.RANKS, counts.ARCHITECTURE) == counts.recorded_counts(PLANS[name])
+    assert counts.count_kernel(PLANS[name], counts.ARCHITECTURE) == counts.recorded_counts(PLANS[name])
 
 
 def test_every_built_in_kernel_is_recorded_and_sends_what_its_plan_says():
@@ -73,6 +76,62 @@ def test_an_edited_kernel_moves_the_curve(monkeypatch):
     assert after[1] == pytest.approx(before[1] / 1.5, rel=0.1)  # and it sends its sums twice.
 
 
+@triton.jit
+def take_turns(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
+    """Each rank starts when the one before it has, which it learns from a signal or from a tagged word."""
+    ok, lane = comm.ok, tl.arange(0, 1)
+    if comm.rank % 2 == 1:
+        ok = tr.wait(comm, 1, channel=1, peers=1 << (comm.rank - 1))
+        tr.send_tagged(comm, (comm.rank + 1) % comm.world_size, lane, lane, 0)
+    else:
+        if comm.rank > 0:
+            ok, _ = tr.receive_tagged(comm, comm.rank - 1, lane, 0)
+        tr.signal(comm, 1, channel=1)
+    if ok:
+        two_shot.two_shot_kernel(comm, x_ptr, out_ptr, message, AVERAGE, WIRE)
+
+
+def test_the_record_has_each_algorithms_hops():
+    recorded = {name: counts.recorded_counts(PLANS[f"int8 {name}"]) for name in tr.ALGORITHMS}
+    hops = {name: each.per_call.hops + each.per_step.hops + each.per_tile.hops for name, each in recorded.items()}
+    assert hops == {"two_shot": 2, "two_shot_pcie": 2, "one_shot": 1, "low_latency": 1, "hierarchical": 4}
+
+
+@pytest.mark.integration
+def test_a_chain_of_waits_is_on_the_critical_path():
+    mine = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="take_turns", kernel=take_turns)
+    found = counts.count_kernel(
+        plan_call(tr.CommConfig("none", mine), 0, torch.bfloat16, Resources("cuda", 4, 1, 1)), 90
+    )
+    # Three hops to the last rank and the two-shot's two. Tagged words need no fence.
+    assert (found.per_call.hops, found.per_call.fences + found.per_step.fences) == (5, 4)
+
+
+@pytest.mark.slow
+def test_feedback_adds_little_on_pcie():
+    options = {
+        "system": "rtx_pro_6000_server",
+        "ranks": 4,
+        "codec": "int8_hadamard",
+        "min_bytes": "16M",
+        "max_bytes": "16M",
+    }
+    rows = tr.sweep(collective=["all_reduce", "all_reduce_feedback"], progress=False, **options)
+    plain, with_feedback = (row["time_us"] for row in rows if row["codec"] == "int8_hadamard")
+    assert plain != with_feedback < 1.1 * plain
+
+
+def test_without_peer_access_the_plan_uses_the_process_group(tmp_path):
+    (file := tmp_path / "box.yaml").write_text(SYSTEM + "peer_access: false\n")
+    (direct := tmp_path / "direct.yaml").write_text(SYSTEM)
+    options = {"codec": "int8", "min_bytes": "512K", "max_bytes": "512K"}
+    staged, fused = (tr.predict(each, **options)[1] for each in (file, direct))
+    asked = tr.predict(direct, config=tr.CommConfig(transport="process_group"), **options)[1]
+    assert staged["transport"] == "process_group" and asked["time_us"] == staged["time_us"] > 2 * fused["time_us"]
+    with pytest.raises(ValueError, match="not the communicator's"):
+        tr.predict(file, config=tr.CommConfig(transport="symmetric_memory"))
+
+
 def test_a_system_in_a_file(from_the_record, tmp_path):
     (slow := tmp_path / "slow.yaml").write_text(SYSTEM)
     (fast := tmp_path / "fast.yaml").write_text(SYSTEM.replace("25", "50"))
@@ -95,6 +154,7 @@ def test_a_system_in_a_file(from_the_record, tmp_path):
         (SYSTEM + "island_size: 2", "go together"),
         (SYSTEM + "island_size: 3\nbetween_islands_gbps: 5", "equal islands"),
         (SYSTEM + "architecture: 75", "architecture must be one of"),
+        (SYSTEM + "peer_access: 3", "peer_access"),
         (SYSTEM + "format_version: 2", "needs a newer thinreduce"),
     ],
 )

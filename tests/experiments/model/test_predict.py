@@ -48,6 +48,23 @@ def test_a_log_that_adds_in_the_switch_does_not_make_our_links_faster(tmp_path):
         assert tr.predict(log=tmp_path / "a.log", codec="int8")[-1]["time_us"] > 10 * ours[0]
 
 
+def test_a_size_far_outside_the_log_is_left_out(tmp_path):
+    def is_kept(line):
+        return line.startswith("#") or not line.strip() or 4 << 20 <= int(line.split()[0]) <= 128 << 20
+
+    (log := tmp_path / "a.log").write_text("".join(filter(is_kept, make_log().splitlines(True))))
+    with pytest.warns(UserWarning, match="left out"):
+        sizes = {row["size_bytes"] for row in tr.predict(log=log, max_bytes="16G")}
+    assert 1 << 20 <= min(sizes) <= 4 << 20 and 64 << 20 <= max(sizes) <= 512 << 20
+    with pytest.raises(ValueError, match="speaks only for"):
+        tr.predict(log=log, max_bytes="16K")
+
+
+def test_a_prediction_is_for_the_default_plan_even_where_another_is_faster():
+    ours = [row for row in tr.predict("rtx_pro_6000_server", codec="int8") if row["codec"]]
+    assert {(row["algorithm"], row["ranks_per_numa"]) for row in ours} == {("hierarchical", 4)}
+
+
 def test_runs_are_chosen_and_never_pooled(tmp_path, capsys):
     (both := tmp_path / "both.log").write_text(make_log(gbps=100) + make_log(gbps=20))
     (second := tmp_path / "second.log").write_text(make_log(gbps=20))

@@ -124,14 +124,43 @@ def test_gpus_without_nvlink_get_the_plan_for_pcie(monkeypatch):
     bridged_pairs = [[0, 4, 0, 0], [4, 0, 0, 0], [0, 0, 0, 4], [0, 0, 4, 0]]
     assert [resources(bridged_pairs, gpus).over_pcie for gpus in ([0, 1], [1, 2], range(4))] == [False, True, True]
 
-    def plan(size, **fields):
-        return plan_call(tr.CommConfig(**fields), size // 2, torch.bfloat16, h100s(over_pcie=True, numa_size=4))
+    def plan(size):
+        return plan_call(tr.CommConfig(), size // 2, torch.bfloat16, h100s(over_pcie=True)).config
 
-    paths = [(plan(size).config.algorithm, plan(size).config.num_sm) for size in (16 << 10, 32 << 10, 64 << 20)]
+    paths = [(plan(size).algorithm, plan(size).num_sm) for size in (16 << 10, 32 << 10, 64 << 20)]
     assert paths == [("low_latency", 8), ("two_shot_pcie", 2), ("two_shot_pcie", 8)]
-    assert plan(64 << 20).config.chunk_bytes == 2 << 20
-    assert "ranks_per_numa=4 would send 1/4" in str(plan(64 << 20).report())
-    assert "sockets" not in str(plan(64 << 20, ranks_per_numa=4).report())
+    assert plan(64 << 20).chunk_bytes == 2 << 20
+
+
+def test_the_sockets_are_the_default_islands_only_over_pcie():
+    def path(over_pcie, numel=1 << 25, **fields):
+        config = plan_call(tr.CommConfig(**fields), numel, torch.half, h100s(over_pcie=over_pcie, numa_size=4)).config
+        return config.algorithm, config.ranks_per_numa
+
+    assert path(True) == path(True, numel=16) == ("hierarchical", 4)  # The size must not change the bits.
+    assert path(False) == ("two_shot", None) and path(True, ranks_per_numa=8) == ("two_shot_pcie", 8)
+    assert path(True, algorithm="two_shot") == ("two_shot", None)
+    config, resources = tr.CommConfig(chunk_bytes=4 << 20, num_sm=16), h100s(over_pcie=True, numa_size=4)
+    needed = plan_call(config, 1 << 28, torch.half, resources).workspace_bytes
+    assert workspace_for(config, resources) >= needed
+
+
+@pytest.mark.parametrize("transport", ["symmetric_memory", "process_group"])
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+def test_two_ranks_quantize_once_for_the_bytes_of_a_two_shot(device_type, transport):
+    def plan(ranks, **fields):
+        resources = Resources(device_type, ranks, 8, 8, transport=transport)
+        return plan_call(tr.CommConfig("int8_hadamard", **fields), 1 << 24, torch.half, resources, channels=4096)
+
+    once, twice = plan(2, gather_codec="none"), plan(2)
+    assert (once.config.algorithm, twice.config.algorithm) == ("one_shot", "two_shot")
+    assert once.wire_bytes == twice.wire_bytes and plan(4, gather_codec="none").config.algorithm == "two_shot"
+
+
+@pytest.mark.parametrize(("asked", "runs"), [("low_latency", "one_shot"), ("two_shot_pcie", "two_shot")])
+def test_a_plan_over_the_process_group_names_what_runs(asked, runs):
+    resources = Resources("cpu", 2, 1, 1, transport="process_group")
+    assert plan_call(tr.CommConfig(algorithm=asked), 64, torch.half, resources).config.algorithm == runs
 
 
 @pytest.mark.parametrize("over_pcie", [False, True])
