@@ -38,9 +38,9 @@ def all_reduce_rmsnorm_kernel(
     ALL_REDUCE: tl.constexpr,
     WIRE: tl.constexpr,
 ) -> Any:
-    span = program_rows * norm.hidden
-    start = tl.multiple_of(tl.program_id(0) * span, 16)
-    length = min(span, message.numel - start)
+    stride = program_rows * norm.hidden
+    start = tl.multiple_of(tl.program_id(0) * stride, 16)
+    length = min(stride, message.numel - start)
     own = Message(length, message.piece_tiles, message.island_size, message.solo, start, message.context)
     if WIRE.HAS_FEEDBACK:
         comm = once_all_arrive(comm)
