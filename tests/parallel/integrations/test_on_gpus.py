@@ -211,13 +211,12 @@ class Residual(torch.nn.Sequential):
 
 @on_gpus(2)
 @pytest.mark.peer_access
-@torch.no_grad()
 def test_a_graph_replays_a_pass_that_carries_its_error():
-    torch.manual_seed(0)
+    torch.manual_seed(0), torch.set_grad_enabled(False)
     model, samples = Residual(*(torch.nn.Linear(256, 256) for _ in range(3))).cuda(), torch.randn(3, 8, 256).cuda()
     style = tr.QuantizedRowwiseParallel(tr.Communicator(config=INT8), input_layouts=Replicate())
     parallelize_module(model, init_device_mesh("cuda", (2,)), {"*": style})
-    configs = {1: tr.CommConfig("int6", gather_codec="int8"), "*": "int8"}
+    configs = {1: "int6", "*": "int8"}
     tr.calibrate(model, samples, configs=configs, carry=False)
     without = model(samples[0])
     tr.calibrate(model, samples, configs=configs)
