@@ -56,7 +56,7 @@ def read_calibration(path: FilePath) -> Calibration:
         version = document.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise ValueError(f"format version {version} needs a newer thinreduce")
-        key = "layers" if version == FORMAT_VERSION else "exponents"
+        key = "exponents" if isinstance(version, int) and version < FORMAT_VERSION else "layers"
         if not isinstance(version, int) or key not in document:
             raise ValueError(f"not a file of channel scales: it needs an integer format_version, and {key}")
         require_mapping(key, entries := document[key])
