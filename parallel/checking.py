@@ -11,6 +11,7 @@ from ..configs.checks import require_callable, require_positive_int
 from ..configs.comm import CommConfig, config_or_default
 from ..kernels import workspace_layout as layout
 from ..kernels.signalling import Call, entry_kernel
+from ..kernels.trace import Log
 from ..toolchain.check import shadow
 from ..toolchain.check.instrumented import instrument
 from ..toolchain.check.scheduler import Description, Kernel, Launch, Scheduler
@@ -174,6 +175,8 @@ def _communicator_regions(call: Call, number: int) -> Iterator[Region]:
         yield from _inboxes(call, number, rank, start)
     yield _tensor_region("the table of workspaces", call.addresses_ptr)
     yield _tensor_region("the status words", call.status_ptr)
+    if isinstance(call.trace, Log):
+        yield _tensor_region("the trace's log", call.trace.words_ptr)
 
 
 def _inboxes(call: Call, number: int, rank: int, workspace: int) -> Iterator[Region]:

@@ -35,7 +35,7 @@ def draw_traces(traces: Sequence[tuple[Sequence[ProgramSpan], str]], out: PathLi
         panels[0].set_xlim(0, 1.01 * max(span.end_us for spans, _ in traces for span in spans))
         panels[-1].set_xlabel("Time (µs)")
         keys = [Patch(color=color, label=name) for name, color in colors.items() if name in names]
-        figure.legend(keys, [key.get_label() for key in keys], loc="outside lower center", ncols=min(len(keys), 8))
+        figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 8))
         figure.set_size_inches(_WIDTH_INCHES, len(traces) * (max(heights) + 0.5) + 0.8)
         if out is not None:
             figure.save(Path(out))
@@ -44,7 +44,7 @@ def draw_traces(traces: Sequence[tuple[Sequence[ProgramSpan], str]], out: PathLi
 
 def _draw_spans(axes: Axes, spans: Sequence[ProgramSpan], colors: dict[str, str]) -> int:
     """Returns the number of lines. A rank's programs lie below each other, and an empty line parts the ranks."""
-    ranks, programs = (1 + max(span[field] for span in spans) for field in (0, 1))
+    ranks, programs = 1 + max(span.rank for span in spans), 1 + max(span.program for span in spans)
     shown, boxes = min(programs, _MOST_PROGRAMS), defaultdict(list)
     line_of = {line * (programs - 1) // max(1, shown - 1): line for line in range(shown)}
     for rank, program, name, start, end in spans:

@@ -30,7 +30,7 @@ def model_plan(system: System, plan: LaunchDescriptor, prices: Work) -> Times:
             f"this timeline would emulate {emulated} tiles, and the limit is {MOST_EMULATED_TILES}: "
             "take a shorter message, fewer ranks, or more SMs"
         )
-    times = {}
+    times: Times = {}
     for count in set(chunks_of):
         first, *second = emulate_shapes(plan, [(count, each) for each in lengths], system.architecture)
         marks = _extrapolated(first, second[0], tiles / BATCH - 1) if second else first

@@ -14,6 +14,7 @@ from ...configs.units import cdiv
 from ..chunks import Message
 from ..residuals import once_all_arrive
 from ..signalling import Comm
+from ..trace import span
 
 _BLOCK_LOG2 = tl.constexpr(11)
 _BLOCK = tl.constexpr(1 << _BLOCK_LOG2.value)

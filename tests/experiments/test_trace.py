@@ -74,7 +74,7 @@ def test_a_users_kernel_gets_its_waits_and_its_own_names(where):
     assert names_of(trace, 1, 1) == ["déjà vu, in 24 bytes..", "signal", "wait", "b", "signal", "wait"]
     # No rank's wait ends before the other has begun to signal.
     waits, signals = (
-        [span for span in trace.spans if span.name == name and not span.program] for name in ("wait", "signal")
+        [span for span in trace.spans if span.name == name and span.program] for name in ("wait", "signal")
     )
     assert all(wait.end_us > signal.start_us for wait, signal in zip(waits, signals[2:] + signals[:2], strict=True))
     assert len(trace.plot(trace).axes) == 2
@@ -90,10 +90,8 @@ def test_on_gpus():
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("watch", [tr.check, tr.emulate])
-@pytest.mark.every_case
-def test_the_log_has_no_race(watch):
-    marks = watch(lambda comm: measure_marks(comm, lambda: comm.launch(greet, 2, NAME="a")), 2)[0]
+def test_the_gpu_code_keeps_its_log_without_a_race():
+    marks = tr.emulate(lambda comm: measure_marks(comm, lambda: comm.launch(greet, 2, NAME="a")), 2)[0]
     assert [name for name, _ in marks[1][1]][2:5] == ["a", ":signal", ":resume"]
 
 

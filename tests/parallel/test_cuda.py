@@ -49,7 +49,7 @@ def test_graph_replays_give_new_sums(async_op, numel):
 @pytest.mark.parametrize("numel", [4096, 1 << 18])
 def test_replays_feed_errors_back_and_keep_the_scales_that_their_caller_dropped(numel, monkeypatch):
     monkeypatch.setattr(channel_tables, "_MOST_RECENT_VALUES", 0)
-    inputs, one_capture_at_a_time = random_inputs(2, numel).view(2, -1, 64), threading.Lock()
+    inputs, one_capture_at_a_time = torch.stack(random_inputs(2, numel)).view(2, -1, 64), threading.Lock()
 
     def scales():
         return (torch.arange(64) % 5.0).exp2()

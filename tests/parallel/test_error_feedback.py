@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import assert_same_bits, outcome_of, random_inputs
+from helpers import RELEASED_FILES, assert_same_bits, outcome_of, random_inputs
 
 import thinreduce as tr
 
@@ -66,6 +66,23 @@ def test_a_corrupt_state_raises_and_changes_nothing(states, corrupt):
     torch.testing.assert_close(feedback.state_dict(), states[0], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_gives_the_second_call_of_its_series(version):
+    inputs, stored = (
+        [torch.arange(300.0) / (rank + 7) for rank in range(2)],
+        torch.load(RELEASED_FILES / f"feedback_v{version}.pt"),
+    )
+
+    def rank(comm):
+        (feedback := tr.ErrorFeedback()).load_state_dict(stored[comm.rank])
+        return comm.all_reduce(inputs[comm.rank], feedback=feedback)
+
+    residuals = {}
+    _, second = (tr.reference_all_reduce(inputs, INT8, residuals=residuals) for _ in range(2))
+    assert stored[0]["format_version"] == version
+    assert_same_bits(tr.run_ranks(rank, 2, config=INT8)[0], second)
+
+
 def test_a_checkpoint_resumes_under_another_plan(states):
     def rank(comm):
         (feedback := tr.ErrorFeedback()).load_state_dict(states[comm.rank])
@@ -80,12 +97,12 @@ def test_after_a_reset_it_takes_another_length():
     def rank(comm):
         feedback, results = tr.ErrorFeedback(), []
         for length in (1000, 300, 1000):
-            results += [comm.all_reduce(INPUTS[comm.rank, :length], feedback=feedback) for _ in range(2)]
+            results += [comm.all_reduce(INPUTS[comm.rank][:length], feedback=feedback) for _ in range(2)]
             feedback.reset()
         return results
 
     found, residuals = tr.run_ranks(rank, 2, config=INT8)[0], {}
-    short = [tr.reference_all_reduce(INPUTS[:, :300], INT8, residuals=residuals) for _ in range(2)]
+    short = [tr.reference_all_reduce([x[:300] for x in INPUTS], INT8, residuals=residuals) for _ in range(2)]
     assert_same_bits(torch.cat(found[2:]), torch.cat([*short, *found[:2]]))
 
 

@@ -141,8 +141,8 @@ def test_the_sockets_are_the_default_islands_only_over_pcie():
     assert path(False) == ("two_shot", None) and path(True, ranks_per_numa=8) == ("two_shot_pcie", 8)
     assert path(True, algorithm="two_shot") == ("two_shot", None)
     config, resources = tr.CommConfig(chunk_bytes=4 << 20, num_sm=16), h100s(over_pcie=True, numa_size=4)
-    needed = plan_call(config, 1 << 28, torch.half, resources).workspace_bytes
-    assert workspace_for(config, resources) >= needed
+    resources = replace(resources, workspace_bytes=workspace_for(config, replace(resources, workspace_bytes=None)))
+    assert plan_call(config, 1 << 28, torch.half, resources).config.num_sm == 16
 
 
 @pytest.mark.parametrize("transport", ["symmetric_memory", "process_group"])
