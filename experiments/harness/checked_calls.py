@@ -96,8 +96,9 @@ def other_collectives(comm: Communicator, sizes: Sizes = FOR_CHECKER, calls: Che
     x, weight = inputs[comm.rank], torch.rand(hidden, generator=generator).to(sizes.dtype)
     chunk_bytes, calls = _tile_bytes(comm, sizes.dtype) * ranks, calls or CheckedCalls(comm)
     config = comm.explain(x, replace(comm.config, chunk_bytes=chunk_bytes, num_sm=sizes.programs)).config
-    calls.run("reduce_scatter", inputs, config)
-    calls.run("all_gather", [each[:8] for each in inputs], config)
+    one_hop = replace(config, algorithm="auto")  # These two cannot run a user's all-reduce.
+    calls.run("reduce_scatter", inputs, one_hop)
+    calls.run("all_gather", [each[:8] for each in inputs], one_hop)
     calls.run("all_reduce_rmsnorm", inputs, config, residual=x, weight=weight)
     return 3
 
