@@ -132,16 +132,18 @@ def _lay_out(
     if feedback._is_zero:
         residuals = {name: _zeros(new.length(name), device, old.get(name)) for name in PHASES}
     else:
-        before = _ownership(feedback._layout)
-        islands, sums = (_spread(old[name], before, name, rank) for name in ("island", "sum"))
+        before, residuals = _ownership(feedback._layout), {"input": old["input"]}
+        whole = {name: _spread(old[name], before, name, rank) for name in ("island", "sum")}
         if new.has_sums and before.has_sums and before.shards > 1 and before != new:
-            add_up(sums)
-        residuals = {"input": _zeros(new.length("input"), device).copy_(old["input"])}
-        residuals |= {"island": _take(islands, new, "island", rank), "sum": _take(sums, new, "sum", rank)}
+            add_up(whole["sum"])
+        for name, values in whole.items():
+            residuals[name] = _zeros(new.length(name), device, old[name])
+            for place, held in new.parts(name, rank):
+                residuals[name][held], values[place] = values[place], 0
         # What no rank will add to a sum any more joins the input.
-        residuals["input"] += islands
+        residuals["input"] += whole["island"]
         if not new.has_sums:
-            residuals["input"] += sums * (before.shards if op == "avg" else before.shards / new.world_size)
+            residuals["input"] += whole["sum"] * (before.shards if op == "avg" else before.shards / new.world_size)
     feedback._layout, feedback._residuals = dict(layout), residuals
     feedback._scale = None if feedback._scale is None else feedback._scale.to(device)
 
@@ -154,15 +156,7 @@ def _spread(residual: torch.Tensor, ownership: Ownership, phase: str, rank: int)
     return whole
 
 
-def _take(whole: torch.Tensor, ownership: Ownership, phase: str, rank: int) -> torch.Tensor:
-    """The reverse, which leaves zeros behind."""
-    residual = _zeros(ownership.length(phase), whole.device)
-    for place, held in ownership.parts(phase, rank):
-        residual[held], whole[place] = whole[place], 0
-    return residual
-
-
-def _zeros(length: int, device: torch.device, spare: torch.Tensor | None = None) -> torch.Tensor:
+def _zeros(length: int, device: torch.device, spare: torch.Tensor | None) -> torch.Tensor:
     """Memory that is large enough serves again, so that a capture after a warm-up allocates nothing."""
     if spare is None or spare.untyped_storage().nbytes() < 4 * length:
         spare = allocate_lasting(device, lambda: torch.empty(length, dtype=torch.float32, device=device))

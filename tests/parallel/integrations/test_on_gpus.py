@@ -216,7 +216,7 @@ def test_a_graph_replays_a_pass_that_carries_its_error():
     model, samples = Residual(*(torch.nn.Linear(256, 256) for _ in range(3))).cuda(), torch.randn(3, 8, 256).cuda()
     style = tr.QuantizedRowwiseParallel(tr.Communicator(config=INT8), input_layouts=Replicate())
     parallelize_module(model, init_device_mesh("cuda", (2,)), {"*": style})
-    configs = {1: "int6", "*": "int8"}
+    configs = {1: tr.CommConfig("int6", gather_codec="int8"), "*": "int8"}  # Only layer 1 rounds its sums.
     tr.calibrate(model, samples, configs=configs, carry=False)
     without = model(samples[0])
     tr.calibrate(model, samples, configs=configs)
