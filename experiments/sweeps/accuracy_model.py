@@ -27,7 +27,7 @@ def load_model(model: PathLike, dtype: torch.dtype, device: torch.device) -> tup
 @torch.no_grad()
 def calibrate_scales(network: Any, samples: Sequence[torch.Tensor], ranks: int) -> dict[int, torch.Tensor]:
     """By the layer's number. Each sample is [1, tokens] of token ids."""
-    statistics: dict[int, ChannelStatistics] = collections.defaultdict(lambda: ChannelStatistics(skip_tokens=1))
+    statistics: dict[int, ChannelStatistics] = collections.defaultdict(ChannelStatistics)
 
     def exact(layer: int, partials: Sequence[torch.Tensor]) -> torch.Tensor:
         statistics[layer].add(total := torch.stack(list(partials)).sum(0))

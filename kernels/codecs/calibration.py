@@ -13,9 +13,12 @@ _SMALLEST_EXPONENT = -4  # A channel that the samples leave silent must not beco
 
 
 class ChannelStatistics:
-    """The sum of each channel's squares."""
+    """Each channel's share of a token's squares, summed over the tokens.
 
-    def __init__(self, skip_tokens: int) -> None:
+    A group has a scale of its own, so a token's size does not matter, and a few huge tokens must not outvote the rest.
+    """
+
+    def __init__(self, skip_tokens: int = 0) -> None:
         if not isinstance(skip_tokens, int) or skip_tokens < 0:
             raise ValueError(f"skip_tokens must be an integer, zero or more, not {skip_tokens!r}")
         self._skip_tokens, self._tokens = skip_tokens, 0
@@ -37,7 +40,9 @@ class ChannelStatistics:
         if self._squares is not None and len(self._squares) != sample.shape[-1]:
             raise ValueError(f"one sample has {len(self._squares)} channels, and another {sample.shape[-1]}")
         tokens = sample.detach()[..., self._skip_tokens :, :].flatten(0, -2)
-        squares = torch.linalg.vector_norm(tokens, dim=0, dtype=torch.float64).square().cpu()
+        norms = torch.linalg.vector_norm(tokens, dim=1, keepdim=True, dtype=torch.float64)
+        tokens = tokens / torch.where(norms > 0, norms, torch.inf)  # A NaN stays in its own channel.
+        squares = torch.linalg.vector_norm(tokens, dim=0).square().cpu()
         self._squares = squares if self._squares is None else self._squares + squares
         self._tokens += len(tokens)
 
@@ -54,13 +59,12 @@ class ChannelStatistics:
         return exponents.round().clamp(_SMALLEST_EXPONENT, LARGEST_EXPONENT).exp2().float()
 
 
-def channel_scales(samples: torch.Tensor | Iterable[torch.Tensor], *, skip_tokens: int = 1) -> torch.Tensor:
+def channel_scales(samples: torch.Tensor | Iterable[torch.Tensor], *, skip_tokens: int = 0) -> torch.Tensor:
     """One power of two for each channel, as an fp32 vector on the CPU. It involves no peer.
 
     Args:
         samples: Exact sums, as one or more tensors of shape [..., tokens, channels].
-        skip_tokens: How many to leave out at the start of each sequence. The first token of a language model has huge
-            activations that are unlike the others'.
+        skip_tokens: How many to leave out at the start of each sequence, such as padding.
     """
     statistics = ChannelStatistics(skip_tokens)
     for sample in [samples] if isinstance(samples, torch.Tensor) else samples:

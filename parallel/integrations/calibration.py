@@ -36,7 +36,7 @@ def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
     *,
-    skip_tokens: int = 1,
+    skip_tokens: int = 0,
     configs: LayerChoice | None = None,
     carry: bool | None = None,
 ) -> dict[str, torch.Tensor]:

@@ -19,22 +19,24 @@ def scales_of(inputs):
     return tr.channel_scales(sum(x.float() for x in inputs))
 
 
-def test_scales_are_powers_of_two_of_the_rms_without_the_first_token():
+def test_scales_are_powers_of_two_of_the_rms_of_normalized_tokens():
     samples = torch.ones(2, 5, 4) * torch.tensor([1, 1, 2.0**10, 0])
-    samples[:, 0, 0] = 1e6
+    samples[0, 3], samples[1, 3, 2] = 0, 2.0**30
     assert tr.channel_scales(samples).tolist() == [1, 1, 64, 1]
     assert tr.channel_scales(list(samples * 1e-3)).tolist() == [1, 1, 64, 1]
-    assert tr.channel_scales(samples, skip_tokens=0)[0] > 1
+    samples[:, 0, 0] = 1e6
+    assert tr.channel_scales(samples, skip_tokens=1).tolist() == [1, 1, 64, 1] and tr.channel_scales(samples)[1] < 1
 
 
 @pytest.mark.parametrize(
     ("samples", "complaint"),
     [
         ([], "no tokens"),
-        (torch.ones(1, 4), "no tokens"),
+        (torch.ones(0, 4), "no tokens"),
         (torch.ones(4), "tokens"),
         ([torch.ones(2, 4), torch.ones(2, 5)], "4 channels, and another 5"),
         (torch.tensor([[0, 0], [0, torch.inf]]), "channel 1 .* not finite"),
+        (torch.tensor([[1, torch.nan]]), "channel 1 .* not finite"),
     ],
 )
 def test_bad_samples_are_named(samples, complaint):
