@@ -132,6 +132,8 @@ def _panels(rows: list[Row], x: str | None, y: str | None, by: str | None, facet
     accuracy_axes = [pair for pair in _ACCURACY_AXES if x in (None, pair[0]) and y in (None, pair[1])]
     if rows[0]["experiment"] == "accuracy" and accuracy_axes:
         return _accuracy_panels(rows, accuracy_axes, by, facet)
+    if "layer" not in (x, by, facet):  # The whole model's row already has the mean over its layers.
+        rows = [row for row in rows if row["layer"] is None] or rows
     if rows[0]["experiment"] == "training" and not (x or y):
         shown = ["input", "ranks", *varying(rows, ["hardware"])]
         return [
@@ -192,7 +194,7 @@ def _accuracy_panels(
     rows: list[Row], pairs: Sequence[tuple[str, str]], by: str | None, facet: str | None
 ) -> list[_Panel]:
     """A point is a mean over texts, so only series of the same texts share a panel."""
-    for series in split(rows, [FILE, "model", "ranks", "dtype", "tokens", *SERIES, *SETTINGS]):
+    for series in split(rows, [FILE, "model", "ranks", "dtype", "tokens", "code_digest", *SERIES, *SETTINGS]):
         texts = " + ".join(sorted(distinct(series, "input")))
         for row in series:
             row[_TEXTS] = texts

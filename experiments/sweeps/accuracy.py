@@ -55,8 +55,8 @@ def accuracy(
             their names, or fnmatch patterns of names.
         calibrate: Each config that quantizes its inputs also runs with channel scales from the first 256 tokens of
             these text files. It raises `ValueError` if a text that is measured shares a passage with them.
-        carry: Each config that quantizes also runs with every sum's rounding error carried into the next sum. If the
-            sums do not reach the model's residual stream unchanged, it warns instead.
+        carry: Each config that quantizes also runs with every sum's rounding error carried into the next sum, on top
+            of any channel scales. If the sums do not reach the model's residual stream unchanged, it warns instead.
         sensitivity: Each layer's row gets the `kl_divergence` with only that layer quantized, at a forward pass each.
     """
     require_positive_int("ranks", ranks)

@@ -53,17 +53,15 @@ def require_possible(config: CommConfig, ranks: int, dtype: torch.dtype, device:
 def variants(
     configs: Sequence[CommConfig], ranks: int, scales: Mapping[int, torch.Tensor], calibration: str | None, carry: bool
 ) -> Iterator[Candidate]:
-    """Of one config for each layer: plain, and with channel scales, with the error carried and with both, if asked."""
-    cells = shared_cells(list(map(requested_cells, configs))) | {"code_digest": code_digest(configs)}
-    cells["layer_configs"] = describe_layers(configs)
-    scales = {layer: each for layer, each in scales.items() if _takes_scales(configs[layer])}
-    quantizes = any(codec.bits for config in configs for codec in codecs_of(config))
-    for carries in (False, True) if carry and quantizes else (False,):
-        own = cells | {"carry": int(carries)}
-        yield Candidate(own, _with_kernels(configs, ranks, {}, carries))
-        if scales:
-            own = own | {"channel_scales": "calibrated", "calibration": calibration}
-            yield Candidate(own, _with_kernels(configs, ranks, scales, carries))
+    """Of one config for each layer: plain, then with any channel scales, and then with the error carried as well."""
+    cells = shared_cells(list(map(requested_cells, configs)))
+    cells |= {"code_digest": code_digest(configs), "layer_configs": describe_layers(configs), "carry": 0}
+    yield Candidate(cells, _with_kernels(configs, ranks, {}, False))
+    if scales := {layer: each for layer, each in scales.items() if _takes_scales(configs[layer])}:
+        cells = cells | {"channel_scales": "calibrated", "calibration": calibration}
+        yield Candidate(cells, _with_kernels(configs, ranks, scales, False))
+    if carry and any(codec.bits for config in configs for codec in codecs_of(config)):
+        yield Candidate(cells | {"carry": 1}, _with_kernels(configs, ranks, scales, True))
 
 
 def shared_cells(layers: Sequence[Row]) -> Row:

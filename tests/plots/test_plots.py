@@ -130,6 +130,8 @@ def test_means_over_other_texts_do_not_share_a_panel():
 def test_a_config_by_layer_is_one_series_and_its_sensitivity_is_drawn():
     name, figure = "int8 in 0; mine in 1", tr.plot(RELEASED_FILES / "results_v4.csv")
     assert list(map(curves, figure.axes)) == [{name: [0.003]}, {name: [0.01, 0.1]}, {name: [0.001, 0.002]}]
+    (axes,) = tr.plot(RELEASED_FILES / "results_v4.csv", x="bits_per_value", y="relative_error").axes
+    assert curves(axes) == {name: [0.055]}
 
 
 @pytest.mark.parametrize("column", ["algorithm", "code_digest", "transport", "group_size", "fp8_buf", "model"])

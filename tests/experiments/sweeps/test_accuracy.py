@@ -158,9 +158,9 @@ def test_carrying_lowers_the_divergence_and_starts_afresh_with_each_pass(folder)
     options = {"configs": ["int4", "none"], "calibrate": folder / "other.txt", "ranks": 2, "device": "cpu"}
     rows = tr.accuracy(folder / "tiny", texts, carry=True, **options)
     rows = [row for row in rows if row["codec"] == "int4" and row["layer"] is None]
-    assert [(row["carry"], bool(row["channel_scales"])) for row in rows[:4]] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert [(row["carry"], bool(row["channel_scales"])) for row in rows[:3]] == [(0, 0), (0, 1), (1, 1)]
     divergences = [row["kl_divergence"] for row in rows]
-    assert divergences[:4] == divergences[4:] and max(divergences[2:4]) < min(divergences[:2])
+    assert divergences[:3] == divergences[3:] and divergences[2] < min(divergences[:2])
 
 
 @pytest.mark.integration
