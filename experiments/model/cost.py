@@ -112,7 +112,8 @@ def estimate(
             stages["SMs"] += stages.pop("host")  # One core does both.
     slowest = max(stages, key=stages.__getitem__)
     time_us = latency_us + stages[slowest] + (sum(stages.values()) - stages[slowest]) / chunks
-    return Estimate(time_us, "latency" if latency_us > stages[slowest] else slowest, plan)
+    is_one_step = slowest == "SMs" and chunks == plan.piece_tiles == 1  # More SMs would not shorten it.
+    return Estimate(time_us, "latency" if is_one_step or latency_us > stages[slowest] else slowest, plan)
 
 
 def _program_us(system: System, ranks: int, plan: LaunchDescriptor, counts: KernelCounts, steps: int) -> float:

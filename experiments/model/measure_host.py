@@ -54,7 +54,7 @@ def _without_a_backend(comm: Communicator, x: torch.Tensor) -> Callable[[], None
     comparison: Any = SimpleNamespace(start=nothing, finish=nothing)
     plan = dispatcher_of(comm).plan(ALL_REDUCE, len(x), x.dtype, None)
     pipeline = Pipeline(plan, [subgroup], comm.rank, None, (), Scratch(comm.device), (True, True))
-    return functools.partial(pipeline.run, comparison, x, torch.empty_like(x))
+    return functools.partial(pipeline.run, comparison, x, torch.empty_like(x), ())
 
 
 def report(device: str, iterations: int, record: bool) -> None:

@@ -91,10 +91,12 @@ def require_stages(algorithm: Algorithm, config: CommConfig, scales_channels: bo
         return
     (first, second), called = codecs_of(config), {each.fn for each in call_graph(algorithm.kernel)}
     needs = {"channel_scales": [load_tile, store_tile]} if scales_channels else {}
+    if scales_channels and not second.bits:
+        needs["channel_scales"].append(encode_tile)
     if has_feedback:
         needs["feedback"] = [load_tile, encode_tile, store_tile]
     if first is not second:
-        needs["gather_codec"] = [load_tile, for_gather, encode_tile, store_tile]
+        needs["gather_codec"] = [load_tile, for_gather, store_tile]
     if first.rotated and called & {load_tile.fn, store_tile.fn}:
         needs[f"the rotation of {first.name}"] = [load_tile, store_tile]
     for feature, stages in needs.items():

@@ -11,7 +11,7 @@ from ..all_reduce.low_latency import LOW_LATENCY
 from ..all_reduce.one_shot import ONE_SHOT
 from ..all_reduce.two_shot import TWO_SHOT
 from ..all_reduce.two_shot_pcie import TWO_SHOT_PCIE
-from .catalog import ALGORITHMS, algorithm_of, bits_per_value, gather_config_of
+from .catalog import ALGORITHMS, algorithm_of, bits_per_value, codecs_of
 from .collectives import Collective
 from .resources import (
     NETWORK_ONE_SHOT_BYTES,
@@ -82,9 +82,10 @@ def _choose_flat(
     limit = limit if resources.can_signal else NETWORK_ONE_SHOT_BYTES // resources.world_size
     limit = 0 if config.chunk_bytes else limit
     if numel * dtype.itemsize >= limit:
-        first, second = (bits_per_value(each, dtype) for each in (config, gather_config_of(config)))
-        if (resources.world_size - 1) * first < second and (resources.world_size == 2 or not config.chunk_bytes):
-            return ONE_SHOT, "one_shot sends least, because the sums would travel in more bits than the inputs"
+        ranks, rounds_sums = resources.world_size, codecs_of(config)[1].bits
+        if not rounds_sums and (ranks - 1) * bits_per_value(config, dtype) < 8 * dtype.itemsize:
+            if ranks == 2 or not config.chunk_bytes:
+                return ONE_SHOT, "one_shot sends least, because a two-shot's sums would travel unquantized"
         if resources.over_pcie and resources.can_signal:
             return TWO_SHOT_PCIE, "the GPUs are joined by PCIe, so few programs write to one peer at a time"
         return two_shot, f"a single hop is chosen below {limit} bytes" if limit else "two_shot sends least"

@@ -97,7 +97,7 @@ def test_other_scales_on_one_rank_are_an_error_even_after_an_edit_in_place():
         (-torch.ones(8), INT8, "powers of two"),
         (torch.ones(1, 8), INT8, "a vector"),
         ([1.0] * 8, INT8, "must be a tensor"),
-        (torch.ones(8), tr.CommConfig("int8", gather_codec="none"), "both phases quantized"),
+        (torch.ones(8), tr.CommConfig("none", gather_codec="int8"), "a gather_codec that quantizes"),
     ],
 )
 @pytest.mark.parametrize("method", ["all_reduce", "explain"])

@@ -49,10 +49,7 @@ def test_a_log_that_adds_in_the_switch_does_not_make_our_links_faster(tmp_path):
 
 
 def test_a_size_far_outside_the_log_is_left_out(tmp_path):
-    def is_kept(line):
-        return line.startswith("#") or not line.strip() or 4 << 20 <= int(line.split()[0]) <= 128 << 20
-
-    (log := tmp_path / "a.log").write_text("".join(filter(is_kept, make_log().splitlines(True))))
+    (log := tmp_path / "a.log").write_text(make_log(sizes=[size << 20 for size in (4, 8, 16, 32, 64, 128)]))
     with pytest.warns(UserWarning, match="left out"):
         sizes = {row["size_bytes"] for row in tr.predict(log=log, max_bytes="16G")}
     assert 1 << 20 <= min(sizes) <= 4 << 20 and 64 << 20 <= max(sizes) <= 512 << 20

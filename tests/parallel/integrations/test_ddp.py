@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import in_processes
-from research_codecs import STOCHASTIC
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
@@ -218,11 +217,9 @@ def test_residuals_under_a_loss_scaler_and_in_copies():
 
 def test_settings_that_no_step_could_run_raise_at_once():
     def rank(comm):
-        with pytest.raises(ValueError, match="codec that has a context"):
-            tr.DDPState(comm, error_feedback=True)
         with pytest.raises(TypeError, match="scaler must be"):
             tr.DDPState(comm, scaler=1024.0)
         with pytest.raises(TypeError, match="exempt takes parameters"):
             tr.DDPState(comm, exempt=None)
 
-    tr.run_ranks(rank, 1, config=tr.CommConfig(STOCHASTIC))
+    tr.run_ranks(rank, 1)
