@@ -14,11 +14,11 @@ from ..configs.checks import require_callable
 from ..configs.comm import CommConfig, config_or_default, name_codecs, name_of
 from ..configs.formats.chrome_trace import ProgramSpan, write_trace
 from ..configs.formats.results import PathLike
-from ..configs.units import format_bytes
+from ..configs.units import format_bytes, parse_bytes
 from ..kernels.trace import ARRIVE, END, RECEIVE, SEND, SIGNAL, WAIT
 from ..parallel.communicator import Communicator, dispatcher_of, sibling
 from ..parallel.transport.topology import describe_hardware
-from .harness.arguments import parse_dtype, require_memory, usable_sizes, workspace_bytes
+from .harness.arguments import parse_dtype, require_memory, workspace_bytes
 from .harness.marks import measure_marks
 from .harness.ranks import choose_device, count_ranks, is_first_rank, run_on_ranks
 from .harness.timer import on_one_stream
@@ -129,7 +129,11 @@ def trace(
     element, config = parse_dtype(dtype), replace(config_or_default(config), **settings)
     if config.transport == "process_group":
         raise ValueError("only a kernel that signals has a timeline, so tracing needs transport='symmetric_memory'")
-    job = _Job(fn, config, usable_sizes("cuda", size, size, 2, element)[0], element, feedback)
+    if (size_bytes := parse_bytes(size)) < element.itemsize:
+        raise ValueError(f"size={size} is less than one element")
+    if feedback and config.codec == "none" and config.gather_codec in (None, "none"):
+        raise ValueError("feedback changes nothing where nothing is quantized")
+    job = _Job(fn, config, size_bytes // element.itemsize * element.itemsize, element, feedback)
     if system is None:
         found, place = list[Trace](), choose_device(device)
         count = count_ranks(ranks, place)

@@ -37,6 +37,12 @@ class Feedback:
     scales: torch.Tensor  # Of the channels, or a single 1.
     after: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
 
+    def share_out_sums(self, ranks: int, op: str) -> None:
+        """A call that does not round its sums cannot add their residual to them, so each input takes a share."""
+        if (sums := self.before.pop((GATHER_PHASE.value, 0), None)) is not None:
+            for key in ((INPUT_PHASE.value, rank) for rank in range(ranks)):
+                self.before[key] = self.before.get(key, 0) + sums * (1 if op == "avg" else 1 / ranks)
+
     def take(self, like: torch.Tensor, phase: int, sender: int) -> torch.Tensor:
         residual = self.before.get((phase, sender), like.new_zeros(0))
         padded = torch.nn.functional.pad(residual, (0, like.numel() - len(residual)))
@@ -78,6 +84,8 @@ def quantized_sum(
     dtype, feedback = inputs[0].dtype, getattr(config, "feedback", None)
     send = functools.partial(_sent, dtype=dtype, config=config, start=start, feedback=feedback)
     values = [_in_groups(x, config) for x in inputs]
+    if feedback and not _gather_format(config)[0].bits:
+        feedback.share_out_sums(len(inputs), op)
     if feedback and config.codec.bits:
         values = [each + feedback.take(each, INPUT_PHASE.value, rank) for rank, each in enumerate(values)]
     total = _sum_of_sent([_rotated(each, config.codec) for each in values], send, torch.add, island_size)

@@ -127,7 +127,8 @@ class Wire:
             self.VECTOR = _VECTOR_BYTES // self.dtype.itemsize
             value_bytes = 8 if tiling.has_feedback else self.dtype.itemsize  # With its residual, rounded up.
             self.TILE_BATCH = max(1, min(values // value_bytes, tiling.largest_batch))
-            self.PACKET_BATCH = max(1, min(values // self.code_dtype.itemsize, tiling.largest_batch))
+            code_bytes = self.code_dtype.itemsize * (2 if tiling.has_feedback else 1)  # Errors take registers too.
+            self.PACKET_BATCH = max(1, min(values // code_bytes, tiling.largest_batch))
         self.BATCH_SIZES = self.PACKET_BATCH.bit_length()
         # A shortcut is written for the codec's own group size, and for threads that store two runs of 8 or more.
         is_usual = (self.GROUP, self.VECTOR, tiling.tagged) == (self.codec.group_size, 8, False)

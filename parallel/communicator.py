@@ -31,7 +31,7 @@ from ..kernels.launch.collectives import (
 from ..kernels.launch.plan import Plan
 from ..kernels.launch.splits import SplitSizes
 from .dispatch import BoundCall, Dispatcher
-from .error_feedback import ErrorFeedback
+from .error_feedback import ErrorFeedback, note_async_call
 from .errors import CommAbortedError, CommError, aborted_by
 from .tracing import OBSERVERS, IssuedCall, observed
 from .transport.async_errors import cancel_check, check_at_exit, may_end_process
@@ -150,7 +150,7 @@ class Communicator:
         dimension, and must be the same on all ranks.
         """
         arguments = ALL_REDUCE, x, op, out, config, feedback, (), channel_scales
-        return self._call(ALL_REDUCE.name, self._dispatcher.collective, arguments, async_op, out)
+        return self._call(ALL_REDUCE.name, self._dispatcher.collective, arguments, async_op, out, feedback)
 
     def reduce_scatter(
         self,
@@ -203,7 +203,7 @@ class Communicator:
     ) -> Any:
         """`(rms_norm(r) * weight, r)` as new tensors, with `r = all_reduce(x) + residual`, over the last dimension."""
         arguments = x, residual, weight, eps, config, channel_scales, feedback
-        return self._call("all_reduce_rmsnorm", self._dispatcher.rmsnorm, arguments, async_op)
+        return self._call("all_reduce_rmsnorm", self._dispatcher.rmsnorm, arguments, async_op, None, feedback)
 
     def matmul_all_reduce(
         self,
@@ -370,6 +370,7 @@ class Communicator:
         arguments: tuple[Any, ...],
         async_op: bool = False,
         out: torch.Tensor | None = None,
+        feedback: ErrorFeedback | None = None,
     ) -> Any:
         """A call completes, or is refused before it sends anything and is counted, or aborts every rank."""
         is_refused = False
@@ -389,7 +390,10 @@ class Communicator:
                     if OBSERVERS:
                         action = observed(IssuedCall(self, name, tensors), action)
                     if async_op:
-                        return self._queue.submit(functools.partial(self._run_async, action, out), result, tensors)
+                        work = self._queue.submit(functools.partial(self._run_async, action, out), result, tensors)
+                        if feedback:
+                            note_async_call(feedback, work)
+                        return work
                     self._queue.run(action)
                     return result
                 except BaseException as error:

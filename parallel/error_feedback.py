@@ -1,12 +1,16 @@
 """Error feedback: what quantizing drops from one call is added to the next, so that no bias builds up."""
 
+import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from ..kernels.launch.ownership import PHASES, Ownership
+from .errors import CommError
 from .transport.streams import allocate_lasting, hold_for_stream, is_capturing
+from .transport.work import Work
 
 STATE_VERSION = 2
 _LAYOUTS = {1: ("numel", "rank", "world_size", "group_size"), 2: ("rank", *Ownership._fields)}
@@ -36,10 +40,12 @@ class ErrorFeedback:
         )
         self._is_captured = False
         self._in_graphs: dict[int, torch.Tensor] = {}
+        self._work: weakref.ref[Work] | None = None  # Of its latest async call.
 
     @torch.inference_mode()
     def reset(self) -> None:
         """Drops the residuals, for a new forward pass or after a discarded result. The length may then change."""
+        _wait_for_calls(self)
         for residual in self._residuals.values():
             hold_for_stream([residual], self._in_graphs)
             residual.zero_()
@@ -47,6 +53,9 @@ class ErrorFeedback:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, for this rank's checkpoint. It holds only tensors and integers."""
+        _wait_for_calls(self)
+        if self._is_zero and not self._in_graphs:  # A replay changes the residuals unseen.
+            return {"format_version": STATE_VERSION, "layout": {}, "residuals": {}}
         growth = _growth(self, _current_scale(self))
         residuals = {name: each * growth for name, each in self._residuals.items()}
         return {"format_version": STATE_VERSION, "layout": dict(self._layout), "residuals": residuals}
@@ -68,11 +77,13 @@ class ErrorFeedback:
             is_vector = isinstance(each, torch.Tensor) and each.is_floating_point() and each.shape == (lengths[name],)
             if not is_vector or each.is_meta or each.layout is not torch.strided or not each.isfinite().all():
                 raise ValueError(f"this state is corrupt: residual {name!r} is not {lengths[name]} finite numbers")
+        _wait_for_calls(self)
         # A checkpoint that was cast as a whole has residuals in 16 bits.
         _restore(self, layout, {name: each.detach().to(torch.float32, copy=True) for name, each in residuals.items()})
         self._scale = None
 
     def __getstate__(self) -> dict[str, Any]:
+        _wait_for_calls(self)
         return vars(self) | {"_is_captured": False, "_in_graphs": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -94,6 +105,19 @@ def attach(feedback: ErrorFeedback, layout: Mapping[str, int], device: torch.dev
     if feedback._is_captured and layout != feedback._layout and not is_capturing(device):
         raise ValueError("a CUDA graph has captured this ErrorFeedback with another plan: reset() it first")
     feedback._fits = {name: layout[name] for name in ("numel", "rank", "world_size")}
+
+
+def note_async_call(feedback: ErrorFeedback, work: Work) -> None:
+    feedback._work = weakref.ref(work)
+
+
+def _wait_for_calls(feedback: ErrorFeedback) -> None:
+    """A kernel that still runs would see the residuals change, and the ranks' sums could then differ."""
+    work, feedback._work = feedback._work and feedback._work(), None
+    # A capture can wait only for its own calls, and does so before it ends.
+    if work and not any(is_capturing(each.device) for each in feedback._residuals.values()):
+        with contextlib.suppress(CommError):  # The communicator raises it.
+            work.wait()
 
 
 def residuals_for_call(
@@ -126,7 +150,7 @@ def _lay_out(
     op: str,
     add_up: Callable[[torch.Tensor], None],
 ) -> None:
-    """Other ranks may now round the sums, so the residuals move to them, and no plan changes a result's bits."""
+    """Other ranks may now round the sums, so the residuals move to them, and the bits do not depend on who does."""
     new, rank = _ownership(layout), layout["rank"]
     old = {name: each.to(device) for name, each in feedback._residuals.items()}
     if feedback._is_zero:
@@ -134,7 +158,7 @@ def _lay_out(
     else:
         before, residuals = _ownership(feedback._layout), {"input": old["input"]}
         whole = {name: _spread(old[name], before, name, rank) for name in ("island", "sum")}
-        if new.has_sums and before.has_sums and before.shards > 1 and before != new:
+        if before.has_sums and before.shards > 1 and before != new:
             add_up(whole["sum"])
         for name, values in whole.items():
             residuals[name] = _zeros(new.length(name), device, old[name])
@@ -143,7 +167,7 @@ def _lay_out(
         # What no rank will add to a sum any more joins the input.
         residuals["input"] += whole["island"]
         if not new.has_sums:
-            residuals["input"] += whole["sum"] * (before.shards if op == "avg" else before.shards / new.world_size)
+            residuals["input"] += whole["sum"] * (1 if op == "avg" else 1 / new.world_size)
     feedback._layout, feedback._residuals = dict(layout), residuals
     feedback._scale = None if feedback._scale is None else feedback._scale.to(device)
 

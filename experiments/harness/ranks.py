@@ -82,5 +82,5 @@ def count_ranks(
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
     count = next(iter(claims.values()), max(2, min(gpus, most)))
     if count < 2 or (count > MOST_LOCAL_RANKS and not is_launched_rank()):
-        raise ValueError(f"a sweep on one node takes 2 to {MOST_LOCAL_RANKS} ranks, not {count}")
+        raise ValueError(f"an experiment on one node takes 2 to {MOST_LOCAL_RANKS} ranks, not {count}")
     return count

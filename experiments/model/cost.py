@@ -99,11 +99,12 @@ def estimate(
 
     chunks = math.ceil(size_bytes / (plan.config.chunk_bytes or 1) / (programs or 1))
     if counts:
-        stages["SMs"] = max(stages["SMs"], _program_us(system, ranks, plan, counts, chunks))
+        stages["SMs"] = max(stages["SMs"], _program_us(system, plan, counts, chunks))
         latency_us = system.launch_us + counts.per_call.time_us(prices_of(system, plan))
     else:
         # The signatures travel while the first chunk is quantized, so only the host's work for them counts.
-        host, exchanges = recorded_host_costs(), len(phases)
+        # On one node, islands double the exchanges. On several, those inside an island are kernels of ours.
+        host, exchanges = recorded_host_costs(), len(phases) * (2 if algorithm == "hierarchical" and nodes == 1 else 1)
         latency_us = _STAGE_LAUNCHES * system.launch_us + host.call_us * len(comparison_rounds(ranks))
         latency_us += exchanges * (system.network_latency_us if nodes > 1 else system.nccl_curve(2).latency_us)
         exchange_us = host.per_exchange_us(system.device_type) + max(0, nodes - 2) * system.peer_us
@@ -116,11 +117,11 @@ def estimate(
     return Estimate(time_us, "latency" if is_one_step or latency_us > stages[slowest] else slowest, plan)
 
 
-def _program_us(system: System, ranks: int, plan: LaunchDescriptor, counts: KernelCounts, steps: int) -> float:
-    """The busiest program's steps and tiles. A tile's work grows with the ranks, and with the values per thread."""
-    wire, shards = plan.wire, ranks if plan.algorithm.sharded else 1
+def _program_us(system: System, plan: LaunchDescriptor, counts: KernelCounts, steps: int) -> float:
+    """The busiest program's steps and tiles. A tile's work grows with the values per thread."""
+    wire, shards = plan.wire, plan.world_size if plan.algorithm.sharded else 1
     tiles = min(steps * plan.piece_tiles, math.ceil(plan.numel / wire.TILE / shards))
-    scale = ranks / counts.ranks * wire.TILE / (32 * wire.num_warps) / counts.values_per_thread
+    scale = wire.TILE / (32 * wire.num_warps) / counts.values_per_thread
     prices, tile = prices_of(system, plan), counts.per_tile
     per_tile = tile._replace(instructions=tile.instructions * scale, trips=tile.trips * scale)
     return steps * counts.per_step.time_us(prices) + tiles * per_tile.time_us(prices)
@@ -143,7 +144,7 @@ def plan_on(
     resources = Resources(system.device_type, ranks, *sms, numa_size=numa_size, nodes=nodes, over_pcie=system.over_pcie)
     if nodes > 1 or not system.peer_access or config.transport == "process_group":
         island_size = config.ranks_per_numa or (system.node_size if nodes > 1 and system.node_size > 1 else None)
-        island_size = island_size or (numa_size if config.algorithm == "hierarchical" else None)
+        island_size = island_size or (numa_size if config.algorithm == "hierarchical" or system.over_pcie else None)
         resources = replace(resources, transport="process_group", island_size=island_size)
     else:
         resources = replace(resources, workspace_bytes=workspace_for(config, resources))

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +32,7 @@ from . import critical_path
 from .critical_path import Mark, Program, Work, marks_of, replay
 
 RECORD = Path(__file__).with_name("counts.json")
-RANKS, ARCHITECTURE = 8, 90  # Of the record.
+ARCHITECTURE = 90  # Of the record, which has each kernel on 8 ranks and on the fewest that it takes.
 BATCH = 4  # Of long tiles. Work grows evenly only from one whole batch to the next.
 _CACHED = "counts.json"
 # Where chains of work compete for the critical path, they are weighed as on an H100, in microseconds.
@@ -49,11 +50,17 @@ class KernelCounts(NamedTuple):
 
 
 def recorded_counts(plan: LaunchDescriptor) -> KernelCounts:
-    """For a built-in algorithm with one built-in codec, those of the record. Any other kernel is counted."""
+    """For a built-in algorithm with one built-in codec, from the record. Any other kernel is counted."""
     first, second = codecs_of(plan.config)
     if first is not second or not is_portable(plan.config) or plan.wire.HAS_FEEDBACK:
         return count_kernel(plan, ARCHITECTURE)
-    return _from_json(_record()["kernels"][_name(plan.config)])
+    few, many = map(_from_json, _record()["kernels"][_name(plan.config)])
+    share = (plan.world_size - few.ranks) / (many.ranks - few.ranks)  # Work grows evenly with the ranks.
+    per_call, per_step, per_tile = (
+        Work(*(np.array(low) + share * np.subtract(high, low)).tolist())
+        for low, high in zip(few[:3], many[:3], strict=True)
+    )
+    return many._replace(per_call=per_call, per_step=per_step, per_tile=per_tile, ranks=plan.world_size)
 
 
 def count_kernel(plan: LaunchDescriptor, architecture: int) -> KernelCounts:
@@ -111,11 +118,14 @@ def emulate_marks(
     return [marks for _, each in sorted(calls.items()) if any((marks := marks_of(each)).values())]
 
 
-def built_in_plans() -> Iterator[tuple[str, LaunchDescriptor]]:
-    for codec in CODECS:
-        for algorithm in ALGORITHMS:
-            config = CommConfig(codec, algorithm, ranks_per_numa=RANKS // 2 if algorithm == "hierarchical" else None)
-            yield _name(config), plan_call(config, 0, torch.bfloat16, Resources("cuda", RANKS, 1, 1))
+def built_in_plans() -> Iterator[tuple[str, list[LaunchDescriptor]]]:
+    def plan(codec: str, algorithm: str, ranks: int) -> LaunchDescriptor:
+        config = CommConfig(codec, algorithm, ranks_per_numa=ranks // 2 if algorithm == "hierarchical" else None)
+        return plan_call(config, 0, torch.bfloat16, Resources("cuda", ranks, 1, 1))
+
+    for codec, algorithm in itertools.product(CODECS, ALGORITHMS):
+        plans = [plan(codec, algorithm, ranks) for ranks in (4 if algorithm == "hierarchical" else 2, 8)]
+        yield _name(plans[0].config), plans
 
 
 def _count(plan: LaunchDescriptor, architecture: int) -> KernelCounts:

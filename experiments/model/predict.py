@@ -12,9 +12,9 @@ from ...configs.comm import MOST_LOCAL_RANKS, CommConfig, config_or_default
 from ...configs.formats.results import PathLike, Row
 from ...configs.units import format_bytes, parse_bytes
 from ..harness.arguments import as_list, parse_dtype, usable_sizes
-from ..harness.cells import message_cells, requested_cells, require_distinct_names
+from ..harness.cells import message_cells, require_distinct_names
 from .cost import estimate
-from .rows import baseline_row, modelled_row, our_row
+from .rows import baseline_row, modelled_row, our_row, requested_row
 from .systems import SYSTEMS, System, load_system, system_for_gpu, system_from_log
 
 
@@ -103,5 +103,5 @@ def _known_sizes(system: System, sizes: list[int]) -> list[int]:
 
 def _rows(system: System, ranks: int, size: int, dtype: torch.dtype, configs: list[CommConfig]) -> list[Row]:
     blank = modelled_row(system, ranks) | message_cells(size // dtype.itemsize, dtype)
-    ours = [our_row(blank | requested_cells(each), estimate(system, ranks, size, dtype, each)) for each in configs]
+    ours = [our_row(requested_row(blank, each), estimate(system, ranks, size, dtype, each)) for each in configs]
     return [baseline_row(blank, system), *ours]

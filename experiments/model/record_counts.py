@@ -11,7 +11,8 @@ from .counts import ARCHITECTURE, RECORD, KernelCounts, built_in_plans, count_ke
 
 
 def main() -> None:
-    lines = [f'  "{name}": {json.dumps(count_kernel(plan, ARCHITECTURE))}' for name, plan in built_in_plans()]
+    counts = {name: [count_kernel(plan, ARCHITECTURE) for plan in plans] for name, plans in built_in_plans()}
+    lines = [f'  "{name}": {json.dumps(each)}' for name, each in counts.items()]
     header = f'"triton": "{triton.__version__}",\n "fields": {json.dumps(KernelCounts._fields)}'
     RECORD.write_text(f'{{\n {header},\n "kernels": {{\n' + ",\n".join(lines) + "\n }\n}\n")
 

@@ -1,9 +1,10 @@
 """The model's times as rows of results."""
 
+from ...configs.comm import CommConfig
 from ...configs.formats.results import Row, make_row
-from ..harness.cells import config_cells, speed_cells
+from ..harness.cells import config_cells, requested_cells, short_digest, speed_cells
 from .cost import Estimate, baseline_us, count_nodes
-from .systems import System
+from .systems import SYSTEMS, System
 
 # What fit.py finds against FlashInfer's table. A test keeps it true.
 KNOWN_ERROR = "The model is off by up to 18% on 5 published H200 times, and is untested against these kernels."
@@ -14,10 +15,18 @@ def modelled_row(system: System, ranks: int) -> Row:
     nodes = count_nodes(system, ranks)
     network = f", on {nodes} machines with {system.network_gbps:.3g} GB/s per rank" if nodes > 1 else ""
     origin = {"source": "modelled", "device": system.device_type, "hardware": f"{ranks} x {system.name}{network}"}
+    # Two systems of one name must not share a curve.
+    origin |= {} if system in SYSTEMS.values() else {"code_digest": short_digest(system)}
     versions = KNOWN_ERROR if system.device_type == "cuda" else None
     return make_row(
         experiment="size", status="ok", collective="all_reduce", op="sum", ranks=ranks, versions=versions, **origin
     )
+
+
+def requested_row(blank: Row, config: CommConfig) -> Row:
+    cells = requested_cells(config)
+    digests = filter(None, (blank["code_digest"], cells["code_digest"]))
+    return blank | cells | {"code_digest": "-".join(digests) or None}
 
 
 def baseline_row(blank: Row, system: System) -> Row:

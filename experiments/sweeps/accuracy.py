@@ -85,7 +85,7 @@ def accuracy(
         network, tokenizer = load_model(model, dtype, place)
         names = {module: name for name, module in network.named_modules()}
         layers = {names[layer]: layer for layer in row_parallel_layers(network, ranks)}
-        by_layer = dict.fromkeys(tuple(configs_by_layer(choice, list(layers))) for choice in choices)
+        by_layer = dict.fromkeys(_layer_configs(choice, list(layers), ranks) for choice in choices)
         check([config for each in by_layer for config in each])
         longest = getattr(network.config, "max_position_embeddings", max(tokens, _CALIBRATION_TOKENS))
         common["tokens"] = min(tokens, longest)
@@ -179,3 +179,9 @@ class _Trial:
 
 def _logits(network: Any, ids: torch.Tensor) -> torch.Tensor:
     return network(input_ids=ids, use_cache=False).logits[0].float()
+
+
+def _layer_configs(choice: LayerChoice, names: list[str], ranks: int) -> tuple[CommConfig, ...]:
+    """A choice by layer means what it does in a calibration file, so on two ranks it quantizes once."""
+    is_by_layer = isinstance(choice, Mapping) or callable(choice)
+    return tuple(for_activations(each, ranks) if is_by_layer else each for each in configs_by_layer(choice, names))

@@ -8,10 +8,10 @@ from ...configs.comm import CommConfig
 from ...configs.formats.results import Row
 from ...kernels.launch.catalog import codecs_of
 from ...kernels.launch.plan import LaunchDescriptor
-from ..harness.cells import requested_cells, require_requested_algorithm, skipped
+from ..harness.cells import require_requested_algorithm, skipped
 from ..model.cost import estimate
 from ..model.counts import KernelCounts, count_kernel
-from ..model.rows import KNOWN_ERROR, baseline_row, modelled_row, our_row
+from ..model.rows import KNOWN_ERROR, baseline_row, modelled_row, our_row, requested_row
 from ..model.systems import System
 from .batches import Batch, Job
 
@@ -27,7 +27,7 @@ def model(system: System, ranks: int, job: Job) -> Iterator[list[Row]]:
         return counted[key]
 
     def our_point(batch: Batch, blank: Row, config: CommConfig) -> Row:
-        row = blank | requested_cells(config)
+        row = requested_row(blank, config)
         try:
             feedback = batch.collective == "all_reduce_feedback"
             if feedback and not any(codec.bits for codec in codecs_of(config)):

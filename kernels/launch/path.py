@@ -50,7 +50,10 @@ def choose_path(
     algorithm = algorithm_of(replace(config, ranks_per_numa=island_size), world_size)
 
     if collective.is_one_hop and algorithm not in ALGORITHMS.values():
-        raise ValueError(f"{algorithm} is an all-reduce, so it cannot run {collective.name}: use algorithm='auto' here")
+        raise ValueError(
+            f"{algorithm} is an all-reduce, so it cannot run {collective.name}: "
+            "give this call, or the communicator of its layer or hook, a config with algorithm='auto'"
+        )
     if collective.is_one_hop:
         algorithm = ONE_SHOT
         reasons.append(f"algorithm: {collective.name} always makes one hop, whatever the islands")

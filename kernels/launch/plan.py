@@ -45,6 +45,7 @@ from .resources import (
 
 _UNENCODED_CHUNK_BYTES = 16 << 20  # With no codec to overlap with the network, more chunks would only cost time.
 _SMALLEST_TILE = 512
+_FEEDBACK_TILE = 4096  # A thread also holds its values' residuals and errors.
 _MOST_CHUNKS = 2**layout.COUNT_BITS.value - 16  # Per program. An algorithm's last steps count a little further.
 _MOST_TILES = 2**30
 _LONG_PART = 2**32  # No rank knows the others' uneven parts, so all plan for one that keeps every program busy.
@@ -240,6 +241,8 @@ def _over_symmetric_memory(
         tile_bytes = len(_hops(algorithm, wire)) * 8 * wire.TAGGED_WORDS
     else:
         tile = default_tile(resources.device_type, group_size)
+        if extras["has_feedback"]:
+            tile = min(tile, max(group_size, _FEEDBACK_TILE))
         piece_values = (config.chunk_bytes or defaults.chunk_bytes) // (pieces * dtype.itemsize)
         if config.chunk_bytes:
             tile = _halved(tile, piece_values, max(group_size, _SMALLEST_TILE))

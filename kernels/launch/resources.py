@@ -63,7 +63,7 @@ class Resources:
     @property
     def pcie_island_size(self) -> int | None:
         """Between sockets, all of an island's GPUs share one link."""
-        return self.numa_size if self.over_pcie and self.can_signal else None
+        return self.numa_size if self.over_pcie else None
 
     @property
     def half_bytes(self) -> int:

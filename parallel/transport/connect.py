@@ -81,6 +81,7 @@ class Connector:
         return SymmetricMemoryTransport(rendezvous, device, memory, resources, processors_per_rank(self._locations))
 
     def _over_process_groups(self, resources: Resources, obstacle: str) -> tuple[Resources, Transport]:
+        resources = replace(resources, island_size=resources.island_size or resources.pcie_island_size)
         rendezvous, size, reason = self._rendezvous, resources.island_size or 1, f"process_group, because {obstacle}"
         rank, are_threads = rendezvous.rank, isinstance(rendezvous, ThreadRendezvous)
         if are_threads and self._device.type == "cuda":

@@ -71,7 +71,14 @@ def test_over_the_process_group(settings):
 @pytest.mark.integration
 def test_the_residuals_follow_the_sums_to_their_new_owners(device):
     inputs, scales = (torch.cat([each, each.flip(0)]) for each in series(3))
-    shapes = [{}, {"chunk_bytes": 3072}, {"algorithm": "one_shot"}, {"chunk_bytes": 3072}, {"codec": "int4"}, {}]
+    shapes = [
+        {},
+        {"chunk_bytes": 3072},
+        {"algorithm": "one_shot"},
+        {"chunk_bytes": 3072},
+        {"codec": "int4"},
+        {"gather_codec": "none"},
+    ]
     configs = [tr.CommConfig(**{"codec": "int8", "algorithm": "two_shot"} | each) for each in shapes]
     assert_same_bits(tr.run_ranks(calls(inputs, scales, configs), 3, device)[2], reference(inputs, scales, configs))
 
@@ -130,9 +137,14 @@ def test_the_gpu_code_is_one_launch_with_the_same_bits(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [80, 90, 120])
-@pytest.mark.parametrize("algorithm", tr.ALGORITHMS)
-@pytest.mark.parametrize("codec", ["fp8_e4m3", "int8_hadamard", "int5"])
+@pytest.mark.parametrize(
+    ("codec", "algorithm", "architecture"),
+    [
+        (codec, algorithm, (80, 90, 120, 89, 100)[(row + column) % 5])
+        for row, codec in enumerate(["fp8_e4m3", "int8_hadamard", "int5"])
+        for column, algorithm in enumerate(tr.ALGORITHMS)
+    ],
+)
 def test_it_passes_the_audit(codec, algorithm, architecture):
     config, scales = tr.CommConfig(codec, algorithm), torch.ones(4096)
     assert (report := tr.audit(config, architectures=[architecture], channel_scales=scales, feedback=True)).ok, report

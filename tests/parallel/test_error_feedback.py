@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import time
 
 import pytest
 import torch
@@ -104,6 +105,21 @@ def test_after_a_reset_it_takes_another_length():
     found, residuals = tr.run_ranks(rank, 2, config=INT8)[0], {}
     short = [tr.reference_all_reduce([x[:300] for x in INPUTS], INT8, residuals=residuals) for _ in range(2)]
     assert_same_bits(torch.cat(found[2:]), torch.cat([*short, *found[:2]]))
+
+
+def test_a_reset_waits_for_an_async_call_and_unties_the_state():
+    def rank(comm):
+        feedback, x = tr.ErrorFeedback(), INPUTS[comm.rank]
+        comm.all_reduce(x, feedback=feedback)
+        time.sleep(0.2 * comm.rank)  # Rank 0's call is still waiting when it resets.
+        work = comm.all_reduce(x, feedback=feedback, async_op=True)
+        feedback.reset()
+        assert feedback.state_dict() == tr.ErrorFeedback().state_dict()
+        return work.wait(), comm.all_reduce(x, feedback=feedback)
+
+    (second, fresh), residuals = tr.run_ranks(rank, 2, config=INT8)[0], {}
+    assert_same_bits(fresh, tr.reference_all_reduce(INPUTS, INT8, residuals=residuals))
+    assert_same_bits(second, tr.reference_all_reduce(INPUTS, INT8, residuals=residuals))
 
 
 def test_it_works_outside_inference_mode_after_a_first_call_inside(states):

@@ -164,7 +164,9 @@ def _quantized(
     if collective == "all_reduce" and (feedback := own.feedback(x, route.comm, *flags)):
         extras["feedback"] = feedback
     if key is not None:
-        quantizer.ledger.calibrated.update(["calls", *extras, *(["codecs"] if own.codecs else [])])
+        quantizer.ledger.calibrated.update(
+            ["calls", *(extras if config.codec != "none" else ()), *(["codecs"] if own.codecs else [])]
+        )
     with deferring_ctrl_c(x.device):
         total = getattr(route.comm, collective)(x, config=config, **extras)
     return total[..., :width].clone(memory_format=torch.contiguous_format) if padding else total

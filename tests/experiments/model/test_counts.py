@@ -39,11 +39,12 @@ def speeds(kind, **options):
 def test_the_record_is_of_todays_kernels(name):
     """After a change to the kernels: python -m thinreduce.experiments.model.record_counts"""
     assert json.loads(counts.RECORD.read_text())["triton"] == triton.__version__
-    assert counts.count_kernel(PLANS[name], counts.ARCHITECTURE) == counts.recorded_counts(PLANS[name])
+    for plan in PLANS[name]:
+        assert counts.count_kernel(plan, counts.ARCHITECTURE) == counts.recorded_counts(plan)
 
 
 def test_every_built_in_kernel_is_recorded_and_sends_what_its_plan_says():
-    assert {counts.recorded_counts(plan).sent_ratio for plan in PLANS.values()} == {1}
+    assert {counts.recorded_counts(plan).sent_ratio for _, plan in PLANS.values()} == {1}
 
 
 @pytest.mark.parametrize(("system", "ranks"), [("h100_sxm", 8), ("rtx_pro_6000_server", 4)])
@@ -92,7 +93,7 @@ def take_turns(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.co
 
 
 def test_the_record_has_each_algorithms_hops():
-    recorded = {name: counts.recorded_counts(PLANS[f"int8 {name}"]) for name in tr.ALGORITHMS}
+    recorded = {name: counts.recorded_counts(PLANS[f"int8 {name}"][1]) for name in tr.ALGORITHMS}
     hops = {name: each.per_call.hops + each.per_step.hops + each.per_tile.hops for name, each in recorded.items()}
     assert hops == {"two_shot": 2, "two_shot_pcie": 2, "one_shot": 1, "low_latency": 1, "hierarchical": 4}
 
@@ -121,6 +122,11 @@ def test_feedback_adds_little_on_pcie():
     assert plain != with_feedback < 1.1 * plain
 
 
+def test_systems_that_differ_never_share_a_curve():
+    rows = [row for us in (5, 500) for row in tr.predict("h100_sxm", ranks=16, codec="int8", network_latency_us=us)]
+    assert sum(len(axes.lines) for axes in tr.plot(rows).axes) == 4
+
+
 def test_without_peer_access_the_plan_uses_the_process_group(tmp_path):
     (file := tmp_path / "box.yaml").write_text(SYSTEM + "peer_access: false\n")
     (direct := tmp_path / "direct.yaml").write_text(SYSTEM)
@@ -128,6 +134,8 @@ def test_without_peer_access_the_plan_uses_the_process_group(tmp_path):
     staged, fused = (tr.predict(each, **options)[1] for each in (file, direct))
     asked = tr.predict(direct, config=tr.CommConfig(transport="process_group"), **options)[1]
     assert staged["transport"] == "process_group" and asked["time_us"] == staged["time_us"] > 2 * fused["time_us"]
+    file.write_text(file.read_text() + "island_size: 2\nbetween_islands_gbps: 5")
+    assert tr.predict(file, **options)[1]["algorithm"] == "hierarchical"
     with pytest.raises(ValueError, match="not the communicator's"):
         tr.predict(file, config=tr.CommConfig(transport="symmetric_memory"))
 
