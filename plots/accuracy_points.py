@@ -44,7 +44,7 @@ def draw_points(axes: Axes, rows: Sequence[Row], by: Sequence[str], styles: Styl
         axes.plot(xs, ys, color=color, linewidth=0.8, label=", ".join(filter(None, [name, variant])))
         for point, x, y in zip(points, xs, ys, strict=True):
             marker, fill = _look(_variant(point[0]), color)
-            axes.scatter(x, y, s=22, marker=marker, facecolors=fill, edgecolors=color, zorder=3)
+            axes.scatter(x, y, s=22, marker=marker, facecolors=fill, edgecolors=color, zorder=3 + (marker == "v"))
         if group[0]["codec"] is None:
             axes.axhspan(ys[0], ys[0], edgecolor=color, linewidth=0.7, linestyle=(0, (4, 3)))
     axes.set(xlabel=AXIS_LABELS[_X], ylabel=AXIS_LABELS[_Y])
