@@ -166,11 +166,6 @@ class Wire:
         """The named tuple that the codec takes as its `context`."""
         return _context_type(tuple(self.codec.parameters))
 
-    @property
-    def bits_per_value(self) -> float:
-        """Averaged over the two phases."""
-        return sum(4 * (wire.CODE_BYTES + wire.scale_bytes) / wire.TILE for wire in (self, self.gather))
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Wire) and self.cache_key == other.cache_key
 

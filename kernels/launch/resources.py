@@ -10,7 +10,7 @@ from ...configs.comm import CommConfig, within_sm_budget
 from ...configs.units import cdiv
 from .. import workspace_layout as layout
 from ..wire import Tiling, Wire
-from .catalog import largest_group_of, wire_of
+from .catalog import codec_of, largest_group_of, wire_of
 
 
 class Defaults(NamedTuple):
@@ -31,8 +31,6 @@ _DEFAULTS = {
 }
 # PCIe is fastest with few writers, each of which stays with one peer for long.
 _OVER_PCIE = _DEFAULTS["cuda"]._replace(chunk_bytes=2 << 20, most_programs=8)
-# Residuals take about half of a program's time, so twice as many programs write no more at once.
-_MORE_PROGRAMS_FOR_FEEDBACK = 2
 # As `one_shot_bytes`, over a process group. Below it, a second exchange costs the host more than it saves the link.
 NETWORK_ONE_SHOT_BYTES = 512 << 10
 SMALL_MESSAGE_TILE = 1024  # A GPU's smallest by default, and that of tagged words.
@@ -77,7 +75,9 @@ def defaults_of(resources: Resources) -> Defaults:
 
 
 def wanted_programs(config: CommConfig, resources: Resources, has_feedback: bool = False) -> int:
-    most = defaults_of(resources).most_programs * (_MORE_PROGRAMS_FOR_FEEDBACK if has_feedback else 1)
+    most = defaults_of(resources).most_programs
+    if has_feedback:  # Residuals slow a program down by about so much, so that many more write no faster.
+        most *= 4 if (codec_of(config).bits or 8) < 8 else 2
     default = within_sm_budget(config, min(resources.default_sm, most))
     return min(config.num_sm or default, resources.max_sm)
 
