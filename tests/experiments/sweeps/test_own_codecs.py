@@ -70,7 +70,7 @@ def test_the_checked_calls_follow_the_seeds_and_do_without_a_reference():
 
 
 def test_the_model_puts_two_codecs_between_each_alone(monkeypatch):
-    plain = counts.recorded_counts(dict(counts.built_in_plans())["int8 two_shot"])
+    plain = counts.recorded_counts(dict(counts.built_in_plans())["int8 two_shot"][1])
     monkeypatch.setattr(modelled, "count_kernel", lambda *_: plain)
     options = {"codec": ["int4", "int8"], "gather_codec": ["int4", "int8"], "num_sm": 128, "min_bytes": "256M"}
     int4, up, down, int8, _, _ = tr.sweep(system="h100_sxm", progress=False, **options)
@@ -81,7 +81,7 @@ def test_the_model_puts_two_codecs_between_each_alone(monkeypatch):
 
 @pytest.mark.integration
 def test_the_model_counts_the_gather_codecs_kernel():
-    copy = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="copy")  # It is counted on two ranks, and not on eight.
+    copy = dataclasses.replace(tr.ALGORITHMS["two_shot"], name="copy")
     options = {"codec": "none", "gather_codec": [None, STOCHASTIC], "algorithm": copy, "ranks": 2, "num_sm": 1}
     plain, _nccl, noisy = tr.sweep("sm", system="h100_sxm", progress=False, **options)
     assert noisy["gather_codec"] == "stochastic_int4" and noisy["time_us"] > plain["time_us"]  # One SM is the limit.
