@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -117,7 +118,18 @@ torch.distributed.destroy_process_group()
 """
 
 
+def with_outlier_channels(folder, copy):
+    """As in a real model, the sums have a few large channels, which the norms then damp."""
+    model = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(shutil.copytree(folder, copy))
+    for name, weight in model.state_dict().items():
+        if name.endswith(("o_proj.weight", "down_proj.weight", "norm.weight")):
+            weight[::32] *= 1 / 32 if weight.dim() == 1 else 32
+    model.save_pretrained(copy)
+    return copy
+
+
 def test_a_calibration_file_lowers_the_error_of_the_logits(model_folder, tmp_path):
+    model_folder = with_outlier_channels(model_folder, tmp_path / "outliers")
     (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 4)
     (script := tmp_path / "script.py").write_text(_LOGIT_ERROR)
     command = ["calibrate", str(model_folder), "--text", str(text), "-o", path := str(tmp_path / "model.yaml")]

@@ -133,14 +133,14 @@ def measure(folder, **options):
 @pytest.mark.parametrize("folder", ["gpt2"], indirect=True)
 def test_a_layers_sensitivity_is_the_divergence_with_only_it_quantized(folder):
     only = [{"*.1.attn.*": "int4", "*": "none"}, lambda number: "int4" if number == 0 else "none"]
-    rows = measure(folder, configs=["int4", *only], sensitivity=True)
+    rows = measure(folder, configs=[{"*": "int4"}, *only], sensitivity=True)
     everywhere, third, first = rows[:5], rows[5:10], rows[10:]
     assert everywhere[2]["kl_divergence"] == pytest.approx(third[4]["kl_divergence"], rel=0.02)
     assert everywhere[0]["kl_divergence"] == pytest.approx(first[4]["kl_divergence"], rel=0.02)
     assert [row["kl_divergence"] > 1e-9 for row in third] == [False, False, True, False, True]
     assert [row["codec"] for row in third] == ["none", "none", "int4", "none", "mixed"]
     assert (third[2]["layer_name"], third[4]["bits_per_value"]) == ("transformer.h.1.attn.c_proj", (3 * 32 + 4.5) / 4)
-    assert third[4]["layer_configs"] == "none in 0-1,3; int4 in 2"
+    assert third[4]["layer_configs"] == "none in 0-1,3; int4 then none in 2"
     assert [len(axes.lines) for axes in tr.plot(rows).axes] == [3, 3, 3]
 
 
