@@ -49,7 +49,7 @@ def time_steps(world: tr.Communicator, codecs: list[str], iterations: int) -> It
     labels += [{"implementation": "thinreduce", "codec": codec} for codec in codecs]
     steps = [step_with(None, bf16_compress_hook), step_with(None, None)]
     steps += [step_with(comm, tr.ddp_hook) for comm in communicators]
-    common = {"size_bytes": 4 * _LAYERS * _WIDTH * (_WIDTH + 1), "dtype": "float32", "iterations": iterations}
+    common = {"size_bytes": 4 * _LAYERS * _WIDTH * (_WIDTH + 1), "dtype": "float32"}
     timings = zip(labels, time_round_robin(world, steps, None, iterations, warmup=2), strict=True)
     yield [measured_row(world, "ddp", **common, **label, **timing.cells()) for label, timing in timings]
     for comm in communicators:

@@ -1,12 +1,13 @@
 """The headline benchmark: speed vs. other libraries, Python's share of a call, scaling, and the first call.
 
     python experiments/speed.py [--out FILE.csv]
+    python experiments/speed.py --against REVISION
 
 Gloo and a plain copy always run. So do DeepSpeed and MPICH if they are installed: pip install ".[deepspeed,mpi]"
+DeepSpeed needs AVX-512. --against needs only a git checkout: it compares this tree with another revision instead.
 """
 
 import argparse
-import ctypes
 import functools
 import importlib.util
 import os
@@ -27,8 +28,11 @@ import thinreduce as tr
 from thinreduce.configs.formats.results import ResultsFile, Row
 from thinreduce.configs.units import format_bytes
 from thinreduce.experiments.harness.processes import on_processes
+from thinreduce.experiments.harness.provenance import describe_versions
 from thinreduce.experiments.harness.ranks import is_first_rank, run_on_ranks
 from thinreduce.experiments.harness.recorder import Recorder
+from thinreduce.experiments.harness.revision_worker import without_kernels
+from thinreduce.experiments.harness.revisions import Point, resolve_revision, time_against
 from thinreduce.experiments.harness.script import Script
 from thinreduce.experiments.harness.timer import Timed, time_round_robin
 from thinreduce.experiments.sweeps.baselines import Baseline, library_baselines
@@ -36,11 +40,12 @@ from thinreduce.experiments.sweeps.batches import Job, make_batches
 from thinreduce.experiments.sweeps.deepspeed_baseline import build_deepspeed, deepspeed_baseline
 from thinreduce.experiments.sweeps.measured import measure
 from thinreduce.parallel.communicator import gather_values
-from thinreduce.toolchain.host import executable
+from thinreduce.toolchain.host.build import cpu_info
 
 _INT8 = tr.CommConfig(codec="int8")
 _CODECS = ("int8", "fp8_e4m3", "int8_hadamard", "none")
 _SIZES = (16 << 10, 1 << 20, 16 << 20)
+_ITERATIONS = 60
 
 
 def peers_of(comm: tr.Communicator, x: torch.Tensor, *call: str, deepspeed: Path | str) -> dict[str, Baseline | str]:
@@ -53,7 +58,7 @@ def peers_of(comm: tr.Communicator, x: torch.Tensor, *call: str, deepspeed: Path
 def against_peers(out: str | None, deepspeed: Path | str) -> None:
     """Joins the ranks that there are, or else starts two."""
     batches = make_batches("size", "cpu", {torch.bfloat16: list(_SIZES)}, {"codec": _CODECS}, ["all_reduce"])
-    job, peers = Job("size", batches, iterations=60), functools.partial(peers_of, deepspeed=deepspeed)
+    job, peers = Job("size", batches, iterations=_ITERATIONS), functools.partial(peers_of, deepspeed=deepspeed)
     with Recorder(out) as recorder:
         run_on_ranks(functools.partial(measure, job=job, baselines=peers), 2, torch.device("cpu"), recorder.add)
     if is_first_rank():
@@ -70,6 +75,25 @@ def describe(rows: list[Row]) -> Iterator[str]:
         ratios = "   ".join(f"{row['codec']} {peer['time_us'] / row['time_us']:5.2f}x" for row in ours)
         yield f"{format_bytes(peer['size_bytes']):>8}: {peer['implementation']:<10}{peer['time_us']:8.1f} us   {ratios}"
     yield from (f"{name} is skipped, because {reason}" for name, reason in skipped.items())
+    yield describe_dropped([row["iterations"] for row in rows if row["status"] == "ok"])
+
+
+def describe_dropped(kept: list[int]) -> str:
+    taken = _ITERATIONS * len(kept)
+    return f"{taken - sum(kept)} of {taken} samples were dropped, because a rank was preempted"
+
+
+def against_revision(revision: str) -> Iterator[str]:
+    commit, kept = resolve_revision(revision), []
+    points = {f"{format_bytes(size):>8}: {codec}": Point(size, codec) for size in _SIZES for codec in _CODECS}
+    points["  Python: with out="] = Point(_SIZES[0], _CODECS[0], "python")
+    points["  Python: new output"] = Point(_SIZES[0], _CODECS[0], "python, new output")
+    yield f"2 processes, bf16, measured on {cpu_info('model name')}\n{describe_versions(torch.device('cpu'))}"
+    yield f"The time of revision {commit}, ours, and our speed over that revision's:"
+    for label, (theirs, ours) in zip(points, time_against(commit, list(points.values()), _ITERATIONS), strict=True):
+        yield f"{label:<24}{theirs.median_us:8.1f} us{ours.median_us:9.1f} us{theirs.median_us / ours.median_us:7.2f}x"
+        kept += [int(each.kept.sum()) for each in (theirs, ours)]
+    yield describe_dropped(kept)
 
 
 def as_mpi_rank(folder: Path, out: str | None) -> None:
@@ -85,8 +109,7 @@ def python_time(comm: tr.Communicator) -> Iterator[str]:
     """A whole call, except that the C function which runs the kernel returns at once."""
     x = torch.randn(8192).bfloat16()
     out = torch.empty_like(x)
-    # The first argument points at a null handle, so strlen returns 0, which means that the launch is done.
-    with mock.patch.object(executable.load_runtime(), "tr_start", ctypes.CDLL(None).strlen):
+    with without_kernels():
         calls = [
             Timed(lambda: comm.all_reduce(x, out=out, config=_INT8)),
             Timed(lambda: comm.all_reduce(x, config=_INT8)),
@@ -121,7 +144,11 @@ def first_call(comm: tr.Communicator) -> Iterator[str]:
     yield f"first call with an empty cache, {comm.world_size} processes: {slowest:.1f} s"
 
 
-def run(out: str | None, mpi_store: str | None) -> None:
+def run(out: str | None, against: str | None, mpi_store: str | None) -> None:
+    if against is not None:
+        for line in against_revision(against):
+            print(line, flush=True)
+        return
     if mpi_store:
         as_mpi_rank(Path(mpi_store), out)
         return
@@ -147,6 +174,8 @@ def run(out: str | None, mpi_store: str | None) -> None:
 
 if __name__ == "__main__":
     script = Script(__doc__)
-    script.add_argument("--out", help="where to save the rows of the comparison")
+    either = script.add_mutually_exclusive_group()
+    either.add_argument("--out", help="where to save the rows of the comparison")
+    either.add_argument("--against", metavar="REVISION", help="only compare with this git revision of thinreduce")
     script.add_argument("--mpi-store", help=argparse.SUPPRESS)
     script.run(run)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ def trace_round_robin(
     timings, results = time_round_robin(comm, [*traced, *untraced], None, iterations, warmup), []
     for kept, with_tracing, timed in zip(traces, timings, timings[-len(runs) :], strict=False):
         # The median is one of the samples, and not the mean of two, so that a timeline can show it.
-        timing, slowest = Timing(timed.samples, "nearest"), with_tracing.samples.max(axis=0)
+        timing, slowest = replace(timed, method="nearest"), with_tracing.samples.max(axis=0)
         sample = np.abs(slowest - timing.median_us).argmin()
         spans = gather_values(comm, kept[warmup + sample])[with_tracing.samples[:, sample].argmax()]
         results.append(Traced(timing, [Span(*span) for span in spans], float(slowest[sample])))

@@ -36,7 +36,7 @@ def measure(comm: Communicator, job: Job, baselines: Baselines = library_baselin
             runs = [run for _, run in points if run]
             timings = time_round_robin(comm, runs, batch.size_bytes, job.iterations, job.warmup, job.graph)
         for row, timing in zip((row for row, run in points if run), timings, strict=True):
-            row.update(timing.cells() | speed_cells(row, timing.median_us), iterations=job.iterations)
+            row.update(timing.cells() | speed_cells(row, timing.median_us))
         return [row for row, _ in points]
 
     launch = "graph" if job.graph else "eager"

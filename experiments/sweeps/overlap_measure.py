@@ -237,7 +237,7 @@ def _verified_errors(
 
 def _common_cells(comm: Communicator, job: OverlapJob, gemm: OverlappedGemm, x: torch.Tensor, collective: str) -> Row:
     count, config = job.shape.tokens * job.shape.hidden, comm.explain(x, gemm.traffic, collective).config
-    cells = {"collective": collective, "transport": config.transport, "iterations": job.iterations}
+    cells: Row = {"collective": collective, "transport": config.transport}
     cells |= {f"requested_{name}": getattr(job.config, name) for name in ("group_size", "chunk_bytes")}
     cells["code_digest"] = code_digest([job.config])
     row = measured_row(comm, "overlap", implementation="thinreduce", overlap_config=job.name, check="tolerance")
