@@ -24,7 +24,6 @@ class Message(NamedTuple):
     numel: Any
     piece_tiles: Any
     island_size: Any
-    solo: Any  # Nonzero if each program has a message of its own, and takes all of its chunks.
     origin: Any  # The position of its first value in the whole tensor, which channel scales and seeds go by.
     context: Any
 
@@ -37,9 +36,7 @@ class Cut(NamedTuple):
     shard_tiles: tl.tensor
     piece_tiles: tl.tensor
     chunks: tl.tensor  # How many this program takes,
-    first_chunk: tl.tensor  # from this one on,
-    chunk_stride: tl.tensor  # and this far apart.
-    programs: tl.tensor  # How many have rings.
+    programs: tl.tensor  # and how many programs share them.
 
 
 @triton.jit
@@ -49,12 +46,8 @@ def cut_message(message: Message, shards: tl.tensor, WIRE: tl.constexpr, program
         programs = tl.num_programs(0)
     tiles = tl.cdiv(message.numel, WIRE.TILE).to(tl.int32)
     shard_tiles, piece_tiles = tl.cdiv(tiles, shards), message.piece_tiles
-    first = tl.where(message.solo != 0, 0, tl.program_id(0))
-    stride = tl.where(message.solo != 0, 1, programs)
-    chunks = tl.cdiv(tl.cdiv(shard_tiles, piece_tiles) - first, stride)
-    return Cut(
-        message.numel, message.origin, message.context, tiles, shard_tiles, piece_tiles, chunks, first, stride, programs
-    )
+    chunks = tl.cdiv(tl.cdiv(shard_tiles, piece_tiles) - tl.program_id(0), programs)
+    return Cut(message.numel, message.origin, message.context, tiles, shard_tiles, piece_tiles, chunks, programs)
 
 
 @triton.jit
@@ -66,7 +59,7 @@ def part_of(cut: Cut, offset: tl.tensor, numel: tl.tensor) -> Cut:
 @triton.jit
 def piece(cut: Cut, chunk: tl.tensor, shard: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The first tile and the number of tiles that `shard` has in this program's `chunk`. The number may be below 1."""
-    start = (cut.first_chunk + chunk * cut.chunk_stride) * cut.piece_tiles
+    start = (tl.program_id(0) + chunk * cut.programs) * cut.piece_tiles
     first = shard * cut.shard_tiles + start
     return first, min(cut.piece_tiles, cut.shard_tiles - start, cut.tiles - first)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..toolchain.specialization import Int32, Int64
+from ..toolchain.specialization import Int32
 from .chunks import Cut, Message
 from .context import Context, load_scales
 from .noise import INPUT_PHASE
@@ -24,17 +24,12 @@ class Residual(NamedTuple):
 
     ptr: Any
     sharers: Any  # A rank has one of every so many shards.
-    stride: Any  # From one program's values to the next, where each has a message of its own. Otherwise 0.
 
 
-def with_residuals(
-    context: Context, tensors: Sequence[Any], shapes: Sequence[tuple[int, int]] = ((1, 0),) * 3
-) -> Context:
+def with_residuals(context: Context, tensors: Sequence[Any], sharers: Sequence[int] = (1, 1, 1)) -> Context:
     """From a tensor for each phase, or none at all. By default, each is as long as the message."""
-    pairs = zip(tensors, shapes, strict=False)
-    return context._replace(
-        residuals=tuple(Residual(ptr, Int32(sharers), Int64(stride)) for ptr, (sharers, stride) in pairs)
-    )
+    pairs = zip(tensors, sharers, strict=False)
+    return context._replace(residuals=tuple(Residual(ptr, Int32(count)) for ptr, count in pairs))
 
 
 @triton.jit
@@ -93,7 +88,7 @@ def _locate(cut: Cut, tile: tl.tensor, offsets: tl.tensor, WIRE: tl.constexpr) -
     if WIRE.PHASE == INPUT_PHASE:
         first = cut.origin
     else:
-        first, shard_tiles = tl.program_id(0) * own.stride, max(cut.shard_tiles, 1)
+        first, shard_tiles = 0, max(cut.shard_tiles, 1)
         tile = tile // shard_tiles // own.sharers * shard_tiles + tile % shard_tiles
     # Rounding `first` changes nothing, and tells the compiler.
     tile_ptr = own.ptr + (first // GRANULE * GRANULE + tile.to(tl.int64) * WIRE.TILE)

@@ -19,6 +19,7 @@ START, END, RESUME = tl.constexpr(":start"), tl.constexpr(":end"), tl.constexpr(
 ARRIVE = tl.constexpr(":arrive")  # The call's signature is on its way.
 SIGNAL, WAIT = tl.constexpr(":signal"), tl.constexpr(":wait")
 SEND, RECEIVE = tl.constexpr(":send"), tl.constexpr(":receive")
+EVERY_PROGRAM = tl.constexpr(-1)  # In place of the one that a wait is for.
 
 
 class Log(NamedTuple):

@@ -13,9 +13,8 @@ from typing import Any, TypeVar, cast
 import torch
 
 from ..configs.comm import CommConfig, config_or_default, exact_config, with_default_timeout
-from ..configs.units import cdiv
 from ..kernels.context import NO_CONTEXT, Context, with_codecs
-from ..kernels.fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel, rows_per_program
+from ..kernels.fused.rmsnorm import Norm, all_reduce_rmsnorm_kernel, rmsnorm_kernel
 from ..kernels.launch.arguments import (
     aligned_and_plain,
     is_plain,
@@ -26,7 +25,6 @@ from ..kernels.launch.arguments import (
     require_output,
     require_tensor,
 )
-from ..kernels.launch.catalog import largest_group_of
 from ..kernels.launch.channel_tables import ChannelTables, require_channels, tables_of
 from ..kernels.launch.collectives import ALL_REDUCE, ALL_TO_ALL, WITH_GEMM, Collective
 from ..kernels.launch.gemm_plan import plan_gemm
@@ -267,27 +265,16 @@ class Dispatcher:
         numel: int,
         dtype: torch.dtype,
         config: CommConfig | None,
-        tuned: bool = True,
-        row_length: int | None = None,
         channels: int = 0,
         feedback: bool = False,
     ) -> LaunchDescriptor:
         """`numel` is the input's length."""
         larger = numel * self.resources.world_size if collective.gathers and not collective.scatters else numel
         config, reasons = self._resolve(config, larger * dtype.itemsize, dtype)
-        if tuned and not (collective.is_one_hop or feedback):
+        if not (collective.is_one_hop or feedback):
             plan = self._tuning.all_reduce_plan(config, numel, dtype, channels)
         else:
-            plan = plan_call(
-                config,
-                numel,
-                dtype,
-                self.resources,
-                collective,
-                row_length=row_length,
-                channels=channels,
-                feedback=feedback,
-            )
+            plan = plan_call(config, numel, dtype, self.resources, collective, channels=channels, feedback=feedback)
         return replace(plan, reasons=(*reasons, *plan.reasons))
 
     @_cached()
@@ -345,8 +332,8 @@ class Dispatcher:
     def _uneven_plan(self, dtype: torch.dtype, config: CommConfig | None) -> LaunchDescriptor:
         return self.plan(ALL_TO_ALL, _UNEVEN_BYTES // dtype.itemsize, dtype, config)
 
-    def _layout(self, plan: LaunchDescriptor, run: int | None = None) -> _Layout:
-        return {"rank": self.rendezvous.rank, **plan.ownership(run)._asdict()} if plan.wire.HAS_FEEDBACK else {}
+    def _layout(self, plan: LaunchDescriptor) -> _Layout:
+        return {"rank": self.rendezvous.rank, **plan.ownership()._asdict()} if plan.wire.HAS_FEEDBACK else {}
 
     def _with_feedback(
         self, run: Callable[..., None], feedback: ErrorFeedback, layout: _Layout, op: str
@@ -379,18 +366,17 @@ class Dispatcher:
         self.output_shape(ALL_REDUCE, x)
         require_norm(x, residual, weight, eps)
         hidden, eps, channels = len(weight), float(eps), require_channels(scales, x.shape)
-        plan = self.plan(ALL_REDUCE, x.numel(), x.dtype, config, False, hidden, channels, feedback)
+        plan = self.plan(ALL_REDUCE, x.numel(), x.dtype, config, channels, feedback)
         plan = self._with_context(plan, scales)
         signature = self._signature("all_reduce_rmsnorm", x.numel(), x.dtype, "sum", plan, (hidden, eps), scales)
         rows, dtypes = x.numel() // hidden, (x.dtype, x.dtype, x.dtype, weight.dtype)
         if self.resources.can_signal and self.resources.world_size > 1:
             assert plan.config.num_sm and plan.config.timeout_s
-            share = rows_per_program(rows, hidden, largest_group_of(plan.config), plan.config.num_sm)
-            arguments = rmsnorm_arguments(plan, eps, hidden, share)
+            arguments = rmsnorm_arguments(plan, eps, hidden)
             examples = *map(stand_in, (x.dtype, *dtypes)), *stand_in_residuals(plan)
             kernel = specialize_call(all_reduce_rmsnorm_kernel, arguments(*examples), plan.wire.num_warps)
-            fused = self.transport.bind_kernel(kernel, signature, max(1, cdiv(rows, share)), plan.config.timeout_s)
-            return self._with_upkeep(plan, fused(arguments, len(examples))), self._layout(plan, share * hidden)
+            fused = self.transport.bind_kernel(kernel, signature, plan.config.num_sm, plan.config.timeout_s)
+            return self._with_upkeep(plan, fused(arguments, len(examples))), self._layout(plan)
 
         def norm_arguments(target: torch.Tensor, *tensors: torch.Tensor) -> tuple[Any, ...]:
             return target, Norm._make((*tensors, eps, hidden))

@@ -16,6 +16,7 @@ from ...toolchain.emulate.block import Block
 
 Program = tuple[int, int]  # Its rank and its number.
 _Place = tuple[Program, int]  # A mark, by its position in its program.
+_EVERY_PROGRAM: int = trace.EVERY_PROGRAM.value
 
 
 class Work(NamedTuple):
@@ -87,7 +88,8 @@ def replay(
         ready = [moments[program, at - 1] if at else Moment(starts_us[rank] if starts_us else 0.0, Work())]
         for cause in causes[program, at]:
             if (sender := cause[0][0]) == rank:
-                ready.append(moments[cause])
+                # Between two programs of a GPU, a store must first reach the L2 cache.
+                ready.append(moments[cause].after(Work(trips=cause[0] != program), prices))
             else:
                 sent_us = max(moments[cause].time_us, drained_us[cause].get(link_of(sender, rank)[0], 0))
                 ready.append(Moment(sent_us, moments[cause].path).after(Work(hops=1), prices))
@@ -109,10 +111,11 @@ def _causes(programs: Mapping[Program, Sequence[Mark]], program: Program, at: in
     awaited, channel = divmod(wait.flag, CHANNELS.value)
     for peer in (each for each, _ in firsts if wait.peers >> each & 1):
         if wait.name == trace.WAIT:
-            own = programs.get((peer, awaited), [])
-            signals = (each for each in _positions(own, trace.SIGNAL, rank) if own[each].flag == channel)
-            # The mark after a signal's has its fence behind it.
-            causes += [((peer, awaited), each + 1) for each in signals if own[each].count >= wait.count][:1]
+            for sender in (each for each in programs if each[0] == peer and awaited in (each[1], _EVERY_PROGRAM)):
+                own = programs[sender]
+                signals = (each for each in _positions(own, trace.SIGNAL, rank) if own[each].flag == channel)
+                # The mark after a signal's has its fence behind it.
+                causes += [(sender, each + 1) for each in signals if own[each].count >= wait.count][:1]
         else:
             receives = _positions(programs[program], trace.RECEIVE, peer, wait.count)
             causes += _senders(programs, (peer, number), rank, wait.count, receives.index(at - 1), len(receives))

@@ -45,7 +45,7 @@ def all_to_all_kernel(
 
     tiles, programs = tl.cdiv(longest, WIRE.TILE).to(tl.int32), tl.num_programs(0)
     chunks = tl.cdiv(tl.cdiv(tiles, message.piece_tiles), programs)
-    cut = Cut(longest, 0, message.context, tiles, tiles, message.piece_tiles, chunks, 0, programs, programs)
+    cut = Cut(longest, 0, message.context, tiles, tiles, message.piece_tiles, chunks, programs)
     for step in tl.range(chunks + 1, disable_licm=True):
         if ok & (step < chunks):
             _send(comm, cut, step, source, ALIGNMENT, WIRE)

@@ -1,19 +1,17 @@
 """All-reduce, residual add and RMSNorm in one launch.
 
-Each program takes whole rows, all-reduces them as a message of its own with any algorithm, and normalizes them. So no
-program waits for another of its rank. The rows start on a group's boundary, which keeps the all-reduce's bits.
+The all-reduce is that of a plain call, with the same plan, so even a single row is spread over many programs. They then
+wait for each other, which costs less than a second launch, and share out the rows.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from ...configs.units import cdiv
 from ..chunks import Message
 from ..residuals import once_all_arrive
-from ..signalling import Comm
+from ..signalling import Comm, wait_for_own_rank
 from ..trace import span
 
 _BLOCK_LOG2 = tl.constexpr(11)
@@ -35,40 +33,34 @@ def all_reduce_rmsnorm_kernel(
     out_ptr: tl.tensor,
     message: Message,
     norm: Norm,
-    program_rows: tl.tensor,
     ALL_REDUCE: tl.constexpr,
     WIRE: tl.constexpr,
 ) -> Any:
-    stride = program_rows * norm.hidden
-    start = tl.multiple_of(tl.program_id(0) * stride, 16)
-    length = min(stride, message.numel - start)
-    own = Message(length, message.piece_tiles, message.island_size, message.solo, start, message.context)
     if WIRE.HAS_FEEDBACK:
         comm = once_all_arrive(comm)
-    waited = ALL_REDUCE(comm, x_ptr + start, out_ptr + start, own, False, WIRE)
+    waited = ALL_REDUCE(comm, x_ptr, out_ptr, message, False, WIRE)
+    program, ok = tl.program_id(0).to(tl.int64), wait_for_own_rank(comm)
     span(comm, "normalize")
-    # Rows are spread over the threads differently from tiles.
-    tl.debug_barrier()
-    for row in range(length // norm.hidden):
-        _normalize_row(out_ptr, norm, start + row * norm.hidden)
+    for start in range(program * norm.hidden, message.numel, tl.num_programs(0).to(tl.int64) * norm.hidden):
+        _normalize_row(out_ptr, norm, start, ok)
     return waited
 
 
 @triton.jit
 def rmsnorm_kernel(out_ptr: tl.tensor, norm: Norm) -> None:
     """The second half alone, one row per program, for transports that cannot be fused."""
-    _normalize_row(out_ptr, norm, tl.program_id(0).to(tl.int64) * norm.hidden)
+    _normalize_row(out_ptr, norm, tl.program_id(0).to(tl.int64) * norm.hidden, True)
 
 
 @triton.jit
-def _normalize_row(out_ptr: tl.tensor, norm: Norm, start: tl.tensor) -> None:
-    """Replaces a row of sums with its normalized form."""
+def _normalize_row(out_ptr: tl.tensor, norm: Norm, start: tl.tensor, ok: tl.tensor) -> None:
+    """Replaces a row of sums with its normalized form, or unless `ok` with NaN."""
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     squares = tl.zeros((_BLOCK,), tl.float32)
     for block in range(0, norm.hidden, _BLOCK):
         columns = block + tl.arange(0, _BLOCK)
         inside = columns < norm.hidden
-        total = tl.load(out_ptr + start + columns, inside, other=0.0).to(tl.float32)
+        total = tl.where(ok, tl.load(out_ptr + start + columns, inside, other=0.0).to(tl.float32), float("nan"))
         residual = (total + tl.load(norm.residual_ptr + start + columns, inside, other=0.0).to(tl.float32)).to(dtype)
         tl.store(norm.new_residual_ptr + start + columns, residual, inside)
         squares += residual.to(tl.float32) * residual.to(tl.float32)
@@ -89,9 +81,3 @@ def _pairwise_sum(block: tl.tensor) -> tl.tensor:
     for level in tl.static_range(1, _BLOCK_LOG2):
         block = tl.sum(tl.reshape(block, (_BLOCK >> level, 2)), 1)
     return tl.sum(block)
-
-
-def rows_per_program(rows: int, hidden: int, group_size: int, programs: int) -> int:
-    """As few as `programs` allow, in a count that ends on a group's boundary."""
-    unit = group_size // math.gcd(group_size, hidden)
-    return max(1, cdiv(rows, programs * unit)) * unit

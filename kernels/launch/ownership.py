@@ -14,7 +14,7 @@ class Ownership(NamedTuple):
 
     numel: int
     world_size: int
-    run: int  # So many values are cut into shards at a time: the message, a program's rows or a pipeline's chunk.
+    run: int  # So many values are cut into shards at a time: the message, or a pipeline's chunk.
     tile: int  # A shard is a multiple of it.
     shards: int  # With 1, every rank rounds every sum.
     has_sums: int = 1  # 0 where the sums travel unquantized.
@@ -43,10 +43,9 @@ class Ownership(NamedTuple):
                 count = max(0, min(length, stop - first))
                 yield slice(first, first + count), slice(held, held + count)
 
-    def shapes(self, is_solo: bool) -> list[tuple[int, int]]:
-        """Each phase's `sharers` and `stride`, for a kernel that signals."""
-        sharers = (1, self.island_size or 1, self.shards) if self.is_compact else (1, 1, 1)
-        return [(count, self.stride(phase) if is_solo else 0) for phase, count in zip(PHASES, sharers, strict=True)]
+    def sharers(self) -> tuple[int, int, int]:
+        """Of each phase's `Residual`, for a kernel that signals."""
+        return (1, self.island_size or 1, self.shards) if self.is_compact else (1, 1, 1)
 
     def is_possible(self) -> bool:
         if not all(isinstance(each, int) and each >= 0 for each in self):

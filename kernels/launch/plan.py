@@ -16,7 +16,6 @@ from ..all_reduce.hierarchical import HIERARCHICAL
 from ..chunks import MOST_PIECE_TILES
 from ..codecs.fp8 import NONE
 from ..context import NO_CONTEXT, Context
-from ..fused.rmsnorm import rows_per_program
 from ..wire import DTYPES, Tiling, Wire
 from .catalog import (
     ALGORITHMS,
@@ -125,13 +124,13 @@ class LaunchDescriptor:
         sent = sum(lengths) * wire.dtype.itemsize if wire.codec is NONE else tiles * wire.PACKET_BYTES
         return replace(self, numel=0, wire_bytes=sent)
 
-    def ownership(self, run: int | None = None) -> Ownership:
-        """Of an all-reduce. `run` is the length of each program's own message, if they have such."""
+    def ownership(self) -> Ownership:
+        """Of an all-reduce."""
         shards, is_staged = (
             self.world_size if self.algorithm.sharded else 1,
             self.config.transport != "symmetric_memory",
         )
-        run = self.piece_tiles * self.wire.TILE * shards if is_staged else run or self.numel
+        run = self.piece_tiles * self.wire.TILE * shards if is_staged else self.numel
         island_size = (self.config.ranks_per_numa or 0) if self.algorithm is HIERARCHICAL else 0
         cut = self.numel, self.world_size, max(1, min(run, self.numel)), self.wire.TILE, shards
         is_built_in = self.algorithm in ALGORITHMS.values()
@@ -173,21 +172,19 @@ def plan_call(
     collective: Collective = ALL_REDUCE,
     *,
     keeps_tile: bool = False,
-    row_length: int | None = None,
     channels: int = 0,
     feedback: bool = False,
 ) -> LaunchDescriptor:
     """`numel` is the input's length.
 
-    With `keeps_tile`, a short message does not get a smaller tile. With `row_length`, each program takes whole rows as
-    a message of its own. `channels` is the number of channel scales, if there are any. `feedback` counts only
-    where something is rounded.
+    With `keeps_tile`, a short message does not get a smaller tile. `channels` is the number of channel scales, if there
+    are any. `feedback` counts only where something is rounded.
     """
     world_size = resources.world_size
     reasons = ["one rank returns its input unquantized"] if world_size == 1 else []
     if collective.is_one_hop:
         config = gather_config_of(config) if collective.gathers else replace(config, gather_codec=None)
-    config, algorithm = choose_path(config, numel, dtype, resources, collective, row_length is not None, reasons)
+    config, algorithm = choose_path(config, numel, dtype, resources, collective, False, reasons)
     numel = numel // world_size if collective.scatters else numel
     if collective.uneven:
         numel = _LONG_PART
@@ -202,7 +199,7 @@ def plan_call(
     pieces = world_size if collective.is_one_hop else shards
     request = _Request(config, algorithm, collective, numel, dtype, extras, shards, pieces)
     if resources.can_signal:
-        schedule = _over_symmetric_memory(request, resources, keeps_tile, row_length, reasons)
+        schedule = _over_symmetric_memory(request, resources, keeps_tile, reasons)
     else:
         schedule = _over_process_group(request, resources, reasons)
     wire, piece_tiles, message_bytes, programs, needed = schedule
@@ -219,19 +216,14 @@ def plan_call(
     )
 
 
-def _over_symmetric_memory(
-    request: _Request, resources: Resources, keeps_tile: bool, row_length: int | None, reasons: list[str]
-) -> _Schedule:
+def _over_symmetric_memory(request: _Request, resources: Resources, keeps_tile: bool, reasons: list[str]) -> _Schedule:
     """One launch, whose programs must all be resident and whose chunks must fit the workspace."""
     config, algorithm, collective, numel, dtype, extras, shards, pieces = request
     defaults, group_size = defaults_of(resources), largest_group_of(config)
-    programs, messages = wanted_programs(config, resources, extras["has_feedback"]), None
+    programs = wanted_programs(config, resources, extras["has_feedback"])
     if config.num_sm and programs < config.num_sm:
         reasons.append(f"num_sm: capped at {programs}, because programs that spin must all be resident")
     share = cdiv(numel, programs)
-    if row_length and defaults.spreads_small_messages:
-        share = row_length * rows_per_program(numel // row_length, row_length, group_size, programs)
-        messages = max(1, cdiv(numel, share))
 
     table_bytes = layout.LENGTHS_BYTES.value if collective.uneven else 0
     if algorithm.tagged:
@@ -261,8 +253,8 @@ def _over_symmetric_memory(
 
     shard_tiles = cdiv(tiles, shards)
     if config.chunk_bytes is None and defaults.spreads_small_messages:
-        piece_tiles = max(1, min(piece_tiles, cdiv(shard_tiles, min(programs, messages or programs))))
-    chunks = messages or max(1, cdiv(shard_tiles, piece_tiles))
+        piece_tiles = max(1, min(piece_tiles, cdiv(shard_tiles, programs)))
+    chunks = max(1, cdiv(shard_tiles, piece_tiles))
     if chunks < programs:
         programs = chunks
         reasons.append(f"num_sm: the message has only {chunks} chunk(s)")

@@ -78,10 +78,9 @@ def collective_call(plan: LaunchDescriptor, op: str, target: int = 0) -> tuple[A
     return kernel, lambda source, out, *residuals: (source, out, message(residuals), *rest)
 
 
-def rmsnorm_arguments(plan: LaunchDescriptor, eps: float, hidden: int, program_rows: int) -> Arguments:
+def rmsnorm_arguments(plan: LaunchDescriptor, eps: float, hidden: int) -> Arguments:
     """From the input, the output, the tensors of a `Norm`, and any residuals."""
-    message = _with_residuals(plan, program_rows * hidden)
-    rest = Int64(program_rows), tl.constexpr(plan.algorithm.kernel), tl.constexpr(plan.wire)
+    message, rest = _with_residuals(plan), (tl.constexpr(plan.algorithm.kernel), tl.constexpr(plan.wire))
     return lambda x, out, *others: (x, out, message(others[3:]), Norm._make((*others[:3], eps, hidden)), *rest)
 
 
@@ -163,7 +162,7 @@ def gpu_specializations(
         short = plan_for(replace(config, algorithm=algorithm), 16)
         if short.wire.TILE != plan.wire.TILE and (config.algorithm != "auto" or algorithm in ("two_shot", "one_shot")):
             yield f"{plan.algorithm.name} sum of a short message", specialize_collective(short, "sum")
-        arguments = rmsnorm_arguments(plan, norm.eps, norm.hidden, 1)(*[tensor] * 5, *stand_in_residuals(plan))
+        arguments = rmsnorm_arguments(plan, norm.eps, norm.hidden)(*[tensor] * 5, *stand_in_residuals(plan))
         yield (
             f"{plan.algorithm.name} rmsnorm",
             specialize_call(all_reduce_rmsnorm_kernel, arguments, plan.wire.num_warps),
@@ -230,16 +229,15 @@ def with_stand_ins(plan: LaunchDescriptor) -> LaunchDescriptor:
 
 def _message(plan: LaunchDescriptor) -> Message:
     island_size = Int32(plan.config.ranks_per_numa or 1)
-    return Message(Int64(plan.numel), Int32(plan.piece_tiles), island_size, Int32(0), Int64(0), plan.context)
+    return Message(Int64(plan.numel), Int32(plan.piece_tiles), island_size, Int64(0), plan.context)
 
 
-def _with_residuals(plan: LaunchDescriptor, run: int | None = None) -> Callable[[Sequence[Any]], Message]:
-    """With `run`, each program has a message of its own, of that length."""
-    message = _message(plan)._replace(solo=Int32(bool(run)))
+def _with_residuals(plan: LaunchDescriptor) -> Callable[[Sequence[Any]], Message]:
+    message = _message(plan)
     if not plan.wire.HAS_FEEDBACK:
         return lambda _: message
-    shapes = plan.ownership(run).shapes(is_solo=bool(run))
-    return lambda residuals: message._replace(context=with_residuals(plan.context, residuals, shapes))
+    sharers = plan.ownership().sharers()
+    return lambda residuals: message._replace(context=with_residuals(plan.context, residuals, sharers))
 
 
 def _any_call() -> Call:

@@ -116,7 +116,7 @@ def _convert(
 @triton.jit
 def _cut(length: tl.tensor, origin: tl.tensor, context: Context, WIRE: tl.constexpr) -> Cut:
     """A row of packets is one piece."""
-    return cut_message(Message(length, tl.num_programs(0), 1, 0, origin, context), 1, WIRE)
+    return cut_message(Message(length, tl.num_programs(0), 1, origin, context), 1, WIRE)
 
 
 def bind_quantize(x: torch.Tensor, row_stride: int, wire: Wire, context: Context) -> Stage:

@@ -80,7 +80,7 @@ def test_a_kernel_cannot_ignore_the_gather_codec():
 
 @triton.jit
 def batches_kernel(out_ptr, rank, tiles, shard_tiles, piece_tiles, chunk):
-    comm, cut = Comm(rank, 0, 0, 0, 0, 0, 0), Cut(0, 0, 0, tiles, shard_tiles, piece_tiles, 0, 0, 1, 1)
+    comm, cut = Comm(rank, 0, 0, 0, 0, 0, 0), Cut(0, 0, 0, tiles, shard_tiles, piece_tiles, 0, 1)
     count = count_tiles(cut, chunk)
     for start in range(0, count, 4):
         owners, places, numbers = batch_of(comm, cut, chunk, start, count, 4)

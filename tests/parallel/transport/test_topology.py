@@ -8,7 +8,6 @@ import torch
 import thinreduce as tr
 from thinreduce.configs.comm import exact_config, overlapped
 from thinreduce.configs.formats.tuning_table import Tuned
-from thinreduce.kernels.fused.rmsnorm import rows_per_program
 from thinreduce.kernels.launch.collectives import ALL_GATHER, ALL_REDUCE
 from thinreduce.kernels.launch.plan import plan_call, workspace_for
 from thinreduce.kernels.launch.resources import Resources
@@ -103,12 +102,6 @@ def test_messages_are_spread_over_the_sms(codec):
     sizes = 16 << 10, 256 << 10, 2 << 20, 64 << 20
     plans = [plan_call(tr.CommConfig(codec), size // 2, torch.bfloat16, h100s()) for size in sizes]
     assert [plan.config.num_sm for plan in plans] == [8, 16, 128, 128]
-
-
-@pytest.mark.parametrize("rows", [1, 32, 128])
-def test_the_fused_rmsnorm_gives_each_row_a_program(rows):
-    plan = plan_call(tr.CommConfig(), rows * 4096, torch.bfloat16, h100s(), row_length=4096)
-    assert plan.config.num_sm == rows and rows_per_program(rows, 4096, 128, rows) == 1
 
 
 def test_gpus_without_nvlink_get_the_plan_for_pcie(monkeypatch):
