@@ -28,6 +28,7 @@ class Algorithm:
         error_bound: `error_bound(inputs, config, op)`, like `reference`. Only `thinreduce.error_bound` needs it.
         sharded: Whether a chunk is a piece for each rank, or a single piece that goes to all of them.
         tagged: Whether its slots are tagged words instead. A piece is then a single small tile.
+        program_per_piece: Whether each piece of a chunk has a program of its own. Those programs share their `slots`.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Algorithm:
     slots: int
     sharded: bool = True
     tagged: bool = False
+    program_per_piece: bool = False
     if TYPE_CHECKING:  # As fields, `replace` would pass them on, and that could not be told from asking for them.
         reference: Callable[..., torch.Tensor] | None = None
         error_bound: Callable[..., torch.Tensor] | None = None
@@ -50,12 +52,15 @@ class Algorithm:
         error_bound: Callable[..., torch.Tensor] | None = _NOT_GIVEN,
         sharded: bool = True,
         tagged: bool = False,
+        program_per_piece: bool = False,
         _twins: tuple[Any, ...] = (None, None, None),
     ) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError(f"an algorithm needs a name, not {name!r}")
         require_jit("kernel", kernel)
         require_positive_int("slots", slots)
+        if program_per_piece and not (sharded and tagged):
+            raise ValueError("program_per_piece is for an algorithm that is both sharded and tagged")
         twins = {"reference": reference, "error_bound": error_bound}
         for field, inherited in zip(twins, _twins[1:], strict=True):
             if twins[field] is _NOT_GIVEN:
@@ -63,7 +68,10 @@ class Algorithm:
             if twins[field] is not None:
                 require_callable(field, twins[field])
         vars(self).update(name=name, kernel=kernel, slots=slots, sharded=sharded, tagged=tagged)
-        vars(self).update(twins, _twins=(kernel, *twins.values()))
+        vars(self).update(twins, program_per_piece=program_per_piece, _twins=(kernel, *twins.values()))
+
+    def programs_per_chunk(self, world_size: int) -> int:
+        return world_size if self.program_per_piece else 1
 
     def __repr__(self) -> str:
         return f"Algorithm({self.name!r})"

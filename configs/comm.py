@@ -21,7 +21,7 @@ CODEC_NAMES = (
     "mxfp4",
 )
 AUTO_QUANTIZER = "int8_hadamard"  # What codec="auto" takes where quantizing pays.
-ALGORITHM_NAMES = ("auto", "two_shot", "one_shot", "hierarchical", "low_latency", "two_shot_pcie")
+ALGORITHM_NAMES = ("auto", "two_shot", "one_shot", "hierarchical", "low_latency", "two_shot_pcie", "two_shot_tagged")
 TRANSPORT_NAMES = ("auto", "symmetric_memory", "process_group")
 MOST_LOCAL_RANKS = 16  # That can share memory, and that `run_ranks` starts.
 # A program takes a whole SM, and spins on it until the slowest rank arrives. In the model, so many fill NVLink.

@@ -31,7 +31,10 @@ RANKS = 4
 # Each pair is a kernel to compile, so these cover every algorithm and every kind of packet, and not every pairing.
 _PATHS = [
     *(tr.CommConfig(codec, "two_shot") for codec in ("fp8_e4m3", "int8", "none", "int6")),
-    *(tr.CommConfig("int8", algorithm) for algorithm in ("one_shot", "low_latency", "two_shot_pcie")),
+    *(
+        tr.CommConfig("int8", algorithm)
+        for algorithm in ("one_shot", "low_latency", "two_shot_pcie", "two_shot_tagged")
+    ),
     tr.CommConfig("int8", "hierarchical", ranks_per_numa=2),
 ]
 _LONGEST = 1 << 18

@@ -189,7 +189,10 @@ def poll(
     senders: tl.tuple,
     tag: tl.tensor,
 ) -> tuple[tl.tensor, tl.tuple]:
-    """`wait`, which also waits until the words at `tagged_ptrs` have `tag`, and returns them. They have one shape."""
+    """`wait`, which also waits until the words at `tagged_ptrs` have `tag`, and returns them.
+
+    Those have one shape, and come sender by sender, equally many from each.
+    """
     call = comm.call
     lane = thread_ids(MAX_RANKS * _LANES_PER_PEER)
     peer, role = lane // _LANES_PER_PEER, lane % _LANES_PER_PEER
@@ -243,8 +246,12 @@ def poll(
 @triton.jit
 def _late_senders(tagged: tl.tuple, senders: tl.tuple, tag: tl.tensor, lane: tl.tensor) -> tl.tensor:
     late = tl.zeros(tagged[0].shape, tl.int32)
-    for index in tl.static_range(len(tagged)):
-        late |= tl.where((tagged[index] >> 32).to(tl.int32) != tag, 1 << senders[index], 0)
+    parts: tl.constexpr = len(tagged) // len(senders)
+    for index in tl.static_range(len(senders)):
+        wrong_bits = tl.zeros_like(late)
+        for part in tl.static_range(parts):
+            wrong_bits |= (tagged[index * parts + part] >> 32).to(tl.int32) ^ tag
+        late |= tl.where(wrong_bits != 0, 1 << senders[index], 0)
     if len(late.shape) > 0 and late.shape != lane.shape:  # Otherwise the verdict's own reduction serves.
         late = tl.reduce(late, None, _either)
     return late

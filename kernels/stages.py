@@ -24,6 +24,7 @@ from .packets import (
     tile_offsets,
 )
 from .residuals import take_residual
+from .signalling import Comm
 
 NEGATIVE_ZERO = tl.constexpr(-(2**31))  # As fp32 bits. It is the only start that changes no sum.
 
@@ -142,6 +143,16 @@ def for_gather(values: tl.tensor, WIRE: tl.constexpr) -> tl.tensor:
         regrouped = tl.reshape(unrotate(values, WIRE), (values.numel // WIRE.GATHER.GROUP, WIRE.GATHER.GROUP))
         values = rotate(regrouped, WIRE.GATHER)
     return values
+
+
+@triton.jit
+def encode_sum(
+    comm: Comm, cut: Cut, tile: tl.tensor, total: tl.tensor, AVERAGE: tl.constexpr, WIRE: tl.constexpr
+) -> tl.tuple:
+    """A tile's sum or average over all ranks, as a packet of `WIRE.GATHER`."""
+    if AVERAGE:
+        total = tl.div_rn(total, comm.world_size.to(tl.float32))
+    return encode_tile(for_gather(total, WIRE), cut, tile, comm.rank, WIRE.GATHER)
 
 
 @triton.jit

@@ -4,6 +4,8 @@ A 64-bit store arrives whole, so a word whose upper half has the expected tag al
 It vouches for nothing else. Each rank has an inbox of `comm.tagged_words` words for each sender.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -13,6 +15,13 @@ from .trace import RECEIVE, SEND, mark
 from .workspace_layout import TAG_CALL_BITS, TAG_COUNT_BITS, TAGGED, TAGGED_HALF
 
 
+class Outbox(NamedTuple):
+    """This rank's inboxes on some peers."""
+
+    peers: Any
+    inbox_ptrs: Any
+
+
 @triton.jit
 def send_tagged(comm: Comm, peer: tl.tensor, offsets: tl.tensor, values: tl.tensor, count: tl.tensor) -> None:
     """Writes 32-bit `values` to `offsets` in this rank's inbox on `peer`, tagged with the call and `count`.
@@ -20,15 +29,26 @@ def send_tagged(comm: Comm, peer: tl.tensor, offsets: tl.tensor, values: tl.tens
     A word may be sent again once `peer` has received it, with a count that differs modulo 4096.
     `peer` may be a tuple of ranks, and `offsets` and `values` may be tuples of tensors.
     """
-    inboxes = [_inbox(comm, each, comm.rank) for each in _as_tuple(peer)]
+    send_through(comm, outbox_to(comm, peer), offsets, values, count)
+
+
+@triton.jit
+def outbox_to(comm: Comm, peer: tl.tensor) -> Outbox:
+    """The first half of `send_tagged`. It loads addresses, so a kernel can save a trip by asking before its input."""
+    return Outbox(_as_tuple(peer), [_inbox(comm, each, comm.rank) for each in _as_tuple(peer)])
+
+
+@triton.jit
+def send_through(comm: Comm, outbox: Outbox, offsets: tl.tensor, values: tl.tensor, count: tl.tensor) -> None:
+    """The second half of `send_tagged`."""
     parts, tag = _as_tuple(values), _tag(comm, count).to(tl.int64) << 32
     tl.static_assert(len(parts) == len(_as_tuple(offsets)), "offsets and values must have the same number of parts")
-    for index in tl.static_range(len(inboxes)):
+    for index in tl.static_range(len(outbox.inbox_ptrs)):
         for part in tl.static_range(len(parts)):
             tl.static_assert(parts[part].dtype.primitive_bitwidth == 32, "a tagged word holds a 32-bit value")
             word = tag | parts[part].to(tl.uint32, bitcast=True).to(tl.int64)
-            store_tagged(inboxes[index] + _as_tuple(offsets)[part], word, 1)
-    mark(comm.call, SEND, count, _as_bits(_as_tuple(peer)))
+            store_tagged(outbox.inbox_ptrs[index] + _as_tuple(offsets)[part], word, 1)
+    mark(comm.call, SEND, count, _as_bits(outbox.peers))
 
 
 @triton.jit
@@ -40,13 +60,11 @@ def receive_tagged(comm: Comm, sender: tl.tensor, offsets: tl.tensor, count: tl.
     """
     senders, parts = _as_tuple(sender), _as_tuple(offsets)
     word_ptrs: tl.tuple = ()
-    writers: tl.tuple = ()
     for index in tl.static_range(len(senders)):
         for part in tl.static_range(len(parts)):
             word_ptrs += (_inbox(comm, comm.rank, senders[index]) + parts[part],)
-            writers += (senders[index],)
     mark(comm.call, RECEIVE, count, _as_bits(senders))
-    ok, words = poll(comm, 0, 0, 0, 0, word_ptrs, writers, _tag(comm, count))
+    ok, words = poll(comm, 0, 0, 0, 0, word_ptrs, senders, _tag(comm, count))
     values: tl.tuple = ()
     for index in tl.static_range(len(senders)):
         own: tl.tuple = ()

@@ -10,10 +10,10 @@ import triton.language as tl
 
 
 @triton.jit
-def word_offsets(index: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
-    """Those of packet number `index` in an inbox."""
+def word_offsets(index: tl.tensor, WIRE: tl.constexpr, after: tl.tensor = 0) -> tl.tuple:
+    """Those of packet number `index` in an inbox, `after` so many other words."""
     runs: tl.constexpr = WIRE.TILE // 8
-    start, run = index * WIRE.TAGGED_WORDS, tl.arange(0, runs)
+    start, run = after + index * WIRE.TAGGED_WORDS, tl.arange(0, runs)
     offsets: tl.tuple = ()
     for plane in tl.static_range(tl.constexpr(WIRE.WORDS_PER_RUN)):
         offsets += (start + plane * runs + run,)

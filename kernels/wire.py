@@ -35,6 +35,7 @@ class Tiling(NamedTuple):
     largest_batch: int = 8
     has_feedback: bool = False
     clears_residuals: bool = False  # As it takes the input's.
+    keeps_own_tile: bool = False  # In a one-shot of 2 ranks.
 
 
 class Plane(NamedTuple):
@@ -82,7 +83,7 @@ class Wire:
         slot_bytes = 0 if tiling.for_stage_kernels else max(self.PACKET_BYTES, self.gather.PACKET_BYTES)
         for wire, _, _ in phases:
             wire.PACKET_BYTES = slot_bytes or wire.PACKET_BYTES
-            wire._schedule(min(self.BITS, self.gather.BITS), tiling)
+            wire._schedule(tiling)
             wire._identify(tiling)
 
     def _lay_out(self, codec: Codec, group_size: int, tiling: Tiling) -> None:
@@ -100,6 +101,7 @@ class Wire:
         self.IS_QUANTIZED, self.HAS_FEEDBACK = codec.bits is not None, tiling.has_feedback
         self.HAS_RESIDUAL = self.HAS_FEEDBACK and self.IS_QUANTIZED
         self.CLEARS_RESIDUALS = tiling.clears_residuals and self.PHASE == INPUT_PHASE
+        self.KEEPS_OWN_TILE = tiling.keeps_own_tile
         widths = [8] if self.BITS >= 8 else [each for each in (4, 2, 1) if self.BITS & each]
         self.PLANES = tuple(Plane(each, sum(widths[:index])) for index, each in enumerate(widths))
         self.PLANE_COUNT = len(widths)
@@ -115,10 +117,9 @@ class Wire:
         self.SECTIONS, self.SECTION_COUNT = tuple(sections), len(sections)
         self.scale_bytes, self.PACKET_BYTES = end - self.CODE_BYTES, cdiv(end, 16) * 16
 
-    def _schedule(self, fewest_bits: int, tiling: Tiling) -> None:
-        # A thread has enough values for a 16-byte store of codes, or one such run, and enough registers not to spill.
-        per_thread = 8 if tiling.tagged else _VECTOR_BYTES * (2 if fewest_bits < 8 else 1)
-        self.num_warps = self.WARPS = max(1, min(8, self.TILE // (per_thread * _WARP)))
+    def _schedule(self, tiling: Tiling) -> None:
+        # A short message waits for one thread's instructions, so small tiles have just 8 values for each thread.
+        self.num_warps = self.WARPS = max(1, min(8 if tiling.device_type == "cuda" else 4, self.TILE // (8 * _WARP)))
         # The values in one wide access to the tensor, and the tiles or packets that are loaded before any is used.
         self.VECTOR = self.TILE_BATCH = self.PACKET_BATCH = 1  # A CPU prefetches and reorders by itself.
         if tiling.device_type == "cuda":
@@ -132,6 +133,7 @@ class Wire:
         self.BATCH_SIZES = self.PACKET_BATCH.bit_length()
         # A shortcut is written for the codec's own group size, and for threads that store two runs of 8 or more.
         is_usual = (self.GROUP, self.VECTOR, tiling.tagged) == (self.codec.group_size, 8, False)
+        is_usual &= self.TILE >= 16 * _WARP * self.WARPS
         self.HAS_SHORTCUT = is_usual and self.codec.shortcut is not None
         self.SHORTCUT = self.codec.shortcut
 
@@ -149,8 +151,8 @@ class Wire:
         shape = self.DTYPE, self.TILE, self.PACKET_BYTES, self.WARPS, self.VECTOR, self.TILE_BATCH, self.PACKET_BATCH
         shortcut = self.HAS_SHORTCUT and source_digest(self.SHORTCUT)
         extras = self.PHASE, list(self.codec.parameters), self.CHANNEL_ALIGNMENT, self.IS_FINAL, self.TAKES_BATCHES
-        feedback = self.HAS_FEEDBACK, self.CLEARS_RESIDUALS
-        key = f"{kind} {shape} {extras} {feedback} {shortcut} {gather is not self and gather.cache_key}"
+        variant = self.HAS_FEEDBACK, self.CLEARS_RESIDUALS, self.KEEPS_OWN_TILE
+        key = f"{kind} {shape} {extras} {variant} {shortcut} {gather is not self and gather.cache_key}"
         self.cache_key: str = hashlib.sha256(key.encode()).hexdigest()
 
     @property

@@ -30,7 +30,7 @@ COUNT_BITS = tl.constexpr(24)
 
 # [parity][sender][word]: 32 bits of payload under a tag. Nothing else is ever written here, so nothing can fake a tag.
 TAGGED = FLAGS + MAX_PROGRAMS * CHANNELS * MAX_RANKS
-TAGGED_HALF = tl.constexpr(1 << 18)
+TAGGED_HALF = tl.constexpr(9 << 15)  # For a two-shot of 2**19 values in 8 bits, with a scale for every 32.
 # A tag has its top bit set, then the call's number, then a count. The words are cleared long before that number wraps.
 TAG_CALL_BITS = tl.constexpr(19)
 TAG_COUNT_BITS = tl.constexpr(12)

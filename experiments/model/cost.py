@@ -97,7 +97,8 @@ def estimate(
     stages["SMs"] = moved / system.memory_gbps * slowdown
     stages = {name: nanoseconds / 1e3 for name, nanoseconds in stages.items()}
 
-    chunks = math.ceil(size_bytes / (plan.config.chunk_bytes or 1) / (programs or 1))
+    at_once = math.ceil((programs or 1) / plan.algorithm.programs_per_chunk(ranks))
+    chunks = math.ceil(size_bytes / (plan.config.chunk_bytes or 1) / at_once)
     if counts:
         stages["SMs"] = max(stages["SMs"], _program_us(system, plan, counts, chunks))
         latency_us = system.launch_us + counts.per_call.time_us(prices_of(system, plan))
@@ -112,19 +113,19 @@ def estimate(
         if system.device_type == "cpu":
             stages["SMs"] += stages.pop("host")  # One core does both.
     slowest = max(stages, key=stages.__getitem__)
-    time_us = latency_us + stages[slowest] + (sum(stages.values()) - stages[slowest]) / chunks
+    overlapped = 1 if plan.algorithm.tagged else chunks  # In tagged words, a step ends before the next begins.
+    time_us = latency_us + stages[slowest] + (sum(stages.values()) - stages[slowest]) / overlapped
     is_one_step = slowest == "SMs" and chunks == plan.piece_tiles == 1  # More SMs would not shorten it.
     return Estimate(time_us, "latency" if is_one_step or latency_us > stages[slowest] else slowest, plan)
 
 
 def _program_us(system: System, plan: LaunchDescriptor, counts: KernelCounts, steps: int) -> float:
-    """The busiest program's steps and tiles. A tile's work grows with the values per thread."""
-    wire, shards = plan.wire, plan.world_size if plan.algorithm.sharded else 1
-    tiles = min(steps * plan.piece_tiles, math.ceil(plan.numel / wire.TILE / shards))
-    scale = wire.TILE / (32 * wire.num_warps) / counts.values_per_thread
-    prices, tile = prices_of(system, plan), counts.per_tile
-    per_tile = tile._replace(instructions=tile.instructions * scale, trips=tile.trips * scale)
-    return steps * counts.per_step.time_us(prices) + tiles * per_tile.time_us(prices)
+    """The busiest program's steps and tiles."""
+    shards, prices = plan.world_size if plan.algorithm.sharded else 1, prices_of(system, plan)
+    tiles = min(steps * plan.piece_tiles, math.ceil(plan.numel / plan.wire.TILE / shards))
+    if plan.algorithm.program_per_piece:  # With fewer programs than pieces, each takes several in a row.
+        tiles *= math.ceil(shards / (plan.config.num_sm or 1))
+    return steps * counts.per_step.time_us(prices) + tiles * counts.per_tile_of(plan.wire).time_us(prices)
 
 
 def prices_of(system: System, plan: LaunchDescriptor | None = None) -> Work:

@@ -22,6 +22,7 @@ from ...kernels.launch.plan import LaunchDescriptor, plan_call
 from ...kernels.launch.resources import Resources
 from ...kernels.launch.specializations import specialize_collective, with_stand_ins
 from ...kernels.trace import Notes
+from ...kernels.wire import Wire
 from ...parallel.checking import run_emulated
 from ...parallel.communicator import Communicator, set_trace
 from ...parallel.error_feedback import ErrorFeedback
@@ -44,9 +45,19 @@ class KernelCounts(NamedTuple):
     per_call: Work
     per_step: Work
     per_tile: Work  # One more tile in each piece of a chunk.
+    per_short_tile: Work  # The same for the smallest tile, which is always a whole piece.
     ranks: int
-    values_per_thread: int  # Of a tile.
+    values_per_thread: int  # Of a tile,
+    short_values_per_thread: int  # and of the smallest.
     sent_ratio: float  # The bytes that it stored into its peers, over the plan's `wire_bytes`.
+
+    def per_tile_of(self, wire: Wire) -> Work:
+        span = self.values_per_thread - self.short_values_per_thread
+        share = (_values_per_thread(wire) - self.short_values_per_thread) / span if span else 1
+        return _between(self.per_short_tile, self.per_tile, share)
+
+
+_WORKS = KernelCounts._fields[:4]
 
 
 def recorded_counts(plan: LaunchDescriptor) -> KernelCounts:
@@ -56,20 +67,19 @@ def recorded_counts(plan: LaunchDescriptor) -> KernelCounts:
         return count_kernel(plan, ARCHITECTURE)
     few, many = map(_from_json, _record()["kernels"][_name(plan.config)])
     share = (plan.world_size - few.ranks) / (many.ranks - few.ranks)  # Work grows evenly with the ranks.
-    per_call, per_step, per_tile = (
-        Work(*(np.array(low) + share * np.subtract(high, low)).tolist())
-        for low, high in zip(few[:3], many[:3], strict=True)
-    )
-    return many._replace(per_call=per_call, per_step=per_step, per_tile=per_tile, ranks=plan.world_size)
+    works = {name: _between(getattr(few, name), getattr(many, name), share) for name in _WORKS}
+    return many._replace(**works, ranks=plan.world_size)
 
 
 def count_kernel(plan: LaunchDescriptor, architecture: int) -> KernelCounts:
-    """Those of the plan's kernel as it is now, with the default tile. Triton's cache keeps them."""
-    config, ranks = replace(plan.config, chunk_bytes=None, num_sm=1, timeout_s=None), plan.world_size
-    plan = plan_call(config, 1 << 28, plan.wire.dtype, Resources("cuda", ranks, 1, 1), feedback=plan.wire.HAS_FEEDBACK)
-    kernel = specialize_collective(with_stand_ins(plan), "sum")
+    """Those of the plan's kernel as it is now, with the default tile and the smallest. Triton's cache keeps them."""
+    ranks = plan.world_size
+    config = replace(plan.config, chunk_bytes=None, num_sm=plan.algorithm.programs_per_chunk(ranks), timeout_s=None)
+    resources, feedback = Resources("cuda", ranks, 1, ranks), plan.wire.HAS_FEEDBACK
+    plan, short = (plan_call(config, numel, plan.wire.dtype, resources, feedback=feedback) for numel in (1 << 28, 1))
+    kernels = [specialize_collective(with_stand_ins(each), "sum") for each in (plan, short)]
     facts = (
-        kernel.source().hash(),
+        [kernel.source().hash() for kernel in kernels],
         triton.__version__,
         architecture,
         ranks,
@@ -80,7 +90,7 @@ def count_kernel(plan: LaunchDescriptor, architecture: int) -> KernelCounts:
         cache = get_cache_manager(hashlib.sha256(f"{facts} {_method()}".encode()).hexdigest())
     with suppress(OSError, TypeError, ValueError):
         return _from_json(json.loads(Path(cache.get_file(_CACHED)).read_text()))
-    counts = _count(plan, architecture)
+    counts = _count(plan, short, architecture)
     with naming_the_cache():
         cache.put(json.dumps(counts), _CACHED, binary=False)
     return counts
@@ -89,9 +99,10 @@ def count_kernel(plan: LaunchDescriptor, architecture: int) -> KernelCounts:
 def emulate_shapes(
     plan: LaunchDescriptor, shapes: Sequence[Shape], architecture: int
 ) -> list[dict[Program, list[Mark]]]:
-    """The marks of the plan's kernel in a call of each shape, with one program on each rank."""
+    """The marks of the plan's kernel in a call of each shape, with the programs of one chunk on each rank."""
     wire, values = plan.wire, plan.wire.TILE * (plan.world_size if plan.algorithm.sharded else 1)
-    config = replace(plan.config, chunk_bytes=None, num_sm=1, timeout_s=None)
+    programs = min(plan.config.num_sm or 1, plan.algorithm.programs_per_chunk(plan.world_size))
+    config = replace(plan.config, chunk_bytes=None, num_sm=programs, timeout_s=None)
 
     def calls(comm: Communicator) -> None:
         for chunks, tiles in shapes:
@@ -128,20 +139,33 @@ def built_in_plans() -> Iterator[tuple[str, list[LaunchDescriptor]]]:
         yield _name(plans[0].config), plans
 
 
-def _count(plan: LaunchDescriptor, architecture: int) -> KernelCounts:
-    """Three calls tell the three parts apart: one chunk, two chunks, and one chunk with a batch of further tiles."""
+def _count(plan: LaunchDescriptor, short: LaunchDescriptor, architecture: int) -> KernelCounts:
+    """Three calls tell the parts apart: one chunk, two chunks, and one chunk with a batch of further tiles.
+
+    A fourth is one chunk of the smallest tiles.
+    """
     wire, ranks = plan.wire, plan.world_size
     calls = emulate_shapes(plan, [(1, 1), (2, 1), (1, 1 + BATCH)], architecture)
-    ends = (max(own[-1] for own in replay(each, _PRICES).values()) for each in calls)
-    one, two_chunks, longer = (np.array(each.path) for each in ends)
+    ends = (
+        max(own[-1] for own in replay(each, _PRICES).values())
+        for each in (*calls, *emulate_shapes(short, [(1, 1)], architecture))
+    )
+    one, two_chunks, longer, shorter = (np.array(each.path) for each in ends)
     per_tile = np.maximum(longer - one, 0) / BATCH
     per_step = np.maximum(two_chunks - one - per_tile, 0)
-    per_call, per_step, per_tile = (Work(*each.tolist()) for each in (one - per_tile - per_step, per_step, per_tile))
+    works = (Work(*each.tolist()) for each in (one - per_tile - per_step, per_step, per_tile, per_tile + shorter - one))
     sent = sum(sum(mark.sent.values()) for marks in calls[-1].values() for mark in marks) / ranks
     planned = plan.wire_bytes * (1 + BATCH) * wire.TILE * (ranks if plan.algorithm.sharded else 1) / plan.numel
-    return KernelCounts(
-        per_call, per_step, per_tile, ranks, wire.TILE // (32 * wire.num_warps), round(sent / planned, 3)
-    )
+    sizes = ranks, _values_per_thread(wire), _values_per_thread(short.wire)
+    return KernelCounts._make((*works, *sizes, round(sent / planned, 3)))
+
+
+def _values_per_thread(wire: Wire) -> int:
+    return wire.TILE // (32 * wire.num_warps)
+
+
+def _between(low: Work, high: Work, share: float) -> Work:
+    return Work(*(np.array(low) + share * np.subtract(high, low)).tolist())
 
 
 def _name(config: CommConfig) -> str:
@@ -149,8 +173,7 @@ def _name(config: CommConfig) -> str:
 
 
 def _from_json(fields: list[Any]) -> KernelCounts:
-    per_call, per_step, per_tile, *others = fields
-    return KernelCounts(Work(*per_call), Work(*per_step), Work(*per_tile), *others)
+    return KernelCounts._make([*(Work(*each) for each in fields[: len(_WORKS)]), *fields[len(_WORKS) :]])
 
 
 @functools.cache

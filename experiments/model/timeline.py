@@ -15,7 +15,7 @@ MOST_EMULATED_TILES = 4096
 
 
 def model_plan(system: System, plan: LaunchDescriptor, prices: Work) -> Times:
-    """Programs with as many chunks are alike, so only one is emulated. Long pieces are scaled from short ones."""
+    """Programs with as many chunks are alike, so only a few are emulated. Long pieces are scaled from short ones."""
     programs, shards, tiles = (
         plan.config.num_sm or 1,
         plan.world_size if plan.algorithm.sharded else 1,
@@ -23,7 +23,8 @@ def model_plan(system: System, plan: LaunchDescriptor, prices: Work) -> Times:
     )
     shard_tiles = cdiv(plan.numel, plan.wire.TILE * shards)
     tiles, chunks = min(tiles, shard_tiles), cdiv(shard_tiles, tiles)
-    chunks_of = [cdiv(chunks - program, programs) for program in range(programs)]
+    team = min(programs, plan.algorithm.programs_per_chunk(plan.world_size))
+    chunks_of = [cdiv(chunks - program // team, programs // team) for program in range(programs)]
     lengths = [tiles] if tiles <= 3 * BATCH else [BATCH, 2 * BATCH]
     if (emulated := sum(set(chunks_of)) * sum(lengths) * shards * plan.world_size) > MOST_EMULATED_TILES:
         raise ValueError(
@@ -34,8 +35,8 @@ def model_plan(system: System, plan: LaunchDescriptor, prices: Work) -> Times:
     for count in set(chunks_of):
         first, *second = emulate_shapes(plan, [(count, each) for each in lengths], system.architecture)
         marks = _extrapolated(first, second[0], tiles / BATCH - 1) if second else first
-        for (rank, _), own in model_calls(system, [marks], prices, programs).items():
-            times |= {(rank, program): own for program in range(programs) if chunks_of[program] == count}
+        for (rank, number), own in model_calls(system, [marks], prices, programs).items():
+            times |= {(rank, program): own for program in range(number, programs, team) if chunks_of[program] == count}
     return times
 
 

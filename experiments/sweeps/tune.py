@@ -179,7 +179,7 @@ def _flat_algorithms(resources: Resources) -> list[str]:
     """Elsewhere, the further ones would only repeat the first two."""
     names = ["two_shot", "one_shot"]
     if resources.can_signal and resources.device_type == "cuda":
-        names += ["low_latency", "two_shot_pcie"] if resources.over_pcie else ["low_latency"]
+        names += ["low_latency", "two_shot_tagged", *(["two_shot_pcie"] if resources.over_pcie else [])]
     return names
 
 

@@ -15,7 +15,7 @@ from thinreduce.kernels.packets import decode_tile, encode_tile
 from thinreduce.kernels.reference_sums import flat_error_bound, flat_reference
 from thinreduce.kernels.signalling import Comm, Waited
 from thinreduce.kernels.stages import NEGATIVE_ZERO, load_tile, poison
-from thinreduce.kernels.tagged import receive_tagged, send_tagged
+from thinreduce.kernels.tagged import Outbox, outbox_to, receive_tagged, send_through
 from thinreduce.kernels.tagged_packets import from_words, to_words, word_offsets
 from thinreduce.kernels.trace import span
 
@@ -32,11 +32,12 @@ def low_latency_kernel(
         span(comm, "scatter")
         tile, _ = piece(cut, step, 0)
         offsets = word_offsets(step % SLOTS * cut.programs + tl.program_id(0), WIRE)
+        # A peer's address is a load too. Asked for here and first used below, it arrives with the values.
+        outbox = first_outbox(comm, WIRE)
         values = load_tile(x_ptr, cut, tile, WIRE)
-        # This gives the sum the layout of the values. Otherwise every word would pass through shared memory.
-        total = tl.where(ok, tl.cast(NEGATIVE_ZERO, tl.float32, bitcast=True), values)
+        total = empty_sum(values, ok)
         if ok:
-            send_to_all(comm, offsets, encode_tile(values, cut, tile, comm.rank, WIRE), step, WIRE)
+            send_to_all(comm, outbox, offsets, encode_tile(values, cut, tile, comm.rank, WIRE), step, WIRE)
             ok, total = add_arrivals(comm, cut, tile, offsets, total, step, WIRE)
         if ok:
             store_sum(comm, cut, tile, out_ptr, total, AVERAGE, WIRE)
@@ -46,11 +47,26 @@ def low_latency_kernel(
 
 
 @triton.jit
-def send_to_all(comm: Comm, offsets: tl.tuple, packet: tl.tuple, step: tl.tensor, WIRE: tl.constexpr) -> None:
+def first_outbox(comm: Comm, WIRE: tl.constexpr, start: tl.tensor = 0) -> Outbox:
+    """To a batch of ranks, beginning with this one's next neighbour."""
+    return outbox_to(comm, [in_turn(comm.rank, turn, comm.world_size) for turn in _batch(comm, start, WIRE)])
+
+
+@triton.jit
+def send_to_all(
+    comm: Comm, outbox: Outbox, offsets: tl.tuple, packet: tl.tuple, step: tl.tensor, WIRE: tl.constexpr
+) -> None:
+    """`outbox` is the `first_outbox`."""
     words = to_words(packet, WIRE)
-    for start in range(0, comm.world_size, WIRE.PACKET_BATCH):
-        peers = [in_turn(comm.rank, turn, comm.world_size) for turn in _batch(comm, start, WIRE)]
-        send_tagged(comm, peers, offsets, words, step)
+    send_through(comm, outbox, offsets, words, step)
+    for start in range(len(outbox.peers), comm.world_size, WIRE.PACKET_BATCH):
+        send_through(comm, first_outbox(comm, WIRE, start), offsets, words, step)
+
+
+@triton.jit
+def empty_sum(values: tl.tensor, ok: tl.tensor) -> tl.tensor:
+    """If `ok`, zeros in the layout of the values. In any other, every word would pass through shared memory."""
+    return tl.where(ok, tl.cast(NEGATIVE_ZERO, tl.float32, bitcast=True), values)
 
 
 @triton.jit

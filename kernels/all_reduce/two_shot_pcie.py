@@ -12,9 +12,9 @@ import triton.language as tl
 from thinreduce.kernels.all_reduce.two_shot import PIECES, SUMS, TWO_SHOT
 from thinreduce.kernels.chunks import Cut, Message, cut_message, in_turn, piece, slot
 from thinreduce.kernels.moves import gather, scatter_pieces
-from thinreduce.kernels.packets import encode_tile, packet_at, store_packet
+from thinreduce.kernels.packets import packet_at, store_packet
 from thinreduce.kernels.signalling import Comm, Waited, signal, wait
-from thinreduce.kernels.stages import copy_stage, for_gather, reduce_stage
+from thinreduce.kernels.stages import copy_stage, encode_sum, reduce_stage
 from thinreduce.kernels.trace import span
 
 
@@ -46,9 +46,7 @@ def reduce_then_share(comm: Comm, cut: Cut, chunk: tl.tensor, AVERAGE: tl.conste
     sums_ptr = slot(comm, cut, comm.rank, SUMS, chunk, comm.rank, WIRE)
     for place in range(tiles):
         total = reduce_stage(packet_at(arrived_ptr, place, WIRE), ranks, cut, first + place, WIRE)
-        if AVERAGE:
-            total = tl.div_rn(total, ranks.to(tl.float32))
-        packet = encode_tile(for_gather(total, WIRE), cut, first + place, comm.rank, WIRE.GATHER)
+        packet = encode_sum(comm, cut, first + place, total, AVERAGE, WIRE)
         store_packet(packet_at(sums_ptr, place, WIRE), packet, WIRE.GATHER)
     # A thread may copy what another has stored.
     tl.debug_barrier()

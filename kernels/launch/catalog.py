@@ -14,6 +14,7 @@ from ..all_reduce.low_latency import LOW_LATENCY
 from ..all_reduce.one_shot import ONE_SHOT
 from ..all_reduce.two_shot import TWO_SHOT
 from ..all_reduce.two_shot_pcie import TWO_SHOT_PCIE
+from ..all_reduce.two_shot_tagged import TWO_SHOT_TAGGED
 from ..codecs.contract import require_contract
 from ..codecs.fp8 import FP8_E4M3, FP8_E5M2, NONE
 from ..codecs.integer import INT3, INT4, INT5, INT6, INT8, INT8_HADAMARD
@@ -28,7 +29,7 @@ _FEWEST_CODES_PER_VALUE = 8  # As tagged words, a run of 8 codes carries one of 
 _CODECS = FP8_E4M3, INT8, NONE, FP8_E5M2, MXFP8, INT8_HADAMARD, INT6, INT4, INT5, INT3, MXFP4
 CODECS = MappingProxyType({codec.name: codec for codec in _CODECS})
 ALGORITHMS = MappingProxyType(
-    {each.name: each for each in (TWO_SHOT, ONE_SHOT, HIERARCHICAL, LOW_LATENCY, TWO_SHOT_PCIE)}
+    {each.name: each for each in (TWO_SHOT, ONE_SHOT, HIERARCHICAL, LOW_LATENCY, TWO_SHOT_PCIE, TWO_SHOT_TAGGED)}
 )
 
 
@@ -83,6 +84,17 @@ def wire_of(config: CommConfig, tiling: Tiling) -> Wire:
         if codec not in CODECS.values():
             require_contract(codec, group_size)
     return Wire(own, gather, tiling)
+
+
+def hops_of(algorithm: Algorithm, wire: Wire) -> tuple[Wire, ...]:
+    """The formats in which a tile travels."""
+    return (wire, wire.gather) if algorithm.sharded else (wire,)
+
+
+def tile_bytes(algorithm: Algorithm, wire: Wire) -> int:
+    """What a kernel that signals sends of one tile to one peer, over all hops."""
+    hops = hops_of(algorithm, wire)
+    return sum(8 * hop.TAGGED_WORDS if algorithm.tagged else hop.CODE_BYTES + hop.scale_bytes for hop in hops)
 
 
 def require_stages(algorithm: Algorithm, config: CommConfig, scales_channels: bool, has_feedback: bool = False) -> None:

@@ -11,19 +11,14 @@ from ..all_reduce.low_latency import LOW_LATENCY
 from ..all_reduce.one_shot import ONE_SHOT
 from ..all_reduce.two_shot import TWO_SHOT
 from ..all_reduce.two_shot_pcie import TWO_SHOT_PCIE
-from .catalog import ALGORITHMS, algorithm_of, bits_per_value, codecs_of
+from ..all_reduce.two_shot_tagged import TWO_SHOT_TAGGED
+from .catalog import ALGORITHMS, algorithm_of, bits_per_value, codec_of, codecs_of, largest_group_of, tile_bytes
 from .collectives import Collective
-from .resources import (
-    NETWORK_ONE_SHOT_BYTES,
-    Resources,
-    defaults_of,
-    room_for_tagged,
-    tagged_wire,
-    wanted_programs,
-)
+from .resources import NETWORK_ONE_SHOT_BYTES, Resources, default_tile, defaults_of, wanted_programs
+from .tagged_plan import plan_tagged
 
-_ONE_SHOT_BYTES_OVER_PCIE = 32 << 10  # FlashInfer's crossover there.
-_OVER_PROCESS_GROUP = {LOW_LATENCY: ONE_SHOT, TWO_SHOT_PCIE: TWO_SHOT}  # They differ only in how a kernel signals.
+# They differ only in how a kernel signals.
+_OVER_PROCESS_GROUP = {LOW_LATENCY: ONE_SHOT, TWO_SHOT_PCIE: TWO_SHOT, TWO_SHOT_TAGGED: TWO_SHOT}
 
 
 def choose_path(
@@ -32,7 +27,7 @@ def choose_path(
     dtype: torch.dtype,
     resources: Resources,
     collective: Collective,
-    is_by_rows: bool,
+    has_feedback: bool,
     reasons: list[str],
 ) -> tuple[CommConfig, Algorithm]:
     """Settles the transport, the islands and the algorithm."""
@@ -64,7 +59,7 @@ def choose_path(
     elif name_of(config.algorithm) == "hierarchical":
         reasons.append("algorithm: flat, because the ranks form no islands of several ranks")
     elif config.algorithm == "auto":
-        algorithm, reason = _choose_flat(config, numel, dtype, resources, algorithm, is_by_rows)
+        algorithm, reason = _choose_flat(config, numel, dtype, resources, has_feedback)
         reasons.append(f"algorithm: {reason}")
     if not fused and algorithm in _OVER_PROCESS_GROUP:
         reasons.append(f"algorithm: {algorithm.name} needs symmetric memory")
@@ -76,25 +71,41 @@ def choose_path(
 
 
 def _choose_flat(
-    config: CommConfig, numel: int, dtype: torch.dtype, resources: Resources, two_shot: Algorithm, is_by_rows: bool
+    config: CommConfig, numel: int, dtype: torch.dtype, resources: Resources, has_feedback: bool
 ) -> tuple[Algorithm, str]:
     """All of these give the same bits."""
-    # A one-shot needs W times the workspace for the same chunk, so a chosen chunk size rules it out.
-    limit = defaults_of(resources).one_shot_bytes // resources.world_size
-    limit = _ONE_SHOT_BYTES_OVER_PCIE if resources.over_pcie else limit
-    limit = limit if resources.can_signal else NETWORK_ONE_SHOT_BYTES // resources.world_size
-    limit = 0 if config.chunk_bytes else limit
-    if numel * dtype.itemsize >= limit:
-        ranks, rounds_sums = resources.world_size, codecs_of(config)[1].bits
-        if not rounds_sums and (ranks - 1) * bits_per_value(config, dtype) < 8 * dtype.itemsize:
-            if ranks == 2 or not config.chunk_bytes:
-                return ONE_SHOT, "one_shot sends least, because a two-shot's sums would travel unquantized"
-        if resources.over_pcie and resources.can_signal:
-            return TWO_SHOT_PCIE, "the GPUs are joined by PCIe, so few programs write to one peer at a time"
-        return two_shot, f"a single hop is chosen below {limit} bytes" if limit else "two_shot sends least"
-    wire = tagged_wire(config, dtype, resources)
-    programs = min(wanted_programs(config, resources), room_for_tagged(resources, LOW_LATENCY, wire))
-    # Each further step of low_latency costs a round trip, and a row takes several.
-    if numel <= programs * wire.TILE and programs and resources.can_signal and not is_by_rows:
-        return LOW_LATENCY, f"low_latency sends up to {programs * wire.TILE * dtype.itemsize} bytes in one step"
-    return ONE_SHOT, f"one_shot is chosen below {limit} bytes"
+    ranks, rounds_sums = resources.world_size, codecs_of(config)[1].bits
+    # A one-shot needs W times the workspace for the same chunk, and tagged words have only short chunks.
+    if not config.chunk_bytes:
+        if not resources.can_signal and numel * dtype.itemsize < (limit := NETWORK_ONE_SHOT_BYTES // ranks):
+            return ONE_SHOT, f"one_shot is chosen below {limit} bytes"
+        if resources.can_signal and defaults_of(resources).hop_bytes:
+            if (fastest := _fastest_in_one_step(config, numel, dtype, resources, has_feedback)) is not TWO_SHOT:
+                return fastest, f"for a message this short, {fastest.name} saves more latency than its bytes cost"
+    if ranks == 2 and resources.can_signal and not (rounds_sums or codec_of(config).bits):
+        return ONE_SHOT, "on 2 ranks, one_shot sends no more than two_shot, and copies least"
+    if not rounds_sums and (ranks - 1) * bits_per_value(config, dtype) < 8 * dtype.itemsize:
+        if ranks == 2 or not config.chunk_bytes:
+            return ONE_SHOT, "one_shot sends least, because a two-shot's sums would travel unquantized"
+    if resources.over_pcie and resources.can_signal:
+        return TWO_SHOT_PCIE, "the GPUs are joined by PCIe, so few programs write to one peer at a time"
+    return TWO_SHOT, "two_shot sends least"
+
+
+def _fastest_in_one_step(
+    config: CommConfig, numel: int, dtype: torch.dtype, resources: Resources, has_feedback: bool
+) -> Algorithm:
+    """By an alpha-beta model. In several steps, nothing beats the two-shot's pipeline."""
+    ranks, defaults, candidates = resources.world_size, defaults_of(resources), []
+    for algorithm in (LOW_LATENCY, TWO_SHOT_TAGGED):
+        wire, _, step_values = plan_tagged(config, algorithm, numel, dtype, resources, has_feedback=has_feedback)
+        candidates += [algorithm] if step_values >= (numel or 1) else []
+    tile = default_tile(resources.device_type, largest_group_of(config))
+    candidates += [ONE_SHOT] if numel <= wanted_programs(config, resources) * tile else []
+
+    def cost(algorithm: Algorithm) -> float:
+        hops, shards = (2, ranks) if algorithm.sharded else (1, 1)
+        sent = (ranks - 1) * numel / wire.TILE * tile_bytes(algorithm, wire) / shards
+        return sent + hops * (defaults.hop_bytes + (0 if algorithm.tagged else defaults.fence_bytes))
+
+    return min([*candidates, TWO_SHOT], key=cost)

@@ -13,6 +13,7 @@ from ...configs.comm import CommConfig, name_codecs, name_of
 from ...configs.units import cdiv
 from .. import workspace_layout as layout
 from ..all_reduce.hierarchical import HIERARCHICAL
+from ..all_reduce.one_shot import ONE_SHOT
 from ..chunks import MOST_PIECE_TILES
 from ..codecs.fp8 import NONE
 from ..context import NO_CONTEXT, Context
@@ -23,8 +24,10 @@ from .catalog import (
     codecs_of,
     gather_config_of,
     group_size_of,
+    hops_of,
     largest_group_of,
     require_stages,
+    tile_bytes,
     wire_of,
 )
 from .channel_tables import applies_scales
@@ -36,11 +39,10 @@ from .resources import (
     Resources,
     default_tile,
     defaults_of,
-    room_for_tagged,
-    tagged_wire,
     wanted_programs,
     workspace_bytes_for_half,
 )
+from .tagged_plan import plan_tagged
 
 _UNENCODED_CHUNK_BYTES = 16 << 20  # With no codec to overlap with the network, more chunks would only cost time.
 _SMALLEST_TILE = 512
@@ -184,16 +186,19 @@ def plan_call(
     reasons = ["one rank returns its input unquantized"] if world_size == 1 else []
     if collective.is_one_hop:
         config = gather_config_of(config) if collective.gathers else replace(config, gather_codec=None)
-    config, algorithm = choose_path(config, numel, dtype, resources, collective, False, reasons)
+    feedback = feedback and world_size > 1 and any(codec.bits for codec in codecs_of(config))
+    config, algorithm = choose_path(config, numel, dtype, resources, collective, feedback, reasons)
     numel = numel // world_size if collective.scatters else numel
     if collective.uneven:
         numel = _LONG_PART
         reasons.append("chunk_bytes, num_sm: as for a long message, because a rank knows only its own split sizes")
     alignment = (1 if math.gcd(channels, numel) % 16 else 16) if channels and applies_scales(config) else 0
-    feedback = feedback and world_size > 1 and any(codec.bits for codec in codecs_of(config))
     require_stages(algorithm, config, bool(alignment), feedback)
     clears_residuals = feedback and algorithm not in ALGORITHMS.values()
     extras = {"channel_alignment": alignment, "has_feedback": feedback, "clears_residuals": clears_residuals}
+    if algorithm is ONE_SHOT and world_size == 2 and resources.can_signal and not collective.is_one_hop:
+        # Quantizing a tile a second time would cost more than its way through the ring.
+        extras["keeps_own_tile"] = not codec_of(config).bits
     shards = world_size if algorithm.sharded else 1
     # A chunk is counted in the larger tensor, which outside an all-reduce has a piece for every rank.
     pieces = world_size if collective.is_one_hop else shards
@@ -220,18 +225,19 @@ def _over_symmetric_memory(request: _Request, resources: Resources, keeps_tile: 
     """One launch, whose programs must all be resident and whose chunks must fit the workspace."""
     config, algorithm, collective, numel, dtype, extras, shards, pieces = request
     defaults, group_size = defaults_of(resources), largest_group_of(config)
-    programs = wanted_programs(config, resources, extras["has_feedback"])
-    if config.num_sm and programs < config.num_sm:
-        reasons.append(f"num_sm: capped at {programs}, because programs that spin must all be resident")
-    share = cdiv(numel, programs)
+    if config.num_sm and config.num_sm > resources.max_sm:
+        reasons.append(f"num_sm: capped at {resources.max_sm}, because programs that spin must all be resident")
 
     table_bytes = layout.LENGTHS_BYTES.value if collective.uneven else 0
     if algorithm.tagged:
-        wire = tagged_wire(config, dtype, resources, **extras)
+        wire, programs, _ = plan_tagged(config, algorithm, numel, dtype, resources, **extras)
+        if not programs:
+            raise ValueError(f"{algorithm.slots} slots of {wire.TAGGED_WORDS} tagged words do not fit an inbox")
+        if config.num_sm and programs < min(config.num_sm, resources.max_sm):
+            reasons.append(f"num_sm: lowered to {programs}, for whole chunks that fit the tagged words")
         tiles, piece_tiles, unit_bytes = _count_tiles(numel, wire), 1, 0
-        programs = _fit_tagged(config, resources, algorithm, wire, programs, reasons)
-        tile_bytes = len(_hops(algorithm, wire)) * 8 * wire.TAGGED_WORDS
     else:
+        programs = wanted_programs(config, resources, extras["has_feedback"])
         tile = default_tile(resources.device_type, group_size)
         if extras["has_feedback"]:
             tile = min(tile, max(group_size, _FEEDBACK_TILE))
@@ -240,7 +246,7 @@ def _over_symmetric_memory(request: _Request, resources: Resources, keeps_tile: 
             tile = _halved(tile, piece_values, max(group_size, _SMALLEST_TILE))
         elif defaults.spreads_small_messages and not keeps_tile:
             # A smaller tile is a whole piece, so that the resolved `chunk_bytes` leads back to it.
-            smaller = _halved(tile, 2 * cdiv(share, shards) - 1, max(group_size, SMALL_MESSAGE_TILE))
+            smaller = _halved(tile, 2 * cdiv(numel, programs * shards) - 1, max(group_size, SMALL_MESSAGE_TILE))
             tile, piece_values = smaller, smaller if smaller < tile else piece_values
         tiling = Tiling(dtype, tile, resources.device_type, **extras)
         if piece_values <= tile:  # A chunk then has a tile for each rank, and a larger batch would be part empty.
@@ -249,19 +255,18 @@ def _over_symmetric_memory(request: _Request, resources: Resources, keeps_tile: 
         tiles, unit_bytes = _count_tiles(numel, wire), algorithm.slots * resources.world_size * wire.PACKET_BYTES
         piece_tiles = max(1, min(piece_values // tile, MOST_PIECE_TILES))
         programs, piece_tiles = _fit(config, resources, unit_bytes, programs, piece_tiles, table_bytes)
-        tile_bytes = sum(hop.CODE_BYTES + hop.scale_bytes for hop in _hops(algorithm, wire))
 
     shard_tiles = cdiv(tiles, shards)
     if config.chunk_bytes is None and defaults.spreads_small_messages:
         piece_tiles = max(1, min(piece_tiles, cdiv(shard_tiles, programs)))
     chunks = max(1, cdiv(shard_tiles, piece_tiles))
-    if chunks < programs:
-        programs = chunks
+    if (busy := chunks * algorithm.programs_per_chunk(resources.world_size)) < programs:
+        programs = busy
         reasons.append(f"num_sm: the message has only {chunks} chunk(s)")
     if cdiv(shard_tiles, piece_tiles) > programs * _MOST_CHUNKS:
         raise ValueError("the message has too many chunks to count: raise chunk_bytes or num_sm")
     needed = workspace_bytes_for_half(programs * piece_tiles * unit_bytes + table_bytes)
-    return _Schedule(wire, piece_tiles, tiles * tile_bytes, programs, needed)
+    return _Schedule(wire, piece_tiles, tiles * tile_bytes(algorithm, wire), programs, needed)
 
 
 def _over_process_group(request: _Request, resources: Resources, reasons: list[str]) -> _Schedule:
@@ -276,11 +281,7 @@ def _over_process_group(request: _Request, resources: Resources, reasons: list[s
     padded_tiles = cdiv(_count_tiles(numel, wire), shards) * shards
     if config.num_sm:
         reasons.append("num_sm: not used, because the stage kernels take one program per tile")
-    return _Schedule(wire, piece_tiles, padded_tiles * sum(hop.PACKET_BYTES for hop in _hops(algorithm, wire)))
-
-
-def _hops(algorithm: Algorithm, wire: Wire) -> tuple[Wire, ...]:
-    return (wire, wire.gather) if algorithm.sharded else (wire,)
+    return _Schedule(wire, piece_tiles, padded_tiles * sum(hop.PACKET_BYTES for hop in hops_of(algorithm, wire)))
 
 
 def _count_tiles(numel: int, wire: Wire) -> int:
@@ -293,16 +294,6 @@ def _halved(tile: int, values: int, smallest: int) -> int:
     while tile > max(values, smallest):
         tile //= 2
     return tile
-
-
-def _fit_tagged(
-    config: CommConfig, resources: Resources, algorithm: Algorithm, wire: Wire, programs: int, reasons: list[str]
-) -> int:
-    if not (room := room_for_tagged(resources, algorithm, wire)):
-        raise ValueError(f"{algorithm.slots} slots of {wire.TAGGED_WORDS} tagged words do not fit an inbox")
-    if config.num_sm and room < programs:
-        reasons.append(f"num_sm: capped at {room}, because there are no more tagged words")
-    return min(programs, room)
 
 
 def _fit(

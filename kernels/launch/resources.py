@@ -1,16 +1,12 @@
 """What the ranks have to work with, and the defaults that suit it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
-from ...configs.algorithm import Algorithm
 from ...configs.comm import CommConfig, within_sm_budget
 from ...configs.units import cdiv
 from .. import workspace_layout as layout
-from ..wire import Tiling, Wire
-from .catalog import codec_of, largest_group_of, wire_of
+from .catalog import codec_of
 
 
 class Defaults(NamedTuple):
@@ -18,22 +14,25 @@ class Defaults(NamedTuple):
     chunk_bytes: int
     workspace_bytes: int
     spreads_small_messages: bool
-    one_shot_bytes: int  # The most that a rank may receive in a one-shot, unquantized, for "auto" to choose it.
     network_chunk_bytes: int
     most_programs: int = layout.MAX_PROGRAMS.value
+    # What a link carries in the time of one more hop, and of a fence and its signal. "auto" weighs algorithms by them.
+    hop_bytes: int = 0
+    fence_bytes: int = 0
 
 
 _DEFAULTS = {
     # A tile's temporaries stay in L1 and a ring in L2. More programs cost a thread each, so they wait for more chunks.
-    "cpu": Defaults(2048, 256 << 10, 32 << 20, False, one_shot_bytes=0, network_chunk_bytes=1 << 20),
-    # 8 warps with 32 values per thread. Kraken's crossover is 150 KB on 8 GPUs. None of this is tuned on a GPU.
-    "cuda": Defaults(8192, 256 << 10, 128 << 20, True, one_shot_bytes=8 * 150_000, network_chunk_bytes=16 << 20),
+    "cpu": Defaults(2048, 256 << 10, 32 << 20, False, network_chunk_bytes=1 << 20),
+    # 8 warps with 32 values per thread. The crossovers are the model's. None of this is tuned on a GPU.
+    "cuda": Defaults(8192, 256 << 10, 128 << 20, True, 16 << 20, hop_bytes=550_000, fence_bytes=600_000),
 }
 # PCIe is fastest with few writers, each of which stays with one peer for long.
-_OVER_PCIE = _DEFAULTS["cuda"]._replace(chunk_bytes=2 << 20, most_programs=8)
-# As `one_shot_bytes`, over a process group. Below it, a second exchange costs the host more than it saves the link.
+_OVER_PCIE = _DEFAULTS["cuda"]._replace(chunk_bytes=2 << 20, most_programs=8, hop_bytes=100_000, fence_bytes=150_000)
+# Over a process group, what a rank may receive in a one-shot, unquantized. Below it, a second exchange costs the host
+# more than it saves the link.
 NETWORK_ONE_SHOT_BYTES = 512 << 10
-SMALL_MESSAGE_TILE = 1024  # A GPU's smallest by default, and that of tagged words.
+SMALL_MESSAGE_TILE = 1024  # A GPU's smallest by default, and that of tagged words on the CPU.
 _HALF_ALIGNMENT = 256
 
 
@@ -84,17 +83,6 @@ def wanted_programs(config: CommConfig, resources: Resources, has_feedback: bool
 
 def default_tile(device_type: str, group_size: int) -> int:
     return max(_DEFAULTS[device_type].tile, group_size)
-
-
-def tagged_wire(config: CommConfig, dtype: torch.dtype, resources: Resources, **extras: Any) -> Wire:
-    """`extras` are fields of `Tiling`."""
-    tile = max(largest_group_of(config), SMALL_MESSAGE_TILE)
-    return wire_of(config, Tiling(dtype, tile, resources.device_type, tagged=True, **extras))
-
-
-def room_for_tagged(resources: Resources, algorithm: Algorithm, wire: Wire) -> int:
-    """In programs."""
-    return layout.tagged_words(resources.world_size) // (algorithm.slots * wire.TAGGED_WORDS)
 
 
 def workspace_bytes_for_half(half_bytes: int) -> int:
