@@ -41,38 +41,54 @@ def all_reduce_rmsnorm_kernel(
     waited = ALL_REDUCE(comm, x_ptr, out_ptr, message, False, WIRE)
     program, ok = tl.program_id(0).to(tl.int64), wait_for_own_rank(comm)
     span(comm, "normalize")
+    # Nothing else runs on this SM while a row's blocks are loaded, so several are in flight at once.
+    BATCH: tl.constexpr = max(1, min(4, WIRE.WARPS * WIRE.VECTOR // 8))
     for start in range(program * norm.hidden, message.numel, tl.num_programs(0).to(tl.int64) * norm.hidden):
-        _normalize_row(out_ptr, norm, start, ok)
+        _normalize_row(out_ptr, norm, start, ok, BATCH)
     return waited
 
 
 @triton.jit
 def rmsnorm_kernel(out_ptr: tl.tensor, norm: Norm) -> None:
     """The second half alone, one row per program, for transports that cannot be fused."""
-    _normalize_row(out_ptr, norm, tl.program_id(0).to(tl.int64) * norm.hidden, True)
+    _normalize_row(out_ptr, norm, tl.program_id(0).to(tl.int64) * norm.hidden, True, 1)
 
 
 @triton.jit
-def _normalize_row(out_ptr: tl.tensor, norm: Norm, start: tl.tensor, ok: tl.tensor) -> None:
+def _normalize_row(out_ptr: tl.tensor, norm: Norm, start: tl.tensor, ok: tl.tensor, BATCH: tl.constexpr) -> None:
     """Replaces a row of sums with its normalized form, or unless `ok` with NaN."""
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     squares = tl.zeros((_BLOCK,), tl.float32)
-    for block in range(0, norm.hidden, _BLOCK):
-        columns = block + tl.arange(0, _BLOCK)
-        inside = columns < norm.hidden
-        total = tl.where(ok, tl.load(out_ptr + start + columns, inside, other=0.0).to(tl.float32), float("nan"))
-        residual = (total + tl.load(norm.residual_ptr + start + columns, inside, other=0.0).to(tl.float32)).to(dtype)
-        tl.store(norm.new_residual_ptr + start + columns, residual, inside)
-        squares += residual.to(tl.float32) * residual.to(tl.float32)
+    for first in range(0, norm.hidden, BATCH * _BLOCK):
+        sums = _load_blocks(out_ptr + start, first, norm.hidden, BATCH)
+        residuals = _load_blocks(norm.residual_ptr + start, first, norm.hidden, BATCH)
+        for index in tl.static_range(BATCH):
+            if index == 0 or first + index * _BLOCK < norm.hidden:
+                columns = first + index * _BLOCK + tl.arange(0, _BLOCK)
+                residual = sums[index].to(tl.float32) + residuals[index].to(tl.float32)
+                residual = tl.where(ok, residual, float("nan")).to(dtype)
+                tl.store(norm.new_residual_ptr + start + columns, residual, columns < norm.hidden)
+                squares += residual.to(tl.float32) * residual.to(tl.float32)
     scale = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(_pairwise_sum(squares), norm.hidden.to(tl.float32)) + norm.eps))
     # The compiler may give the second pass another layout than the first.
     tl.debug_barrier()
-    for block in range(0, norm.hidden, _BLOCK):
-        columns = block + tl.arange(0, _BLOCK)
-        inside = columns < norm.hidden
-        values = tl.load(norm.new_residual_ptr + start + columns, inside).to(tl.float32)
-        weight = tl.load(norm.weight_ptr + columns, inside).to(tl.float32)
-        tl.store(out_ptr + start + columns, (values * scale * weight).to(dtype), inside)
+    for first in range(0, norm.hidden, BATCH * _BLOCK):
+        residuals = _load_blocks(norm.new_residual_ptr + start, first, norm.hidden, BATCH)
+        weights = _load_blocks(norm.weight_ptr, first, norm.hidden, BATCH)
+        for index in tl.static_range(BATCH):
+            if index == 0 or first + index * _BLOCK < norm.hidden:
+                columns = first + index * _BLOCK + tl.arange(0, _BLOCK)
+                values = residuals[index].to(tl.float32) * scale * weights[index].to(tl.float32)
+                tl.store(out_ptr + start + columns, values.to(dtype), columns < norm.hidden)
+
+
+@triton.jit
+def _load_blocks(row_ptr: tl.tensor, first: tl.tensor, hidden: tl.tensor, BATCH: tl.constexpr) -> tl.tuple:
+    blocks: tl.tuple = ()
+    for index in tl.static_range(BATCH):
+        columns = first + index * _BLOCK + tl.arange(0, _BLOCK)
+        blocks += (tl.load(row_ptr + columns, columns < hidden, other=0.0),)
+    return blocks
 
 
 @triton.jit

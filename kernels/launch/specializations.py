@@ -160,7 +160,8 @@ def gpu_specializations(
         for op in OPS:
             yield f"{plan.algorithm.name} {op}", specialize_collective(plan, op)
         short = plan_for(replace(config, algorithm=algorithm), 16)
-        if short.wire.TILE != plan.wire.TILE and (config.algorithm != "auto" or algorithm in ("two_shot", "one_shot")):
+        is_usual = plan.algorithm.tagged or algorithm in ("two_shot", "one_shot")
+        if short.wire.TILE != plan.wire.TILE and (config.algorithm != "auto" or is_usual):
             yield f"{plan.algorithm.name} sum of a short message", specialize_collective(short, "sum")
         arguments = rmsnorm_arguments(plan, norm.eps, norm.hidden)(*[tensor] * 5, *stand_in_residuals(plan))
         yield (

@@ -40,7 +40,7 @@ def plan_tagged(
         wire = wire_of(config, Tiling(dtype, tile, resources.device_type, tagged=True, largest_batch=batch, **extras))
         room = tagged_words(ranks) // (algorithm.slots * max(hop.TAGGED_WORDS for hop in hops_of(algorithm, wire)))
         programs = min(wanted, team * min(room, max(1, wanted // team)))
-        return TaggedLaunch(wire, programs, programs // team * pieces * tile)
+        return TaggedLaunch(wire, programs, programs * pieces * tile // team)
 
     if config.chunk_bytes:
         fitting = [tile for tile in tiles if tile * pieces * dtype.itemsize <= config.chunk_bytes]

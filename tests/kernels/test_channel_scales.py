@@ -113,6 +113,7 @@ def test_bad_scales_are_named(scales, config, complaint, method):
     [
         (tr.CommConfig("int8_hadamard", chunk_bytes=1, num_sm=2), torch.float16, 333),
         (tr.CommConfig("int8", "low_latency"), torch.bfloat16, 1),
+        (tr.CommConfig("int8", "two_shot_tagged", gather_codec="none", num_sm=4), torch.float16, 333),
         (tr.CommConfig("int8", ranks_per_numa=2), torch.float32, 10_000),
         (tr.CommConfig("int8", transport="process_group", chunk_bytes=16384), torch.bfloat16, 333),
         (tr.CommConfig("none"), torch.bfloat16, 64),

@@ -4,10 +4,13 @@ import io
 
 import pytest
 import torch
-from helpers import all_reduce, assert_same_bits, assert_within_bound, random_inputs
+import triton
+import triton.language as tl
+from helpers import all_reduce, assert_same_bits, assert_within_bound, outcome_of, random_inputs
 
 import thinreduce as tr
 from thinreduce.parallel.communicator import dispatcher_of
+from thinreduce.toolchain.intrinsics import clock_ns, load_acquire, thread_ids
 
 INT8 = tr.CommConfig("int8")
 
@@ -93,7 +96,13 @@ def test_unquantized_shards_are_exact_also_in_place(device, transport):
 
 @pytest.mark.parametrize(
     ("world_size", "fields"),
-    [(1, {}), pytest.param(3, {}, marks=pytest.mark.smoke), (3, {"algorithm": "one_shot"}), (4, {"ranks_per_numa": 2})],
+    [
+        (1, {}),
+        pytest.param(3, {}, marks=pytest.mark.smoke),
+        (3, {"algorithm": "one_shot"}),
+        (3, {"algorithm": "two_shot_tagged"}),
+        (4, {"ranks_per_numa": 2}),
+    ],
     ids=str,
 )
 @pytest.mark.integration
@@ -115,6 +124,59 @@ def test_all_reduce_rmsnorm(device, transport, world_size, fields):
     torch.testing.assert_close(
         expected, torch.nn.functional.rms_norm(new_residual.float(), shape[-1:], weight.float(), 1e-5).bfloat16()
     )
+
+
+@pytest.mark.parametrize("op", ["sum", "avg"])
+def test_two_ranks_keep_their_unquantized_tiles_out_of_the_ring(op):
+    inputs, config = random_inputs(2, 40_960), tr.CommConfig("none", chunk_bytes=8192, num_sm=2)
+    inputs[0][:4], inputs[1][:4] = torch.tensor([-0.0, -0.0, 0.0, torch.inf]), torch.tensor([-0.0, 0.0, -0.0, 1.0])
+
+    def in_place(comm):
+        x = inputs[comm.rank][:-3].clone()
+        return comm.all_reduce(x, op, out=x)
+
+    for result in tr.check(in_place, 2, config):
+        assert_same_bits(result, tr.reference_all_reduce(inputs, config, op)[:-3])
+    sent = tr.traffic(lambda comm: comm.all_reduce(inputs[comm.rank], op), 2, config)
+    assert sent.tolist() == [[0, inputs[0].nbytes], [inputs[0].nbytes, 0]]
+
+
+@pytest.mark.integration
+@pytest.mark.every_case
+@pytest.mark.parametrize("algorithm", ["two_shot", "two_shot_tagged"])
+def test_a_failed_rmsnorm_leaves_only_nan(algorithm):
+    """One program normalizes a row that others fill."""
+
+    def rank(comm):
+        x, config = (
+            torch.ones(2, 8192 + 16 * comm.rank).bfloat16(),
+            tr.CommConfig("int8", algorithm, chunk_bytes=8192, num_sm=4),
+        )
+        action, outputs, _ = dispatcher_of(comm).rmsnorm(x, x, x[0], 1e-6, config, None, None)
+        error = outcome_of(lambda: (action(), comm.synchronize()))
+        return type(error), [bool(each.isnan().all()) for each in outputs]
+
+    assert tr.check(rank, 2) == [(tr.CallMismatchError, [True, True])] * 2
+
+
+@triton.jit
+def straggling_kernel(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
+    tr.wait(comm, 0, peers=0)
+    until = clock_ns() + tl.program_id(0) * 1_000_000_000
+    while clock_ns() < until:
+        load_acquire(comm.call.local_ptr + thread_ids(), thread_ids() == 0)
+
+
+@pytest.mark.integration
+def test_the_rmsnorm_waits_for_its_own_programs_only_until_the_deadline():
+    straggling = tr.Algorithm(name="straggling", kernel=straggling_kernel, slots=1)
+
+    def rank(comm):
+        x = torch.ones(2, 8192).bfloat16()
+        config = tr.CommConfig("int8", straggling, chunk_bytes=8192, num_sm=2, timeout_s=0.1)
+        return outcome_of(lambda: comm.all_reduce_rmsnorm(x, x, x[0], config=config))
+
+    assert [type(each) for each in tr.run_ranks(rank, 2)] == [tr.CommTimeoutError] * 2
 
 
 @pytest.mark.integration

@@ -45,6 +45,7 @@ def reference(inputs, scales, configs, op="sum"):
         slow(tr.CommConfig("fp8_e4m3", "two_shot_pcie"), torch.float16, "avg"),
         slow(tr.CommConfig("int5", "one_shot", gather_codec="int8"), torch.float32, "avg"),
         slow(tr.CommConfig("int8", "low_latency"), torch.bfloat16, "sum"),
+        slow(tr.CommConfig("int8_hadamard", "two_shot_tagged", num_sm=8), torch.bfloat16, "avg"),
         slow(tr.CommConfig("int8", "two_shot", gather_codec="none"), torch.float16, "sum"),
         slow(tr.CommConfig("int4", ranks_per_numa=2, chunk_bytes=8192), torch.bfloat16, "avg"),
     ],
@@ -125,7 +126,12 @@ def test_it_has_no_race(algorithm):
 @pytest.mark.integration
 @pytest.mark.parametrize(
     "config",
-    [tr.CommConfig("int8_hadamard", "two_shot", chunk_bytes=32768), tr.CommConfig("int6", gather_codec="none")],
+    [
+        tr.CommConfig("int8_hadamard", "two_shot", chunk_bytes=32768),
+        tr.CommConfig("int6", "one_shot", gather_codec="none"),
+        tr.CommConfig("int8_hadamard", "two_shot_tagged", num_sm=4),
+        tr.CommConfig("fp8_e4m3", "low_latency", num_sm=9),
+    ],
 )
 def test_the_gpu_code_is_one_launch_with_the_same_bits(config):
     arguments = *series(2, rows=83), [config] * STEPS

@@ -57,7 +57,7 @@ def test_200_calls_that_keep_changing(device):
     inputs = random_inputs(world_size, 120_000)
     for _ in range(200):
         paths = [("auto", "fp8_e4m3"), ("auto", "none"), ("auto", "int4"), ("one_shot", "int8"), (SLOW_READER, "int8")]
-        algorithm, codec = choose.choice([*paths, ("low_latency", "int8")])
+        algorithm, codec = choose.choice([*paths, ("low_latency", "int8"), ("two_shot_tagged", "int8")])
         chunk_bytes, num_sm = choose.choice([None, 12288, 24576, 100_000]), choose.choice([None, 1, 2, 5])
         start = 8 * choose.randrange(1000)
         part = slice(start, start + choose.choice([0, 5, 3000, choose.randrange(110_000)]))

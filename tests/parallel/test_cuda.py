@@ -18,8 +18,8 @@ INT8 = tr.CommConfig(codec="int8")
 @pytest.mark.smoke
 @pytest.mark.gpus(1)
 @pytest.mark.parametrize("async_op", [False, True])
-@pytest.mark.parametrize("numel", [5001, 300_001], ids=["low_latency", "two_shot"])
-def test_graph_replays_give_new_sums(async_op, numel):
+@pytest.mark.parametrize(("algorithm", "numel"), [("auto", 5001), ("two_shot_tagged", 30_001), ("two_shot", 300_001)])
+def test_graph_replays_give_new_sums(async_op, algorithm, numel):
     rounds, one_capture_at_a_time = [random_inputs(4, numel, seed=seed) for seed in range(5)], threading.Lock()
 
     def rank(comm):
@@ -40,7 +40,7 @@ def test_graph_replays_give_new_sums(async_op, numel):
             result.copy_(out)
         return results
 
-    for results in tr.run_ranks(rank, 4, "cuda", INT8):
+    for results in tr.run_ranks(rank, 4, "cuda", tr.CommConfig("int8", algorithm)):
         for inputs, result in zip(rounds, results, strict=True):
             assert_same_bits(result, tr.reference_all_reduce(inputs, INT8))
 

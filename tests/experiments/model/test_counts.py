@@ -95,7 +95,11 @@ def take_turns(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.co
 def test_the_record_has_each_algorithms_hops():
     recorded = {name: counts.recorded_counts(PLANS[f"int8 {name}"][1]) for name in tr.ALGORITHMS}
     hops = {name: each.per_call.hops + each.per_step.hops + each.per_tile.hops for name, each in recorded.items()}
-    assert hops == {"two_shot": 2, "two_shot_pcie": 2, "one_shot": 1, "low_latency": 1, "hierarchical": 4}
+    assert hops == {name: 2 for name in tr.ALGORITHMS if "two_shot" in name} | {
+        "one_shot": 1,
+        "low_latency": 1,
+        "hierarchical": 4,
+    }
 
 
 @pytest.mark.integration

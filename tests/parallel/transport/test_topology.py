@@ -81,10 +81,10 @@ def test_size_switches_between_algorithms_with_the_same_bits_only():
 
     sizes = {
         0: "low_latency",
-        62 * 1024: "low_latency",
-        62 * 1024 + 1: "one_shot",
-        74_999: "one_shot",
-        75_000: "two_shot",
+        48 << 10: "low_latency",
+        52 << 10: "two_shot_tagged",
+        256 << 10: "two_shot_tagged",
+        (256 << 10) + 1: "two_shot",  # 64 programs would need a second step.
     }
     assert {numel: chosen(numel) for numel in sizes} == sizes
     assert {chosen(numel, ranks_per_numa=4) for numel in (0, 74_999, 1 << 24)} == {"hierarchical"}
@@ -101,7 +101,7 @@ def h100s(**fields):
 def test_messages_are_spread_over_the_sms(codec):
     sizes = 16 << 10, 256 << 10, 2 << 20, 64 << 20
     plans = [plan_call(tr.CommConfig(codec), size // 2, torch.bfloat16, h100s()) for size in sizes]
-    assert [plan.config.num_sm for plan in plans] == [8, 16, 128, 128]
+    assert [plan.config.num_sm for plan in plans] == [8, 128, 128, 128]
 
 
 def test_gpus_without_nvlink_get_the_plan_for_pcie(monkeypatch):
@@ -120,8 +120,8 @@ def test_gpus_without_nvlink_get_the_plan_for_pcie(monkeypatch):
     def plan(size):
         return plan_call(tr.CommConfig(), size // 2, torch.bfloat16, h100s(over_pcie=True)).config
 
-    paths = [(plan(size).algorithm, plan(size).num_sm) for size in (16 << 10, 32 << 10, 64 << 20)]
-    assert paths == [("low_latency", 8), ("two_shot_pcie", 2), ("two_shot_pcie", 8)]
+    paths = [(plan(size).algorithm, plan(size).num_sm) for size in (16 << 10, 128 << 10, 512 << 10, 64 << 20)]
+    assert paths == [("low_latency", 8), ("two_shot_tagged", 64), ("two_shot_pcie", 8), ("two_shot_pcie", 8)]
     assert plan(64 << 20).chunk_bytes == 2 << 20
 
 
@@ -150,7 +150,9 @@ def test_two_ranks_quantize_once_for_the_bytes_of_a_two_shot(device_type, transp
     assert once.wire_bytes == twice.wire_bytes and plan(4, gather_codec="none").config.algorithm == "two_shot"
 
 
-@pytest.mark.parametrize(("asked", "runs"), [("low_latency", "one_shot"), ("two_shot_pcie", "two_shot")])
+@pytest.mark.parametrize(
+    ("asked", "runs"), [("low_latency", "one_shot"), ("two_shot_pcie", "two_shot"), ("two_shot_tagged", "two_shot")]
+)
 def test_a_plan_over_the_process_group_names_what_runs(asked, runs):
     resources = Resources("cpu", 2, 1, 1, transport="process_group")
     assert plan_call(tr.CommConfig(algorithm=asked), 64, torch.half, resources).config.algorithm == runs

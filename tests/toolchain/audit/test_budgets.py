@@ -75,10 +75,22 @@ def test_channel_scales_add_few_instructions(codec):
 @pytest.mark.slow
 @pytest.mark.every_case
 @pytest.mark.parametrize(
-    ("algorithm", "trips", "fences"), [("two_shot", 10, 2), ("one_shot", 6, 1), ("low_latency", 4, 0)]
+    ("algorithm", "trips", "fences"),
+    [("two_shot", 9, 2), ("one_shot", 6, 1), ("low_latency", 3, 0), ("two_shot_tagged", 4, 0)],
 )
 def test_what_a_small_call_waits_for(algorithm, trips, fences):
+    most_trips, most_fences = waits_of(lambda comm, x: comm.all_reduce(x), algorithm)
+    assert 0 < most_trips <= trips and most_fences == fences
+
+
+@pytest.mark.slow
+def test_the_fused_rmsnorm_adds_no_fence():
+    most_trips, most_fences = waits_of(lambda comm, x: comm.all_reduce_rmsnorm(x, x, x), "auto")
+    assert 0 < most_trips <= 6 and most_fences == 0
+
+
+def waits_of(call, algorithm):
     x = torch.ones(8192, dtype=torch.bfloat16)
-    _, launches = run_emulated(lambda comm: comm.all_reduce(x), 8, tr.CommConfig(algorithm=algorithm), 90, seed=0)
+    _, launches = run_emulated(lambda comm: call(comm, x), 8, tr.CommConfig(algorithm=algorithm), 90, seed=0)
     counts = [program.counts for launch in launches for program in launch.finished]
-    assert 0 < max(each.trips for each in counts) <= trips and max(each.system_fences for each in counts) == fences
+    return max(each.trips for each in counts), max(each.system_fences for each in counts)

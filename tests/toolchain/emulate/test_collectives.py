@@ -95,7 +95,7 @@ def assert_each_rank(results, expected):
 def all_reduce(case):
     islands = {"ranks_per_numa": 2} if case.call == "hierarchical" else {}
     config = case.config(case.call, **islands)
-    chunk = 1024 if case.call == "low_latency" else config.chunk_bytes // case.dtype.itemsize
+    chunk = config.chunk_bytes // case.dtype.itemsize
     x, scales = case.message(CHUNKS * chunk - 77), case.scales(case.channels)
     results = case.emulate(lambda comm: comm.all_reduce(x[comm.rank].clone(), case.op, **scales), config)
     assert_each_rank(results, [tr.reference_all_reduce(x, config, case.op, **scales)] * case.ranks)
@@ -262,6 +262,8 @@ ASYMMETRIC, OUTLIER_RESERVING, STOCHASTIC, NVFP4 = EXAMPLES
         Case("one_shot", OUTLIER_RESERVING, torch.float16, 80, 2, None, 512, 1),
         Case("two_shot", STOCHASTIC, torch.float32, 120, 2, None, 512, 2),
         Case("low_latency", NVFP4, torch.bfloat16, 100, 2, None, 1024, 3),
+        Case("two_shot_tagged", DITHERED, torch.bfloat16, 90, 3, None, 4096, 8, gather_codec="int5", channels=96),
+        Case("one_shot", "none", torch.float16, 90, 2, None, 2048, 2),
         Case("two_shot", DITHERED, torch.float16, 89, 3, None, 512, 4, gather_codec="int3", channels=77),
         Case("two_shot", "int8_hadamard", torch.bfloat16, 90, 2, None, 8192, 5, channels=768),
         Case("reduce_scatter", "fp8_e4m3", torch.bfloat16, 80, 2, None, 1024, 6, channels=100),
@@ -281,7 +283,7 @@ def test_packed_codes_that_come_from_a_wgmma(codec):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(("dtype", "tile"), [(torch.bfloat16, 8192), (torch.float16, 1024)], ids=str)
+@pytest.mark.parametrize(("dtype", "tile"), [(torch.bfloat16, 8192), (torch.float16, 4096)], ids=str)
 def test_the_hadamard_on_tensor_cores_has_the_butterflies_bits(dtype, tile):
     """Zeros have signs, and in the second message some groups overflow midway."""
     case = Case("two_shot", "int8_hadamard", dtype, 90, 2, None, tile, seed=0)

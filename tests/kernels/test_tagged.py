@@ -1,4 +1,4 @@
-"""The all-reduce in tagged words keeps every promise of the others, and nothing can fake a word's arrival."""
+"""The all-reduces in tagged words keep every promise of the others, and nothing can fake a word's arrival."""
 
 import threading
 import time
@@ -14,6 +14,7 @@ from thinreduce.kernels import workspace_layout as layout
 from thinreduce.parallel.communicator import dispatcher_of
 
 INT8 = tr.CommConfig("int8", "low_latency")
+each_algorithm = pytest.mark.parametrize("algorithm", [name for name, each in tr.ALGORITHMS.items() if each.tagged])
 CALLS_PER_TAG = 2**layout.TAG_CALL_BITS.value
 
 
@@ -21,26 +22,40 @@ def workspace_of(comm):
     return dispatcher_of(comm).transport.memory.workspaces[comm.rank]
 
 
+@each_algorithm
 @pytest.mark.parametrize(
     "codec",
-    [
-        each if each in ("int8", "none", "int4") else pytest.param(each, marks=pytest.mark.integration)
-        for each in tr.CODECS
-    ],
+    [each if each in ("int8", "none") else pytest.param(each, marks=pytest.mark.integration) for each in tr.CODECS],
 )
-def test_it_has_the_two_shots_bits(device, codec):
+def test_it_has_the_two_shots_bits(device, algorithm, codec):
     index = list(tr.CODECS).index(codec)
     dtype, op = (torch.bfloat16, "sum") if codec == "int8" else (FLOATS[index % 3], "avg")
     for world_size, numel in [(2, 0), (3, 5), (2, 1024), (9, 20_001)]:
         inputs = random_inputs(world_size, numel, dtype)
         inputs[0][3:4] = torch.inf
-        found = all_reduce(inputs, tr.CommConfig(codec, "low_latency", num_sm=3), op, device)
+        found = all_reduce(inputs, tr.CommConfig(codec, algorithm, num_sm=3), op, device)
         assert_same_bits(found, tr.reference_all_reduce(inputs, tr.CommConfig(codec, "two_shot"), op))
 
 
-def test_a_message_may_have_more_steps_than_a_tag_can_count(device):
-    numel = 1024 * (2**layout.TAG_COUNT_BITS.value + 5)
-    all_reduce(random_inputs(2, numel), tr.CommConfig("int8", "low_latency", num_sm=1), device=device)
+@pytest.mark.parametrize("programs", [1, 2, 3, 4, 6, 7])
+def test_any_number_of_programs_shares_the_lanes_without_a_race(programs):
+    """Each lane takes several steps, and the last shard is short."""
+    inputs, config = random_inputs(3, 19_000), tr.CommConfig("int8", "two_shot_tagged", num_sm=programs)
+
+    def rank(comm):
+        x = inputs[comm.rank].clone()
+        return comm.all_reduce(x, out=x), comm.explain(x).config.num_sm
+
+    for result, used in tr.check(rank, 3, config, seed=programs):
+        assert_same_bits(result, tr.reference_all_reduce(inputs, config))
+        assert used == (programs if programs < 3 else programs // 3 * 3)
+
+
+@each_algorithm
+def test_a_message_may_have_more_steps_than_a_tag_can_count(device, algorithm):
+    numel = 2 * 1024 * (2**layout.TAG_COUNT_BITS.value + 5)
+    config = tr.CommConfig("int8", algorithm, num_sm=2, chunk_bytes=1)
+    all_reduce(random_inputs(2, numel), config, device=device)
 
 
 @triton.jit
@@ -105,40 +120,44 @@ def test_a_wrapped_tag_cannot_fake_an_arrival(device, first, is_cleared):
     assert tr.run_ranks(rank, 2, device, INT8)[0] == ([16] if is_cleared else [9])
 
 
-@pytest.mark.parametrize("other", ["two_shot", "one_shot", "low_latency"])
-def test_a_mismatch_is_an_error_whatever_the_peer_chose(device, other):
+@each_algorithm
+@pytest.mark.parametrize("other", ["two_shot", "one_shot", "low_latency", "two_shot_tagged"])
+def test_a_mismatch_is_an_error_whatever_the_peer_chose(device, algorithm, other):
     def rank(comm):
-        x = torch.ones(4096 + comm.rank * 8 * (other == "low_latency"), dtype=torch.bfloat16, device=device)
-        config = tr.CommConfig("int8", other) if comm.rank else INT8
+        x = torch.ones(4096 + comm.rank * 8 * (other == algorithm), dtype=torch.bfloat16, device=device)
+        config = tr.CommConfig("int8", other if comm.rank else algorithm)
         error = outcome_of(lambda: (comm.all_reduce(x, out=x, config=config), comm.synchronize()))
         return type(error), bool(x.isnan().all())
 
     assert tr.run_ranks(rank, 2, device) == [(tr.CallMismatchError, True)] * 2
 
 
+@each_algorithm
 @pytest.mark.parametrize("ending", [tr.CommTimeoutError, tr.CommAbortedError])
-def test_an_absent_peer_ends_the_call(ending):
+def test_an_absent_peer_ends_the_call(algorithm, ending):
     def rank(comm):
         x = torch.ones(9000, dtype=torch.bfloat16)
         comm.all_reduce(x)
         if comm.rank == 2:
             time.sleep(0.6)
             return comm.abort()
-        config = tr.CommConfig("int8", "low_latency", timeout_s=0.1 if ending is tr.CommTimeoutError else 60)
+        config = tr.CommConfig("int8", algorithm, num_sm=3, timeout_s=0.1 if ending is tr.CommTimeoutError else 60)
         error = outcome_of(lambda: comm.all_reduce(x, out=x, config=config))
         return type(error), getattr(error, "ranks", (2,)), bool(x.isnan().all())
 
-    assert tr.run_ranks(rank, 3, config=INT8)[:2] == [(ending, (2,), True)] * 2
+    assert tr.run_ranks(rank, 3, config=tr.CommConfig("int8", algorithm))[:2] == [(ending, (2,), True)] * 2
 
 
 @pytest.mark.smoke
-def test_replays_of_one_launch_see_new_input(device):
+@each_algorithm
+def test_replays_of_one_launch_see_new_input(device, algorithm):
     def rank(comm):
         x = torch.empty(5000, dtype=torch.bfloat16, device=device)
         return [comm.all_reduce(x.fill_(call), out=x).unique().tolist() for call in range(40)]
 
-    assert tr.run_ranks(rank, 2, device, INT8) == [[[2 * call] for call in range(40)]] * 2
+    assert tr.run_ranks(rank, 2, device, tr.CommConfig("int8", algorithm)) == [[[2 * call] for call in range(40)]] * 2
 
 
-def test_over_a_process_group_it_is_a_one_shot():
-    all_reduce(random_inputs(2, 5000), tr.CommConfig("int8", "low_latency", "process_group"))
+@each_algorithm
+def test_over_a_process_group_the_bits_are_the_same(algorithm):
+    all_reduce(random_inputs(2, 5000), tr.CommConfig("int8", algorithm, "process_group"))
