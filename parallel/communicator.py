@@ -95,7 +95,11 @@ class Communicator:
         table = load_tuning(rendezvous, self._device, resources, tuning, timeout_s)
         self._dispatcher = Dispatcher(rendezvous, self._device, self._config, timeout_s, self._transport, table)
         on_cpu = self._device.type == "cpu"
-        self._queue = CpuQueue(self.abort, self._raise_failure) if on_cpu else CudaQueue(self._device, self.abort)
+        self._queue = (
+            CpuQueue(self.abort, self._transport.raise_if_failed, self._raise_failure)
+            if on_cpu
+            else CudaQueue(self._device, self.abort)
+        )
         self._refuses_capture = not (on_cpu or self._transport.can_be_captured)
         self._lock = threading.RLock()
         self._is_closed = False
@@ -360,7 +364,8 @@ class Communicator:
         return _LoadedCommunicator, (self._ranks, self._device.type, *self._settings)
 
     def _register(self) -> None:
-        self._name: str = vars(self).get("_name") or f"communicator {next(_numbers)}"
+        # Not through `vars`, after which Python takes longer to read every attribute of this object.
+        self._name: str = getattr(self, "_name", None) or f"communicator {next(_numbers)}"
         _by_name[self._name] = self
 
     def _call(
@@ -379,22 +384,24 @@ class Communicator:
                 # Its signals would pass for those of the call that it has interrupted.
                 raise RuntimeError("a call cannot begin inside another one, as from a signal handler: set a flag there")
             with self._lock:
-                if self._is_closed or self._transport.failed:
+                if self._is_closed:
                     self.raise_if_failed()
+                self._transport.raise_if_failed()
                 is_bound = False
                 try:
                     if self._refuses_capture and torch.cuda.is_current_stream_capturing():
                         raise ValueError("this transport compares calls on the host, so a graph cannot capture it")
-                    action, result, tensors = bind(*arguments)
+                    run, result, tensors = bind(*arguments)
                     is_bound = True
+                    given = tensors
                     if OBSERVERS:
-                        action = observed(IssuedCall(self, name, tensors), action)
+                        run, given = observed(IssuedCall(self, name, tensors), functools.partial(run, *tensors)), ()
                     if async_op:
-                        work = self._queue.submit(functools.partial(self._run_async, action, out), result, tensors)
+                        work = self._queue.submit(functools.partial(self._run_async, run, given, out), result, tensors)
                         if feedback:
                             note_async_call(feedback, work)
                         return work
-                    self._queue.run(action)
+                    self._queue.run(run, given)
                     return result
                 except BaseException as error:
                     # With the lock held, or another thread's call could take this one's place.
@@ -409,11 +416,11 @@ class Communicator:
                 self._fail(error, out, self._queue.drain)
             raise
 
-    def _run_async(self, action: Action, out: torch.Tensor | None) -> None:
+    def _run_async(self, run: Callable[..., None], tensors: tuple[torch.Tensor, ...], out: torch.Tensor | None) -> None:
         """The same guard, in the thread that runs the call. `wait`, `synchronize` or `close` reports its failure."""
         try:
             self._transport.raise_if_failed()
-            action()
+            run(*tensors)
             self._transport.raise_if_failed()
         except BaseException as error:
             self._fail(error, out)

@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -43,54 +43,13 @@ from .transport.streams import allocate_lasting, hold_for_stream
 from .transport.topology import fit_clusters
 from .tuning import Tuning
 
-# A call that is ready to run: its action, its result, and the tensors that it touches.
-BoundCall = tuple[Callable[[], None], Any, tuple[torch.Tensor, ...]]
+# A call that is ready to run: its function, its result, and the function's arguments, which are all that it touches.
+BoundCall = tuple[Callable[..., None], Any, tuple[torch.Tensor, ...]]
 _Allocator = Callable[[torch.Tensor], torch.Tensor]  # Makes the output for an input.
-_Binder = TypeVar("_Binder", bound=Callable[..., Any])
+_Bound = TypeVar("_Bound")
 _Layout = dict[str, int]  # Of a call's residuals. It is empty if the call has none.
 _MOST_CACHED = 8192
 _UNEVEN_BYTES = 16 << 20  # The ranks of an all-to-all differ in size, so all settle `codec="auto"` for this one.
-
-
-def _cached(tensors: int = 0, takes_scales: bool = False) -> Callable[[_Binder], _Binder]:
-    """For a binder whose first arguments are so many tensors, and whose last may be channel scales.
-
-    What it returns must not refer to any of these.
-    """
-    others = slice(tensors, -1 if takes_scales else None)
-
-    def decorate(binder: _Binder) -> _Binder:
-        @functools.wraps(binder)
-        def look_up(self: "Dispatcher", *arguments: Any) -> Any:
-            cache = self._scaled.setdefault(arguments[-1], {}) if takes_scales and arguments[-1] else self._cache
-            try:
-                key = binder, is_exact(), arguments[others], _describe(arguments[:tensors])
-                if bound := cache.get(key):
-                    return bound
-            except (AttributeError, RuntimeError, TypeError):
-                key = None  # The binder names the argument that cannot be described.
-            bound = binder(self, *arguments)
-            if len(cache) >= _MOST_CACHED:
-                cache.clear()
-            if key:
-                cache[key] = bound
-            return bound
-
-        return cast(_Binder, look_up)
-
-    return decorate
-
-
-def _describe(tensors: tuple[torch.Tensor | None, ...]) -> tuple[Any, ...]:
-    """All that a binder may ask of its tensors."""
-    facts: tuple[Any, ...] = ()
-    for x in tensors:
-        if x is None:
-            facts += (None,)
-        else:
-            address, layout = x.data_ptr(), x.is_contiguous() or x.stride()
-            facts += x.shape, layout, x.dtype, x.device, x.is_neg(), address % 16 == 0 if address else None
-    return facts
 
 
 class Dispatcher:
@@ -124,6 +83,36 @@ class Dispatcher:
         self._cache.clear()
         self._scaled.clear()
 
+    def _cached(
+        self,
+        binder: Callable[..., _Bound],
+        settings: tuple[Any, ...],
+        tensors: tuple[torch.Tensor, ...] = (),
+        scales: torch.Tensor | None = None,
+    ) -> _Bound:
+        """`binder(self, *settings, *tensors)`, which gets the tables of any channel scales as `scales=`.
+
+        What it returns must not refer to those tables or to the tensors.
+        """
+        cache, tables = self._cache, None if scales is None else tables_of(scales)
+        if tables:
+            cache = self._scaled.get(tables) or self._scaled.setdefault(tables, {})
+        try:
+            key: tuple[Any, ...] = binder, is_exact(), settings
+            for x in tensors:  # These are all the facts that a binder may ask of a tensor.
+                alignment = address % 16 == 0 if (address := x.data_ptr()) else None
+                key += x.shape, x.is_contiguous() or x.stride(), x.dtype, x.device, x.is_neg(), alignment
+            if bound := cache.get(key):
+                return bound
+        except (AttributeError, RuntimeError, TypeError):
+            key = ()  # The binder names the argument that cannot be described.
+        bound = binder(self, *settings, *tensors, **({"scales": tables} if tables else {}))
+        if len(cache) >= _MOST_CACHED:
+            cache.clear()
+        if key:
+            cache[key] = bound
+        return bound
+
     def collective(
         self,
         collective: Collective,
@@ -136,15 +125,16 @@ class Dispatcher:
         channel_scales: torch.Tensor | None = None,
     ) -> BoundCall:
         """In a permute, rank r sends to `targets[r]`."""
-        scales = None if channel_scales is None else tables_of(channel_scales)
-        allocate, run, layout = self._bind_collective(
-            x, out, collective, op, config, targets, feedback is not None, scales
-        )
+        settings = collective, op, config, targets, feedback is not None, out is x
+        tensors = (x,) if out is None or out is x else (x, out)
+        allocate, staging, layout = self._cached(Dispatcher._bind_collective, settings, tensors, channel_scales)
         if out is None:
-            out = allocate(x)
+            run, out = staging.apart, allocate(x)
+        else:
+            run = staging.call_for(x, out)
         if feedback is not None:
             run = self._with_feedback(run, feedback, layout, op)
-        return functools.partial(run, x, out), out, (x, out)
+        return run, out, (x, out)
 
     def all_to_all(
         self,
@@ -164,12 +154,12 @@ class Dispatcher:
         if max(*sent, *received) * row_length > longest:
             raise ValueError(f"a part has more than the {longest} values that the kernels can index with this config")
         splits = Splits(bounds_of(sent, row_length), bounds_of(received, row_length))
-        staged = _staged(functools.partial(run, splits), x, out, works_in_place=False)
+        staging = _Staging(functools.partial(run, splits), x, out, works_in_place=False)
         if out is None:
             out = x.new_empty(sum(received), *row_shape)
         else:
             require_output(out, x, torch.Size((sum(received), *row_shape)))
-        return functools.partial(staged, x, out), out, (x, out)
+        return staging.call_for(x, out), out, (x, out)
 
     def prepare_all_to_all(
         self, x: torch.Tensor, out: torch.Tensor | None, config: CommConfig | None
@@ -180,7 +170,9 @@ class Dispatcher:
             require_tensor("out", out)
             row_length_of(out, "out")
         row_length = row_length_of(x)
-        return row_length, *self._bind_all_to_all(x.dtype, row_length, _alignments(x, out), config)
+        return row_length, *self._cached(
+            Dispatcher._bind_all_to_all, (x.dtype, row_length, _alignments(x, out), config)
+        )
 
     def all_to_all_plan(
         self, x: torch.Tensor, input_split_sizes: SplitSizes, config: CommConfig | None
@@ -200,18 +192,12 @@ class Dispatcher:
         channel_scales: torch.Tensor | None,
         feedback: ErrorFeedback | None,
     ) -> BoundCall:
-        run, layout = self._bind_rmsnorm(
-            x, residual, weight, eps, config, feedback is not None, tables_of(channel_scales)
-        )
-        y, new_residual = x.new_empty(x.shape), x.new_empty(x.shape)
+        settings, tensors = (eps, config, feedback is not None), (x, residual, weight)
+        allocate, run, layout = self._cached(Dispatcher._bind_rmsnorm, settings, tensors, channel_scales)
+        y, new_residual = allocate(x), allocate(x)
         if feedback is not None:
             run = self._with_feedback(run, feedback, layout, "sum")
-
-        def action() -> None:
-            # Another alignment would compile to another order of summation, and the ranks would disagree.
-            run(aligned_and_plain(x), y, aligned_and_plain(residual), new_residual, aligned_and_plain(weight))
-
-        return action, (y, new_residual), (x, residual, weight, y, new_residual)
+        return run, (y, new_residual), (x, y, residual, new_residual, weight)
 
     def gemm(
         self,
@@ -222,10 +208,10 @@ class Dispatcher:
         channel_scales: torch.Tensor | None,
     ) -> BoundCall:
         """An all-gather's result is the product and the gathered `a`. Only in an all-reduce may `a` be no matrix."""
-        shapes, is_transposed, run = self._bind_gemm(a, b, collective, config, tables_of(channel_scales))
+        shapes, is_transposed, run = self._cached(Dispatcher._bind_gemm, (collective, config), (a, b), channel_scales)
         outputs = tuple(a.new_empty(shape) for shape in shapes)
 
-        def action() -> None:
+        def action(a: torch.Tensor, b: torch.Tensor, *outputs: torch.Tensor) -> None:
             matrix = aligned_and_plain(a.detach()).view(math.prod(a.shape[:-1]), len(b))
             run(matrix, aligned_and_plain(b.detach().T if is_transposed else b.detach()), *outputs)
 
@@ -245,8 +231,10 @@ class Dispatcher:
         prepare = self.transport.bind_kernel(specialization, signature, programs, self.timeout_s)
         return prepare(lambda: args, 0), None, ()
 
-    @_cached()
     def barrier(self) -> BoundCall:
+        return self._cached(Dispatcher._bind_barrier, ())
+
+    def _bind_barrier(self) -> BoundCall:
         return self.transport.bind_barrier(make_signature("barrier", self._refusals), self.timeout_s), None, ()
 
     def output_shape(self, collective: Collective, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Size:
@@ -277,11 +265,15 @@ class Dispatcher:
             plan = plan_call(config, numel, dtype, self.resources, collective, channels=channels, feedback=feedback)
         return replace(plan, reasons=(*reasons, *plan.reasons))
 
-    @_cached()
     def message_plan(
         self, collective: Collective, numel: int, dtype: torch.dtype, config: CommConfig
     ) -> LaunchDescriptor:
         """For a count of every call's bytes. `numel` is the larger tensor's length, and an all-to-all ignores it."""
+        return self._cached(Dispatcher._message_plan, (collective, numel, dtype, config))
+
+    def _message_plan(
+        self, collective: Collective, numel: int, dtype: torch.dtype, config: CommConfig
+    ) -> LaunchDescriptor:
         if collective.uneven:
             return self._uneven_plan(dtype, config)
         return self.plan(collective, numel // self.resources.world_size if collective.gathers else numel, dtype, config)
@@ -299,26 +291,26 @@ class Dispatcher:
         plan = plan_gemm(config, math.prod(shape[:-1]), shape[-1], dtype, self.resources, collective, channels)
         return replace(plan, reasons=(*plan.reasons, *reasons))
 
-    @_cached(tensors=2, takes_scales=True)
     def _bind_collective(
         self,
-        x: torch.Tensor,
-        out: torch.Tensor | None,
         collective: Collective,
         op: str,
         config: CommConfig | None,
         targets: tuple[int, ...],
         feedback: bool,
-        scales: ChannelTables | None,
-    ) -> tuple[_Allocator, BoundCollective, _Layout]:
+        is_in_place: bool,
+        x: torch.Tensor,
+        out: torch.Tensor | None = None,
+        scales: ChannelTables | None = None,
+    ) -> tuple[_Allocator, "_Staging", _Layout]:
+        out = x if is_in_place else out
         shape, channels = self.output_shape(collective, x, out), require_channels(scales, x.shape)
         require_op(op)
         plan = self.plan(collective, x.numel(), x.dtype, config, channels=channels, feedback=feedback)
         signature = self._signature(collective.name, x.numel(), x.dtype, op, plan, targets, scales)
         run = self._bind_plan(self._with_context(plan, scales), op, signature, _alignments(x, out), targets)
-        return _allocator(x, shape), _staged(run, x, out), self._layout(plan)
+        return _allocator(x, shape), _Staging(run, x, out), self._layout(plan)
 
-    @_cached()
     def _bind_all_to_all(
         self, dtype: torch.dtype, row_length: int, aligned: tuple[bool, ...], config: CommConfig | None
     ) -> tuple[int, BoundAllToAll]:
@@ -348,21 +340,21 @@ class Dispatcher:
         )
 
     def _add_up_exactly(self, x: torch.Tensor) -> None:
-        self.collective(ALL_REDUCE, x, "sum", x, CommConfig("none"))[0]()
+        run, _, tensors = self.collective(ALL_REDUCE, x, "sum", x, CommConfig("none"))
+        run(*tensors)
         self.transport.raise_if_failed()
 
-    @_cached(tensors=3, takes_scales=True)
     def _bind_rmsnorm(
         self,
-        x: torch.Tensor,
-        residual: torch.Tensor,
-        weight: torch.Tensor,
         eps: float,
         config: CommConfig | None,
         feedback: bool,
-        scales: ChannelTables | None,
-    ) -> tuple[Callable[..., None], _Layout]:
-        """`run(source, target, residual, new_residual, weight, ...)`, for contiguous and aligned tensors."""
+        x: torch.Tensor,
+        residual: torch.Tensor,
+        weight: torch.Tensor,
+        scales: ChannelTables | None = None,
+    ) -> tuple[_Allocator, Callable[..., None], _Layout]:
+        """The function is `run(source, target, residual, new_residual, weight, ...)`."""
         self.output_shape(ALL_REDUCE, x)
         require_norm(x, residual, weight, eps)
         hidden, eps, channels = len(weight), float(eps), require_channels(scales, x.shape)
@@ -376,7 +368,8 @@ class Dispatcher:
             examples = *map(stand_in, (x.dtype, *dtypes)), *stand_in_residuals(plan)
             kernel = specialize_call(all_reduce_rmsnorm_kernel, arguments(*examples), plan.wire.num_warps)
             fused = self.transport.bind_kernel(kernel, signature, plan.config.num_sm, plan.config.timeout_s)
-            return self._with_upkeep(plan, fused(arguments, len(examples))), self._layout(plan)
+            run = self._with_upkeep(plan, fused(arguments, len(examples)))
+            return _allocator(x, x.shape), _aligning(run, x, residual, weight), self._layout(plan)
 
         def norm_arguments(target: torch.Tensor, *tensors: torch.Tensor) -> tuple[Any, ...]:
             return target, Norm._make((*tensors, eps, hidden))
@@ -390,16 +383,15 @@ class Dispatcher:
             all_reduce(source, target, *tensors[3:])
             normalize((rows, 1, 1), norm_arguments(target, *tensors[:3]))
 
-        return in_two_steps, self._layout(plan)
+        return _allocator(x, x.shape), _aligning(in_two_steps, x, residual, weight), self._layout(plan)
 
-    @_cached(tensors=2, takes_scales=True)
     def _bind_gemm(
         self,
-        a: torch.Tensor,
-        b: torch.Tensor,
         collective: Collective,
         config: CommConfig | None,
-        scales: ChannelTables | None,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        scales: ChannelTables | None = None,
     ) -> tuple[list[tuple[int, ...]], bool, Callable[..., None]]:
         """The outputs' shapes, whether `b` is stored transposed, and `run(a, b as stored, *outputs)`."""
         shape = self.output_shape(collective, a)
@@ -454,7 +446,7 @@ class Dispatcher:
                 torch.zeros_like(self._calls).add_(1)  # Loads its kernel.
         if plan.wire.CHANNEL_ALIGNMENT and self.device.type == "cuda":
             tables = plan.context.scales_ptr, plan.context.inverses_ptr
-            steps.append(functools.partial(hold_for_stream, tables, self._scales_in_graphs))
+            steps.append(functools.partial(hold_for_stream, tables, self._scales_in_graphs, set()))
 
         def run_with_steps(*arguments: Any) -> None:
             run(*arguments)
@@ -498,31 +490,51 @@ def _alignments(*tensors: torch.Tensor | None) -> tuple[bool, ...]:
 def _allocator(x: torch.Tensor, shape: torch.Size) -> _Allocator:
     if shape == x.shape and x.is_contiguous() and min(shape, default=2) > 1:
         return torch.empty_like  # It is the quickest, but would copy the arbitrary strides of a shorter dimension.
+    if shape == x.shape:
+        return functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
     return lambda x: x.new_empty(shape)
 
 
-def _staged(
-    collective: BoundCollective, x: torch.Tensor, out: torch.Tensor | None, works_in_place: bool = True
-) -> BoundCollective:
-    """Takes tensors like these, and gives the collective plain ones that are apart, or the same memory if it allows."""
-    copies_input, copies_output = not is_plain(x), out is not None and not is_plain(out)
-    if out is None and not copies_input:
-        return collective
-    x_bytes, out_bytes = x.nbytes, 0 if out is None else out.nbytes
+class _Staging:
+    """For tensors like these. It gives the collective plain ones that are apart, or the same memory if it allows."""
 
-    def run(x: torch.Tensor, out: torch.Tensor, *residuals: torch.Tensor) -> None:
-        if copies_output:
-            collective(plain(x), target := torch.empty_like(out, memory_format=torch.contiguous_format), *residuals)
-            with torch.inference_mode():
-                out.copy_(target)
-            return
+    def __init__(
+        self, collective: BoundCollective, x: torch.Tensor, out: torch.Tensor | None, works_in_place: bool = True
+    ) -> None:
+        self._x_bytes, self._out_bytes = x.nbytes, 0 if out is None else out.nbytes
+        self._works_in_place = works_in_place and self._x_bytes == self._out_bytes
+        self._overlapping = functools.partial(_copying_input, collective)
+        self.apart = collective if is_plain(x) else self._overlapping  # The call for tensors that do not overlap.
+        if out is not None and not is_plain(out):
+            self.apart = self._overlapping = functools.partial(_copying_output, collective)
+
+    def call_for(self, x: torch.Tensor, out: torch.Tensor) -> BoundCollective:
         distance = out.data_ptr() - x.data_ptr()
-        overlaps = -out_bytes < distance < x_bytes
-        if copies_input or (overlaps and (distance or out_bytes != x_bytes or not works_in_place)):
-            x = x.detach().clone(memory_format=torch.contiguous_format)
-        collective(x, out, *residuals)
+        if -self._out_bytes < distance < self._x_bytes and (distance or not self._works_in_place):
+            return self._overlapping
+        return self.apart
 
-    return run
+
+def _copying_input(collective: BoundCollective, x: torch.Tensor, *others: torch.Tensor) -> None:
+    collective(x.detach().clone(memory_format=torch.contiguous_format), *others)
+
+
+def _copying_output(collective: BoundCollective, x: torch.Tensor, out: torch.Tensor, *residuals: torch.Tensor) -> None:
+    collective(plain(x), target := torch.empty_like(out, memory_format=torch.contiguous_format), *residuals)
+    with torch.inference_mode():
+        out.copy_(target)
+
+
+def _aligning(run: Callable[..., None], *inputs: torch.Tensor) -> Callable[..., None]:
+    """For an RMSNorm with inputs like these.
+
+    Another alignment would compile to another order of summation, and the ranks would disagree.
+    """
+    if all(is_plain(each) and not each.data_ptr() % 16 for each in inputs):
+        return run
+    return lambda x, y, residual, new_residual, weight, *residuals: run(
+        aligned_and_plain(x), y, aligned_and_plain(residual), new_residual, aligned_and_plain(weight), *residuals
+    )
 
 
 def _gemm_apart(collective: BoundCollective, is_transposed: bool) -> Callable[..., None]:

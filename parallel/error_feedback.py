@@ -40,6 +40,7 @@ class ErrorFeedback:
         )
         self._is_captured = False
         self._in_graphs: dict[int, torch.Tensor] = {}
+        self._streams: set[int] = set()  # That the allocator knows to use the present residuals.
         self._work: weakref.ref[Work] | None = None  # Of its latest async call.
 
     @torch.inference_mode()
@@ -47,7 +48,7 @@ class ErrorFeedback:
         """Drops the residuals, for a new forward pass or after a discarded result. The length may then change."""
         _wait_for_calls(self)
         for residual in self._residuals.values():
-            hold_for_stream([residual], self._in_graphs)
+            hold_for_stream([residual], self._in_graphs, set())
             residual.zero_()
         self._fits, self._is_zero, self._is_captured = {}, True, False
 
@@ -84,7 +85,7 @@ class ErrorFeedback:
 
     def __getstate__(self) -> dict[str, Any]:
         _wait_for_calls(self)
-        return vars(self) | {"_is_captured": False, "_in_graphs": {}}
+        return vars(self) | {"_is_captured": False, "_in_graphs": {}, "_streams": set()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ErrorFeedback.__init__(self)
@@ -104,7 +105,8 @@ def attach(feedback: ErrorFeedback, layout: Mapping[str, int], device: torch.dev
             raise ValueError(f"this ErrorFeedback was made for {name} {value}, not {layout[name]}: reset() it first")
     if feedback._is_captured and layout != feedback._layout and not is_capturing(device):
         raise ValueError("a CUDA graph has captured this ErrorFeedback with another plan: reset() it first")
-    feedback._fits = {name: layout[name] for name in ("numel", "rank", "world_size")}
+    if not feedback._fits:
+        feedback._fits = {name: layout[name] for name in ("numel", "rank", "world_size")}
 
 
 def note_async_call(feedback: ErrorFeedback, work: Work) -> None:
@@ -137,8 +139,8 @@ def residuals_for_call(
             torch._foreach_mul_(list(residuals), _growth(feedback, scale))
             # In place, so that the replays of a CUDA graph see it.
             feedback._scale = scale if feedback._scale is None else feedback._scale.copy_(scale)
-        hold_for_stream([feedback._scale], feedback._in_graphs)
-    hold_for_stream(residuals, feedback._in_graphs)
+        hold_for_stream([feedback._scale], feedback._in_graphs, set())
+    hold_for_stream(residuals, feedback._in_graphs, feedback._streams)
     return residuals
 
 
@@ -168,7 +170,7 @@ def _lay_out(
         residuals["input"] += whole["island"]
         if not new.has_sums:
             residuals["input"] += whole["sum"] * (1 if op == "avg" else 1 / new.world_size)
-    feedback._layout, feedback._residuals = dict(layout), residuals
+    feedback._layout, feedback._residuals, feedback._streams = dict(layout), residuals, set()
     feedback._scale = None if feedback._scale is None else feedback._scale.to(device)
 
 
@@ -230,6 +232,7 @@ def _stored_lengths(layout: Mapping[str, Any], version: int) -> dict[str, int]:
 def _restore(feedback: ErrorFeedback, layout: Mapping[str, int], residuals: Residuals) -> None:
     """From either version."""
     feedback._layout, feedback._residuals, feedback._fits, feedback._is_zero = {}, {}, {}, not layout
+    feedback._streams = set()
     if layout:
         ownership, empty = _ownership(layout), residuals["input"][:0]
         feedback._layout = {"rank": layout["rank"], **ownership._asdict()}

@@ -148,6 +148,34 @@ def bind_launch(
     return functools.partial(_run, executable)
 
 
+def precompute_arguments(arguments: Callable[..., tuple[Any, ...]], tensors: int) -> Callable[..., tuple[Any, ...]]:
+    """For a GPU's launcher, which calls `arguments` at every launch. Only the tuples that change are then built again.
+
+    Any other GPU tensor is replaced with its address, because Triton would ask the driver where it is each time.
+    """
+    blanks = [object() for _ in range(tensors)]
+    names = {id(blank): f"given{index}" for index, blank in enumerate(blanks)}
+    example = arguments(*blanks)
+    constants: dict[str, Any] = {"example": example}  # The tensors must outlive their addresses.
+    return eval(f"lambda {', '.join(names.values())}: {_expression(example, names, constants)}", constants)
+
+
+def _expression(value: Any, names: dict[int, str], constants: dict[str, Any]) -> str:
+    """Python code that builds it from the objects in `names`, which go by id. The rest is added to `constants`."""
+    if id(value) in names:
+        return names[id(value)]
+    if isinstance(value, tuple) and any(id(leaf) in names for leaf in leaves(value)):
+        return f"({', '.join(_expression(item, names, constants) for item in value)},)"
+    constants[name := f"constant{len(constants)}"] = _with_addresses(value)
+    return name
+
+
+def _with_addresses(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_with_addresses, value))
+    return value.data_ptr() if isinstance(value, torch.Tensor) and value.is_cuda else value
+
+
 def _run(executable: Executable, grid: Grid, args: Sequence[Any]) -> None:
     if programs := grid[0] * grid[1] * grid[2]:
         executable.prepare(grid, lambda: args, threads=min(programs, torch.get_num_threads()))()

@@ -17,15 +17,16 @@ from .work import Action, Work
 
 
 class CpuQueue:
-    def __init__(self, abort: Action, raise_if_failed: Action) -> None:
-        self._abort, self._raise_if_failed = abort, raise_if_failed
+    def __init__(self, abort: Action, raise_if_failed: Action, report_failure: Action) -> None:
+        """`report_failure` also notes that the caller knows. After `run`, the call's own guard does that."""
+        self._abort, self._raise_if_failed, self._report_failure = abort, raise_if_failed, report_failure
         self._worker: ThreadPoolExecutor | None = None
         self._last: Future[None] | None = None
 
-    def run(self, action: Action) -> None:
+    def run(self, action: Callable[..., None], tensors: Sequence[torch.Tensor] = ()) -> None:
         if self._last:
             self.synchronize()
-        action()
+        action(*tensors)
         self._raise_if_failed()
 
     def submit(self, action: Action, result: Any, tensors: Sequence[torch.Tensor]) -> Work:
@@ -33,7 +34,7 @@ class CpuQueue:
         _with_workers.add(self)
         # The context says whether launches are checked or emulated.
         self._last = self._worker.submit(contextvars.copy_context().run, action)
-        return _CpuWork(self._last, result, self._abort, self._raise_if_failed)
+        return _CpuWork(self._last, result, self._abort, self._report_failure)
 
     def synchronize(self) -> None:
         if self._last:

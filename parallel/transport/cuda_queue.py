@@ -20,17 +20,17 @@ class CudaQueue:
     """
 
     def __init__(self, device: torch.device, abort: Action) -> None:
-        self._device, self._abort = device, abort
+        self._device, self._index, self._abort = device, device.index, abort
         self._side = torch.cuda.Stream(device, priority=-1)
         self._stream = torch.cuda.current_stream(device)  # That of the latest call.
         self._captures: dict[int, torch.cuda.Stream] = {}  # The stream of each one's latest call.
         self._turn = torch.cuda.Event(external=True)
         self._turn.record(self._stream)
 
-    def run(self, action: Action) -> None:
+    def run(self, action: Callable[..., None], tensors: Sequence[torch.Tensor] = ()) -> None:
         self._wait_for_turn()
         try:
-            action()
+            action(*tensors)
         finally:
             self._turn.record(self._stream)
 
@@ -59,9 +59,9 @@ class CudaQueue:
 
     def _wait_for_turn(self) -> None:
         # Making a stream's object costs more than the rest of a call, and the stream seldom changes.
-        if is_new := self._stream.cuda_stream != torch._C._cuda_getCurrentRawStream(self._device.index):
+        if is_new := self._stream.cuda_stream != torch._C._cuda_getCurrentRawStream(self._index):
             self._stream = torch.cuda.current_stream(self._device)
-        stream, capture = self._stream, current_capture(self._device)
+        stream, capture = self._stream, current_capture(self._index)
         if capture in self._captures:
             # As in NCCL, only a graph's first call waits for the event. Plain edges order the others.
             if self._captures[capture] != stream:

@@ -1,7 +1,7 @@
 """The current CUDA stream: choosing it, asking what it captures, and allocating outside a graph's memory."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -24,12 +24,13 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def current_capture(device: torch.device) -> int:
-    """CUDA's number for the capture that the device's current stream is in, or 0."""
-    if torch.cuda.current_device() != device.index:
-        with torch.cuda.device(device):
-            return current_capture(device)
-    if not torch.cuda.is_current_stream_capturing():
+def current_capture(index: int) -> int:
+    """CUDA's number for the capture that this GPU's current stream is in, or 0."""
+    # Every call asks, and the public forms of these two take longer than the driver does.
+    if torch._C._cuda_getDevice() != index:
+        with torch.cuda.device(index):
+            return current_capture(index)
+    if not torch._C._cuda_isCurrentStreamCapturing():
         return 0
     # PyTorch does not pass the number on.
     stream, status, number = torch.cuda.current_stream().cuda_stream, ctypes.c_int(), ctypes.c_uint64()
@@ -39,16 +40,20 @@ def current_capture(device: torch.device) -> int:
     return number.value
 
 
-def hold_for_stream(tensors: Iterable[torch.Tensor], in_graphs: dict[int, torch.Tensor]) -> None:
-    """For tensors that work on the current stream will use, and that their owner may drop before it has run.
+def hold_for_stream(tensors: Collection[torch.Tensor], in_graphs: dict[int, torch.Tensor], streams: set[int]) -> None:
+    """For tensors on one device that work on its current stream will use, and that may be dropped before it has run.
 
-    A graph may run at any time, so those that one captures stay in `in_graphs`.
+    A graph may run at any time, so those that one captures stay in `in_graphs`. The allocator remembers a stream until
+    a tensor is freed, so `streams` collects those that it has been told of for these very tensors.
     """
-    for tensor in tensors:
-        if is_capturing(tensor.device):
-            in_graphs[tensor.data_ptr()] = tensor
-        elif tensor.is_cuda:
+    if not (first := next(iter(tensors))).is_cuda:
+        return
+    if torch._C._cuda_isCurrentStreamCapturing():
+        in_graphs.update({tensor.data_ptr(): tensor for tensor in tensors})
+    elif (stream := torch._C._cuda_getCurrentRawStream(first.get_device())) not in streams:
+        for tensor in tensors:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        streams.add(stream)
 
 
 def allocate_lasting(device: torch.device, allocate: Callable[[], Result]) -> Result:

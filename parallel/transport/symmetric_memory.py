@@ -1,6 +1,7 @@
 """The symmetric_memory transport: it launches kernels that signal their peers, and turns their failures into errors."""
 
 import copy
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ from ...kernels.launch.specializations import (
 from ...kernels.launch.splits import Splits, possible_alignments
 from ...kernels.signalling import Call
 from ...toolchain.gpu import GpuExecutable
-from ...toolchain.launcher import Executable, load
+from ...toolchain.launcher import Executable, load, precompute_arguments
 from ...toolchain.specialization import Int32, Int64, Specialization
 from ..errors import CallMismatchError, CommError, aborted_by
 from .async_errors import end_process
@@ -117,22 +118,20 @@ class SymmetricMemoryTransport(Transport):
         executable = self._load(traced(kernel, self.trace) if self.trace else kernel, cluster_size)
         call = self._call(signature, timeout_s)._replace(trace=self.trace)
         grid, threads, stop = (programs, 1, 1), min(programs, self._threads), self._stop_if_failed
-        words, finished = self._words[self._rank] if self._words else None, _finished_word(self._rank)
 
         def prepare(arguments: Callable[..., tuple[Any, ...]], tensors: int) -> Callable[..., None]:
-            run = executable.prepare(grid, lambda *given: (call, arguments(*given), None), tensors, threads, stop)
+            def with_call(*given: Any) -> tuple[Any, ...]:
+                return call, arguments(*given), None
 
-            def launch(*given: torch.Tensor) -> None:
-                needs_barriers = self._shares_gpu and not torch.cuda.is_current_stream_capturing()
-                if needs_barriers:
-                    self._host_barrier(timeout_s)
-                run(*given)
-                if needs_barriers:
-                    self._host_barrier(timeout_s)
-                if words and self._are_processes:
-                    words[finished] = words[_CALLS]  # Tells the peers which calls are finished, if this process ends.
-
-            return launch
+            # On the CPU, the executable packs them once by itself.
+            is_asked_again = tensors and isinstance(executable, GpuExecutable)
+            given = precompute_arguments(with_call, tensors) if is_asked_again else with_call
+            run = executable.prepare(grid, given, tensors, threads, stop)
+            if self._shares_gpu:
+                return functools.partial(self._between_host_barriers, timeout_s, run)
+            if self._words and self._are_processes:
+                return _marking_finished(run, self._words[self._rank], _finished_word(self._rank))
+            return run
 
         return prepare
 
@@ -255,6 +254,14 @@ class SymmetricMemoryTransport(Transport):
         self._beats += 1
         self._post(layout.HEARTBEAT.value, self._beats)
 
+    def _between_host_barriers(self, timeout_s: float, run: Callable[..., None], *tensors: torch.Tensor) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            run(*tensors)
+            return
+        self._host_barrier(timeout_s)
+        run(*tensors)
+        self._host_barrier(timeout_s)
+
     def _host_barrier(self, timeout_s: float) -> None:
         """On a shared GPU, a rank that still loads or allocates could block behind a peer that already spins."""
         assert isinstance(self._rendezvous, ThreadRendezvous)
@@ -300,6 +307,14 @@ class SymmetricMemoryTransport(Transport):
         end, ranks = layout.DATA.value + (parity + 1) * self._resources.half_bytes // 8, self._resources.world_size
         table = self.memory.workspaces[host][end - layout.LENGTHS_BYTES.value // 8 : end].cpu()
         return table.view(layout.MAX_RANKS.value, 2, -1)[:ranks, :, :ranks]
+
+
+def _marking_finished(run: Callable[..., None], words: memoryview, finished: int) -> Callable[..., None]:
+    def launch(*tensors: torch.Tensor) -> None:
+        run(*tensors)
+        words[finished] = words[_CALLS]  # Tells the peers which calls are finished, if this process ends.
+
+    return launch
 
 
 def _finished_word(rank: int) -> int:

@@ -13,6 +13,7 @@ from helpers import assert_same_bits, in_processes, random_inputs
 
 import thinreduce as tr
 from thinreduce.kernels.launch import channel_tables
+from thinreduce.parallel.communicator import dispatcher_of
 
 INT8 = tr.CommConfig("int8")
 
@@ -38,6 +39,20 @@ def test_a_warm_call_crosses_five_files():
 def test_a_new_output_has_the_plain_strides():
     x = torch.ones(2, 512, 1, 1).bfloat16().to(memory_format=torch.channels_last)
     assert tr.run_ranks(lambda comm: comm.all_reduce(x).stride(), 2, config=INT8) == [(512, 1, 1, 1)] * 2
+
+
+def test_one_warm_call_serves_outputs_that_overlap_the_input_and_those_that_do_not():
+    inputs, config = random_inputs(2, 1 << 15), tr.CommConfig("int8", chunk_bytes=4096)
+
+    def rank(comm):
+        for shift in (1 << 15, 8192, 0, -8192, -(1 << 15)):
+            memory = torch.zeros(3 << 15).bfloat16()
+            x, out = (memory[(1 << 15) + each :][: 1 << 15] for each in (0, shift))
+            comm.all_reduce(x.copy_(inputs[comm.rank]), out=out)
+            assert_same_bits(out, tr.reference_all_reduce(inputs, config))
+        return len(dispatcher_of(comm)._cache)
+
+    assert tr.run_ranks(rank, 2, config=config) == [1, 1]
 
 
 def test_a_call_from_a_signal_handler_aborts_the_one_that_it_interrupts():

@@ -151,7 +151,7 @@ def test_another_thread_cannot_take_the_place_of_a_failed_call():
             return type(outcome_of(lambda: comm.all_reduce(x)))
         run, fail = comm._queue.run, comm._fail
 
-        def run_out_of_memory(action):
+        def run_out_of_memory(action, tensors):
             comm._queue.run = run
             raise MemoryError
 

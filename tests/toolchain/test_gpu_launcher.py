@@ -28,6 +28,21 @@ def test_an_all_reduce_reaches_the_driver_with_the_right_parameters(tmp_path):
     subprocess.run([sys.executable, __file__], env={**os.environ, **paths}, check=True, timeout=500)
 
 
+def test_precomputed_arguments_rebuild_only_the_tuples_that_change():
+    from thinreduce.toolchain.launcher import precompute_arguments
+
+    calls = []
+
+    def arguments(x, y):
+        calls.append(None)
+        return (1, (2.5, None)), (y, (), (x,), x), "constant"
+
+    quick = precompute_arguments(arguments, 2)
+    first, second = quick(10, 20), quick(30, 40)
+    assert len(calls) == 1 and first[0] is second[0]
+    assert (first, second) == (arguments(10, 20), arguments(30, 40))
+
+
 def launch_through_the_stand_in():
     from triton.backends.nvidia.driver import CudaDriver
     from triton.tools.tensor_descriptor import TensorDescriptor

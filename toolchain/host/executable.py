@@ -84,20 +84,23 @@ class HostExecutable:
         blanks = [(at, int(each)) for at, each in enumerate(values) if type(each) is _Later] if tensors else []
         words = (ctypes.c_uint64 * len(values)).from_buffer_copy(self._pack(*values))
         vars(words)["args"] = args  # The tensors must outlive their addresses.
-        runtime, handle = self._runtime, ctypes.byref(running := ctypes.c_void_p())
+        runtime, start = self._runtime, self._runtime.tr_start
+        handle, address = ctypes.byref(running := ctypes.c_void_p()), ctypes.byref(words)
 
         def launch(*given: Any) -> None:
             for at, index in blanks:
                 words[at] = given[index].data_ptr()
             try:
-                outcome = runtime.tr_start(handle, words)
+                if not (outcome := start(handle, address)):
+                    return
                 while outcome == _PENDING:
                     if while_waiting:
                         while_waiting()
                     outcome = runtime.tr_resume(handle)
-            finally:
+            except BaseException:
                 if running:
                     runtime.tr_cancel(handle)
+                raise
             if outcome == _OUT_OF_MEMORY:
                 raise MemoryError(f"no memory for a program's stack of {self._frame_bytes} bytes")
             if outcome:

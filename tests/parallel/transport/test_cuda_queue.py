@@ -1,6 +1,7 @@
 """The order of calls on GPUs, and the lifetime of their tensors. Each test delays a stream to bring a race out."""
 
 import contextlib
+import copy
 import time
 
 import pytest
@@ -198,3 +199,27 @@ def test_async_calls_hold_no_more_memory_than_nccls(in_graph):
         assert buffers_used(lambda x: comm.all_reduce(x, out=x, async_op=True)) <= nccls < 12
         assert buffers_used(lambda x: dist.all_reduce(x, group=ours, async_op=True)) <= nccls
         assert buffers_used(lambda x: dist.all_reduce(x, dist.ReduceOp.MAX, ours, async_op=True)) <= nccls
+
+
+@on_gpus()
+@pytest.mark.peer_access
+def test_the_allocator_learns_once_of_each_stream_that_uses_scales_or_residuals():
+    recorded, record_stream = [], torch.Tensor.record_stream
+    torch.Tensor.record_stream = lambda x, stream: recorded.append(stream) or record_stream(x, stream)
+    x, scales, feedback = own(1)[:4096], torch.ones(4096), tr.ErrorFeedback()
+    first, second = torch.cuda.current_stream(), torch.cuda.Stream()
+
+    def newly_held(stream):
+        recorded.clear()
+        with torch.cuda.stream(stream):
+            comm.all_reduce(x, feedback=feedback, channel_scales=scales)
+        comm.synchronize()
+        return recorded.count(stream)
+
+    with tr.Communicator(config=INT8) as comm:
+        # There are two tables and three residuals.
+        assert [newly_held(stream) for stream in (first, first, second, first, second)] == [5, 0, 5, 0, 0]
+        feedback.load_state_dict(feedback.state_dict())
+        assert newly_held(second) == 3
+        feedback = copy.deepcopy(feedback)
+        assert newly_held(second) == 3
