@@ -114,10 +114,10 @@ def launch_through_the_stand_in():
             ]
             # After the rest of the signature. Triton appends two null scratch pointers.
             assert seen[11:] == [x.data_ptr(), out.data_ptr(), 1_000_000, 2, 1, 0, 0, 0]
-            assert list((ctypes.c_uint * 6).in_dll(library, "launched")) == [3, 1, 1, 256, 1, 1]
+            assert list((ctypes.c_uint * 6).in_dll(library, "launched")) == [3, 1, 1, 128, 1, 1]
             assert ctypes.c_uint.in_dll(library, "cluster_size").value == 1
             comm.all_reduce(x, out=out, config=ClusteredConfig(num_sm=4, chunk_bytes=65536, cga_size=2))
-            assert list((ctypes.c_uint * 6).in_dll(library, "launched")) == [4, 1, 1, 256, 1, 1]
+            assert list((ctypes.c_uint * 6).in_dll(library, "launched")) == [4, 1, 1, 128, 1, 1]
             assert ctypes.c_uint.in_dll(library, "cluster_size").value == 2
             comm.all_to_all(x.view(-1, 16)[:5], [7, 0], [2, 3], out=out.view(-1, 16)[:7])
             bounds, message = [0, 32, *[80] * 15, 0, *[112] * 16], [2**32, 2, 1, 0]
