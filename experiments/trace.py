@@ -18,7 +18,7 @@ from ..configs.units import format_bytes, parse_bytes
 from ..kernels.trace import ARRIVE, END, RECEIVE, SEND, SIGNAL, WAIT
 from ..parallel.communicator import Communicator, dispatcher_of, sibling
 from ..parallel.transport.topology import describe_hardware
-from .harness.arguments import parse_dtype, require_memory, workspace_bytes
+from .harness.arguments import parse_dtype, require_memory, require_quantization, workspace_bytes
 from .harness.marks import measure_marks
 from .harness.ranks import choose_device, count_ranks, is_first_rank, run_on_ranks
 from .harness.timer import on_one_stream
@@ -131,8 +131,8 @@ def trace(
         raise ValueError("only a kernel that signals has a timeline, so tracing needs transport='symmetric_memory'")
     if (size_bytes := parse_bytes(size)) < element.itemsize:
         raise ValueError(f"size={size} is less than one element")
-    if feedback and config.codec == "none" and config.gather_codec in (None, "none"):
-        raise ValueError("feedback changes nothing where nothing is quantized")
+    if feedback:
+        require_quantization(config)
     job = _Job(fn, config, size_bytes // element.itemsize * element.itemsize, element, feedback)
     if system is None:
         found, place = list[Trace](), choose_device(device)

@@ -14,6 +14,7 @@ import torch
 from ...configs.checks import require_choice, require_positive_int
 from ...configs.comm import CommConfig
 from ...configs.units import format_bytes, parse_bytes
+from ...kernels.launch.catalog import codecs_of
 from ...kernels.launch.plan import workspace_for
 from ...kernels.launch.resources import Resources
 from ...kernels.workspace_layout import MAX_PROGRAMS
@@ -128,3 +129,9 @@ def _host_memory() -> int:
                 with suppress(OSError, ValueError):  # It says "max" if there is no limit.
                     limits.append(int(Path(file.format(folder)).read_text()))
     return min(limits, default=2**63)
+
+
+def require_quantization(config: CommConfig) -> None:
+    """For an experiment with error feedback."""
+    if config.codec != "auto" and not any(codec.bits for codec in codecs_of(config)):
+        raise ValueError("feedback changes nothing where nothing is quantized")

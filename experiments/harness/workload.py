@@ -11,12 +11,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ...configs.comm import CommConfig, name_codecs, name_of
-from ...kernels.launch.catalog import algorithm_of, codecs_of
+from ...kernels.launch.catalog import algorithm_of
 from ...kernels.launch.collectives import REDUCE_SCATTER
 from ...kernels.launch.plan import Plan
 from ...parallel.communicator import Communicator, gather_values
 from ...parallel.error_feedback import ErrorFeedback
 from . import timer
+from .arguments import require_quantization
 from .collectives import Call, Tensors
 from .tolerance import WrongResultError, describe_difference, exact_sum, uses_context
 
@@ -54,8 +55,7 @@ class Workload:
         if collective != "all_reduce_feedback":
             return Call(collective, comm, x, op=op, out=out), comm.explain(x, collective=collective)
         plan = comm.explain(x, feedback=ErrorFeedback())
-        if not any(codec.bits for codec in codecs_of(plan.config)):
-            raise ValueError("feedback changes nothing where nothing is quantized")
+        require_quantization(plan.config)
         return Call(collective, comm, x, op=op, out=out, feedback=ErrorFeedback()), plan
 
     def verify(self, call: Call, plan: Plan, graph: bool = False) -> tuple[float, str]:

@@ -67,8 +67,8 @@ def recorded_counts(plan: LaunchDescriptor) -> KernelCounts:
         return count_kernel(plan, ARCHITECTURE)
     few, many = map(_from_json, _record()["kernels"][_name(plan.config)])
     share = (plan.world_size - few.ranks) / (many.ranks - few.ranks)  # Work grows evenly with the ranks.
-    works = {name: _between(getattr(few, name), getattr(many, name), share) for name in _WORKS}
-    return many._replace(**works, ranks=plan.world_size)
+    works = (_between(getattr(few, name), getattr(many, name), share) for name in _WORKS)
+    return KernelCounts._make((*works, *many[len(_WORKS) :]))._replace(ranks=plan.world_size)
 
 
 def count_kernel(plan: LaunchDescriptor, architecture: int) -> KernelCounts:

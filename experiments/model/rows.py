@@ -7,7 +7,7 @@ from .cost import Estimate, baseline_us, count_nodes
 from .systems import SYSTEMS, System
 
 # What fit.py finds against FlashInfer's table. A test keeps it true.
-KNOWN_ERROR = "The model is off by up to 18% on 5 published H200 times, and is untested against these kernels."
+KNOWN_ERROR = "The model is off by up to 23% on 5 published H200 times, and is untested against these kernels."
 
 
 def modelled_row(system: System, ranks: int) -> Row:

@@ -8,6 +8,7 @@ from ...configs.comm import CommConfig
 from ...configs.formats.results import Row
 from ...kernels.launch.catalog import codecs_of
 from ...kernels.launch.plan import LaunchDescriptor
+from ..harness.arguments import require_quantization
 from ..harness.cells import require_requested_algorithm, skipped
 from ..model.cost import estimate
 from ..model.counts import KernelCounts, count_kernel
@@ -29,9 +30,8 @@ def model(system: System, ranks: int, job: Job) -> Iterator[list[Row]]:
     def our_point(batch: Batch, blank: Row, config: CommConfig) -> Row:
         row = requested_row(blank, config)
         try:
-            feedback = batch.collective == "all_reduce_feedback"
-            if feedback and not any(codec.bits for codec in codecs_of(config)):
-                raise ValueError("feedback changes nothing where nothing is quantized")
+            if feedback := batch.collective == "all_reduce_feedback":
+                require_quantization(config)
             estimated = estimate(system, ranks, batch.size_bytes, batch.dtype, config, counts_of, feedback)
             require_requested_algorithm(config, estimated.plan.algorithm)
             return our_row(row, estimated)

@@ -1,13 +1,13 @@
 """A checked copy of a caller's channel scales, and the tables that kernels read."""
 
 import collections
+import functools
 import hashlib
 import threading
 import weakref
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...configs.comm import CommConfig
 from ...configs.units import cdiv
@@ -38,7 +38,8 @@ class ChannelTables:
         return self._contexts[key]
 
 
-_of_tensor = WeakTensorKeyDictionary()
+# By the tensor's id, because a lookup in a WeakTensorKeyDictionary takes microseconds.
+_of_tensor: dict[int, tuple[int, ChannelTables, weakref.ref[torch.Tensor]]] = {}
 _by_digest: "weakref.WeakValueDictionary[str, ChannelTables]" = weakref.WeakValueDictionary()
 # The others last as long as the caller's tensor. These serve a caller that passes a new copy at each call.
 _recent: collections.deque[ChannelTables] = collections.deque()
@@ -51,8 +52,8 @@ def tables_of(scales: Any) -> ChannelTables | None:
         return None
     require_scales_tensor(scales)
     version = 0 if scales.is_inference() else scales._version
-    seen_version, tables = _of_tensor.get(scales, (None, None))
-    if version != seen_version or (scales.is_cpu and not torch.equal(scales.float(), tables.scales)):
+    seen_version, tables, _ = _of_tensor.get(key := id(scales), (None, None, None))
+    if not tables or version != seen_version or (scales.is_cpu and not torch.equal(scales.float(), tables.scales)):
         if scales.is_cuda and torch.cuda.is_current_stream_capturing():
             raise ValueError(
                 "a CUDA graph's capture cannot read new channel_scales from the GPU: use this tensor in a call before "
@@ -65,7 +66,8 @@ def tables_of(scales: Any) -> ChannelTables | None:
                 _recent.append(tables := _by_digest.setdefault(digest, ChannelTables(copy, digest)))
                 while sum(len(each.scales) + _LARGEST_TILE for each in _recent) > _MOST_RECENT_VALUES:
                     _recent.popleft()
-            _of_tensor[scales] = version, tables
+            # The callback holds the dict, since it may run while the interpreter clears this module.
+            _of_tensor[key] = version, tables, weakref.ref(scales, functools.partial(_of_tensor.pop, key))
     return tables
 
 

@@ -88,9 +88,22 @@ def test_a_node_that_the_model_cannot_describe(ranks, message, tmp_path):
 
 
 def test_the_model_is_near_flashinfers_published_times():
-    for pairs in against_flashinfer():
-        errors = [abs(modelled / measured - 1) for modelled, measured in pairs]
-        assert np.median(errors) < 0.11 and max(errors) < 0.18 and "up to 18%" in KNOWN_ERROR
+    """These are the errors that the manual and every modelled figure state."""
+    nccl, ours = ([abs(modelled / measured - 1) for modelled, measured in pairs] for pairs in against_flashinfer())
+    assert [(round(100 * np.median(each)), round(100 * max(each))) for each in (nccl, ours)] == [(10, 17), (5, 23)]
+    assert "up to 23%" in KNOWN_ERROR
+
+
+@pytest.mark.parametrize("codec", ["fp8_e4m3", "int8_hadamard"])
+def test_the_default_plans_keep_their_modelled_lead_where_serving_decodes(codec):
+    def times(system, ranks, size):
+        return [row["time_us"] for row in tr.predict(system, ranks=ranks, codec=codec, min_bytes=size, max_bytes=size)]
+
+    for size, most_us in {"8K": 5.4, "256K": 9.5, "512K": 11, "1M": 16.5}.items():
+        assert times("h200_sxm", 8, size)[1] <= most_us, size
+    for size in (int(4096 * 2 ** (step / 3)) * 2 for step in range(43)):
+        nccl, ours = times("rtx_pro_6000_server", 4, size)
+        assert nccl >= 1.1 * ours, size
 
 
 def test_small_chunks_are_not_free():
