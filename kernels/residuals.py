@@ -86,10 +86,9 @@ def _locate(cut: Cut, tile: tl.tensor, offsets: tl.tensor, WIRE: tl.constexpr) -
     own = cut.context.residuals[WIRE.PHASE]
     left = tl.minimum(tl.maximum(cut.numel - tile.to(tl.int64) * WIRE.TILE, 0), WIRE.TILE).to(tl.int32)
     if WIRE.PHASE == INPUT_PHASE:
-        first = cut.origin
+        start_ptr = own.ptr + cut.origin // GRANULE * GRANULE  # Rounding it changes nothing, and tells the compiler.
     else:
-        first, shard_tiles = 0, max(cut.shard_tiles, 1)
+        start_ptr, shard_tiles = own.ptr, max(cut.shard_tiles, 1)
         tile = tile // shard_tiles // own.sharers * shard_tiles + tile % shard_tiles
-    # Rounding `first` changes nothing, and tells the compiler.
-    tile_ptr = own.ptr + (first // GRANULE * GRANULE + tile.to(tl.int64) * WIRE.TILE)
+    tile_ptr = start_ptr + tile.to(tl.int64) * WIRE.TILE
     return tile_ptr + offsets, offsets < tl.cdiv(left, GRANULE) * GRANULE

@@ -21,7 +21,7 @@ from ..toolchain.intrinsics import (
     store_tagged,
     thread_ids,
 )
-from .trace import ARRIVE, END, EVERY_PROGRAM, RESUME, SIGNAL, START, WAIT, mark
+from .trace import ARRIVE, END, RESUME, SIGNAL, START, WAIT, mark
 from .workspace_layout import (
     ABORTED,
     AUTHOR_SHIFT,
@@ -100,9 +100,6 @@ _ABORT = tl.constexpr(1 << 18)
 _EXPIRED = tl.constexpr(1 << 19)
 _COMPILING = tl.constexpr(1 << 20)
 
-# The last count of the last channel, which a program signals to its own rank in `wait_for_own_rank`.
-_LAST_CHANNEL, _LAST_COUNT = CHANNELS - 1, tl.constexpr((1 << COUNT_BITS.value) - 1)
-
 # The abort word is across PCIe, so only a wait that is already slow reads it.
 _WATCH_ABORT_AFTER_NS = tl.constexpr(1_000_000)
 
@@ -145,37 +142,6 @@ def wait(
         program = tl.program_id(0)
     mark(comm.call, WAIT, count, peers, program * CHANNELS + channel)
     return poll(comm, count, channel, peers, program, (), (), 0)[0]
-
-
-@triton.jit
-def wait_for_own_rank(comm: Comm) -> tl.tensor:
-    """A barrier of this rank's programs, after a kernel's last signal. It needs no fence at system scope.
-
-    Even a program that has failed comes here, so that none goes on while another may still write. It returns False only
-    if one stays away until the deadline, as when they are not all resident.
-    """
-    call, own, programs = comm.call, 1 << comm.rank, tl.num_programs(0)
-    lane, done = thread_ids(MAX_PROGRAMS), (comm.number << COUNT_BITS) + _LAST_COUNT
-    flag_ptr = call.local_ptr + _flag(lane, _LAST_CHANNEL, comm.rank)
-    mark(call, SIGNAL, _LAST_COUNT, own, _LAST_CHANNEL)
-    tl.debug_barrier()
-    store_release(flag_ptr, done, lane == tl.program_id(0), LOCALLY=True)
-    mark(call, RESUME)
-
-    mark(call, WAIT, _LAST_COUNT, own, EVERY_PROGRAM * CHANNELS + _LAST_CHANNEL)
-    start, found = clock_ns(), _MISSING + 0 * comm.rank
-    while found == _MISSING:
-        is_late = (lane < programs) & (load_acquire(flag_ptr, lane < programs) != done)
-        expired = (lane == 0) & (clock_ns() - start > call.timeout_ns)
-        found = tl.reduce(tl.where(is_late, _MISSING, 0) | tl.where(expired, _EXPIRED, 0), 0, _either)
-    tl.debug_barrier()
-    mark(call, RESUME)
-    ok = True
-    # After the deadline, the ordinary wait knows whether a peer is only compiling, and reports any failure.
-    for program in range(programs if (found & _MISSING) != 0 else 0):
-        if ok:
-            ok = wait(comm, _LAST_COUNT, _LAST_CHANNEL, own, program)
-    return ok
 
 
 @triton.jit

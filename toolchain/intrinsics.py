@@ -32,7 +32,6 @@ CLOCK_ASM = "mov.u64 $0, %globaltimer;"
 
 _LOAD_ACQUIRE = tl.constexpr(LOAD_ASM.format(order="acquire", scope="sys"))
 _STORE_RELEASE = tl.constexpr(STORE_ASM.format(order="release", scope="sys"))
-_STORE_RELEASE_LOCALLY = tl.constexpr(STORE_ASM.format(order="release", scope="gpu"))
 _LOAD_TAGGED = tl.constexpr(TAGGED_LOAD_ASM)
 _RELOAD_TAGGED = tl.constexpr(TAGGED_RELOAD_ASM)
 _STORE_TAGGED = tl.constexpr(TAGGED_STORE_ASM)
@@ -48,11 +47,10 @@ def load_acquire(word_ptr: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_release(word_ptr: tl.tensor, value: tl.tensor, mask: tl.tensor, LOCALLY: tl.constexpr = False) -> None:
-    """Stores int64 words with release order at system scope, or `LOCALLY`, for the programs of this GPU alone."""
+def store_release(word_ptr: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Stores int64 words with release order at system scope."""
     operands = [word_ptr.to(tl.int64), tl.cast(value, tl.int64), mask.to(tl.int32)]
-    asm: tl.constexpr = _STORE_RELEASE_LOCALLY if LOCALLY else _STORE_RELEASE
-    tl.inline_asm_elementwise(asm, "=r,l,l,r", operands, tl.int32, is_pure=False, pack=1)
+    tl.inline_asm_elementwise(_STORE_RELEASE, "=r,l,l,r", operands, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

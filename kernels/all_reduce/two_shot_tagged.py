@@ -41,9 +41,8 @@ def two_shot_tagged_kernel(
             outbox = outbox_to(comm, owner)
             values = load_tile(x_ptr, cut, tile, WIRE)
             if ok:
-                send_through(
-                    comm, outbox, pieces, to_words(encode_tile(values, cut, tile, comm.rank, WIRE), WIRE), step
-                )
+                words = to_words(encode_tile(values, cut, tile, comm.rank, WIRE), WIRE)
+                send_through(comm, outbox, pieces, words, step)
             sums = word_offsets(place, WIRE.GATHER, after=places * WIRE.TAGGED_WORDS)
             if ok & (owner == comm.rank):
                 to_all = first_outbox(comm, WIRE)

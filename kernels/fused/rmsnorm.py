@@ -11,8 +11,9 @@ import triton.language as tl
 
 from ..chunks import Message
 from ..residuals import once_all_arrive
-from ..signalling import Comm, wait_for_own_rank
+from ..signalling import Comm
 from ..trace import span
+from .row_sharing import share_rows
 
 _BLOCK_LOG2 = tl.constexpr(11)
 _BLOCK = tl.constexpr(1 << _BLOCK_LOG2.value)
@@ -39,24 +40,25 @@ def all_reduce_rmsnorm_kernel(
     if WIRE.HAS_FEEDBACK:
         comm = once_all_arrive(comm)
     waited = ALL_REDUCE(comm, x_ptr, out_ptr, message, False, WIRE)
-    program, ok = tl.program_id(0).to(tl.int64), wait_for_own_rank(comm)
+    rows = message.numel // norm.hidden
+    first, step = share_rows(comm, rows)
     span(comm, "normalize")
     # Nothing else runs on this SM while a row's blocks are loaded, so several are in flight at once.
     BATCH: tl.constexpr = max(1, min(4, WIRE.WARPS * WIRE.VECTOR // 8))
-    for start in range(program * norm.hidden, message.numel, tl.num_programs(0).to(tl.int64) * norm.hidden):
-        _normalize_row(out_ptr, norm, start, ok, BATCH)
+    for row in range(first, rows, step):
+        _normalize_row(out_ptr, norm, row * norm.hidden, BATCH)
     return waited
 
 
 @triton.jit
 def rmsnorm_kernel(out_ptr: tl.tensor, norm: Norm) -> None:
     """The second half alone, one row per program, for transports that cannot be fused."""
-    _normalize_row(out_ptr, norm, tl.program_id(0).to(tl.int64) * norm.hidden, True, 1)
+    _normalize_row(out_ptr, norm, tl.program_id(0).to(tl.int64) * norm.hidden, 1)
 
 
 @triton.jit
-def _normalize_row(out_ptr: tl.tensor, norm: Norm, start: tl.tensor, ok: tl.tensor, BATCH: tl.constexpr) -> None:
-    """Replaces a row of sums with its normalized form, or unless `ok` with NaN."""
+def _normalize_row(out_ptr: tl.tensor, norm: Norm, start: tl.tensor, BATCH: tl.constexpr) -> None:
+    """Replaces a row of sums with its normalized form."""
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     squares = tl.zeros((_BLOCK,), tl.float32)
     for first in range(0, norm.hidden, BATCH * _BLOCK):
@@ -65,8 +67,7 @@ def _normalize_row(out_ptr: tl.tensor, norm: Norm, start: tl.tensor, ok: tl.tens
         for index in tl.static_range(BATCH):
             if index == 0 or first + index * _BLOCK < norm.hidden:
                 columns = first + index * _BLOCK + tl.arange(0, _BLOCK)
-                residual = sums[index].to(tl.float32) + residuals[index].to(tl.float32)
-                residual = tl.where(ok, residual, float("nan")).to(dtype)
+                residual = (sums[index].to(tl.float32) + residuals[index].to(tl.float32)).to(dtype)
                 tl.store(norm.new_residual_ptr + start + columns, residual, columns < norm.hidden)
                 squares += residual.to(tl.float32) * residual.to(tl.float32)
     scale = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(_pairwise_sum(squares), norm.hidden.to(tl.float32)) + norm.eps))

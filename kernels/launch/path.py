@@ -95,13 +95,19 @@ def _choose_flat(
 def _fastest_in_one_step(
     config: CommConfig, numel: int, dtype: torch.dtype, resources: Resources, has_feedback: bool
 ) -> Algorithm:
-    """By an alpha-beta model. In several steps, nothing beats the two-shot's pipeline."""
-    ranks, defaults, candidates = resources.world_size, defaults_of(resources), []
-    for algorithm in (LOW_LATENCY, TWO_SHOT_TAGGED):
-        wire, _, step_values = plan_tagged(config, algorithm, numel, dtype, resources, has_feedback=has_feedback)
-        candidates += [algorithm] if step_values >= (numel or 1) else []
-    tile = default_tile(resources.device_type, largest_group_of(config))
-    candidates += [ONE_SHOT] if numel <= wanted_programs(config, resources) * tile else []
+    """By an alpha-beta model. Several steps are left to the two-shot's pipeline."""
+    ranks, defaults = resources.world_size, defaults_of(resources)
+    tagged = {
+        each: plan_tagged(config, each, numel, dtype, resources, has_feedback=has_feedback)
+        for each in (LOW_LATENCY, TWO_SHOT_TAGGED)
+    }
+    candidates = [each for each, launch in tagged.items() if launch.step_values >= (numel or 1)]
+    wire = tagged[LOW_LATENCY].wire  # Any tile gives the bytes per value.
+    programs, tile = wanted_programs(config, resources), default_tile(resources.device_type, largest_group_of(config))
+    # A one-shot's rings hold the whole message from every rank, in tiles that may be half empty.
+    ring_bytes = ranks * max(2 * numel, programs * wire.TILE) * wire.PACKET_BYTES // wire.TILE
+    if numel <= programs * ranks * tile and ONE_SHOT.slots * ring_bytes <= resources.half_bytes:
+        candidates.append(ONE_SHOT)
 
     def cost(algorithm: Algorithm) -> float:
         hops, shards = (2, ranks) if algorithm.sharded else (1, 1)

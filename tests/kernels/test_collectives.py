@@ -1,5 +1,6 @@
 """The other algorithms and collectives, on both transports, against their references."""
 
+import dataclasses
 import io
 
 import pytest
@@ -9,6 +10,8 @@ import triton.language as tl
 from helpers import all_reduce, assert_same_bits, assert_within_bound, outcome_of, random_inputs
 
 import thinreduce as tr
+from thinreduce.kernels.all_reduce.one_shot import one_shot_kernel
+from thinreduce.kernels.workspace_layout import ARRIVALS
 from thinreduce.parallel.communicator import dispatcher_of
 from thinreduce.toolchain.intrinsics import clock_ns, load_acquire, thread_ids
 
@@ -152,31 +155,41 @@ def test_a_failed_rmsnorm_leaves_only_nan(algorithm):
             torch.ones(2, 8192 + 16 * comm.rank).bfloat16(),
             tr.CommConfig("int8", algorithm, chunk_bytes=8192, num_sm=4),
         )
-        action, outputs, _ = dispatcher_of(comm).rmsnorm(x, x, x[0], 1e-6, config, None, None)
-        error = outcome_of(lambda: (action(), comm.synchronize()))
+        run, outputs, tensors = dispatcher_of(comm).rmsnorm(x, x, x[0], 1e-6, config, None, None)
+        error = outcome_of(lambda: (run(*tensors), comm.synchronize()))
         return type(error), [bool(each.isnan().all()) for each in outputs]
 
     assert tr.check(rank, 2) == [(tr.CallMismatchError, [True, True])] * 2
 
 
 @triton.jit
-def straggling_kernel(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
-    tr.wait(comm, 0, peers=0)
-    until = clock_ns() + tl.program_id(0) * 1_000_000_000
+def one_program_at_a_time(comm, x_ptr, out_ptr, message, AVERAGE: tl.constexpr, WIRE: tl.constexpr):
+    """Program 0 arrives at once, and the others long after it, as if they had waited for its SM."""
+    waited = one_shot_kernel(comm, x_ptr, out_ptr, message, AVERAGE, WIRE)
+    until = clock_ns() + tl.program_id(0) * 200_000_000
     while clock_ns() < until:
         load_acquire(comm.call.local_ptr + thread_ids(), thread_ids() == 0)
+    return waited
 
 
 @pytest.mark.integration
-def test_the_rmsnorm_waits_for_its_own_programs_only_until_the_deadline():
-    straggling = tr.Algorithm(name="straggling", kernel=straggling_kernel, slots=1)
+@pytest.mark.every_case
+def test_the_rmsnorm_does_not_need_its_programs_to_be_resident_together():
+    straggling = dataclasses.replace(tr.ALGORITHMS["one_shot"], name="straggling", kernel=one_program_at_a_time)
+    *inputs, residual = random_inputs(3, (5, 4096))
 
     def rank(comm):
-        x = torch.ones(2, 8192).bfloat16()
-        config = tr.CommConfig("int8", straggling, chunk_bytes=8192, num_sm=2, timeout_s=0.1)
-        return outcome_of(lambda: comm.all_reduce_rmsnorm(x, x, x[0], config=config))
+        configs = [tr.CommConfig("int8", each, chunk_bytes=8192, num_sm=3) for each in (straggling, "one_shot") * 2]
+        results, gave_up = [], []
+        for config in configs:
+            results.append(comm.all_reduce_rmsnorm(inputs[comm.rank], residual, residual[0], config=config))
+            gave_up.append(int(dispatcher_of(comm).transport.memory.workspaces[comm.rank][ARRIVALS.value]) % 1024 > 3)
+        return results, gave_up
 
-    assert [type(each) for each in tr.run_ranks(rank, 2)] == [tr.CommTimeoutError] * 2
+    for results, gave_up in tr.run_ranks(rank, 2):
+        assert gave_up[0] and gave_up[2]
+        for result in results:
+            assert_same_bits(torch.stack(result), torch.stack(results[1]))
 
 
 @pytest.mark.integration

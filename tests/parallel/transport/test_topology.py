@@ -90,6 +90,19 @@ def test_size_switches_between_algorithms_with_the_same_bits_only():
     assert {chosen(numel, ranks_per_numa=4) for numel in (0, 74_999, 1 << 24)} == {"hierarchical"}
 
 
+@pytest.mark.parametrize(("ranks", "mebibytes", "num_sm"), [(4, 8, 64), (4, 6, 32), (8, 4, 16), (2, 3, 16)])
+def test_auto_fits_every_workspace_that_a_two_shot_fits(ranks, mebibytes, num_sm):
+    resources, planned = Resources("cuda", ranks, 128, 132, workspace_bytes=mebibytes << 20), 0
+    for numel in (int(2 ** (power / 4)) for power in range(56, 84)):
+        try:
+            plan_call(tr.CommConfig(algorithm="two_shot", num_sm=num_sm), numel, torch.half, resources)
+        except ValueError:
+            continue
+        assert plan_call(tr.CommConfig(num_sm=num_sm), numel, torch.half, resources).workspace_bytes <= mebibytes << 20
+        planned += 1
+    assert planned > 10
+
+
 def h100s(**fields):
     resources = replace(
         resources_of([RankLocation("node", rank, "cuda", 132, str(rank)) for rank in range(8)]), **fields
@@ -120,8 +133,8 @@ def test_gpus_without_nvlink_get_the_plan_for_pcie(monkeypatch):
     def plan(size):
         return plan_call(tr.CommConfig(), size // 2, torch.bfloat16, h100s(over_pcie=True)).config
 
-    paths = [(plan(size).algorithm, plan(size).num_sm) for size in (16 << 10, 128 << 10, 512 << 10, 64 << 20)]
-    assert paths == [("low_latency", 8), ("two_shot_tagged", 64), ("two_shot_pcie", 8), ("two_shot_pcie", 8)]
+    paths = [(plan(size).algorithm, plan(size).num_sm) for size in (8 << 10, 128 << 10, 512 << 10, 64 << 20)]
+    assert paths == [("low_latency", 4), ("two_shot_tagged", 64), ("two_shot_pcie", 8), ("two_shot_pcie", 8)]
     assert plan(64 << 20).chunk_bytes == 2 << 20
 
 

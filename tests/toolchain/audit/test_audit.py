@@ -10,13 +10,24 @@ from helpers import FLOATS
 from research_codecs import EXAMPLES
 
 import thinreduce as tr
-from thinreduce.kernels.launch.specializations import gpu_specializations, specialize_idle, specialize_leave
+from thinreduce.kernels.fused.rmsnorm import all_reduce_rmsnorm_kernel
+from thinreduce.kernels.launch.plan import plan_call
+from thinreduce.kernels.launch.resources import Resources
+from thinreduce.kernels.launch.specializations import (
+    gpu_specializations,
+    rmsnorm_arguments,
+    specialize_call,
+    specialize_idle,
+    specialize_leave,
+    with_stand_ins,
+)
 from thinreduce.parallel.transport import symmetric_memory as link
 from thinreduce.toolchain.audit.report import ARCHITECTURES, audit_specializations
 from thinreduce.toolchain.audit.rules import RULES
 from thinreduce.toolchain.gpu import GPUS
 from thinreduce.toolchain.intrinsics import STORE_ASM, load_acquire, load_tagged, store_release, thread_ids
 from thinreduce.toolchain.launcher import emulated_gpu
+from thinreduce.toolchain.specialization import stand_in
 
 
 @pytest.mark.parametrize(
@@ -79,6 +90,18 @@ def test_the_kernels_that_are_shortest_of_registers_pass(codec, name, architectu
     kernel = dict(gpu_specializations(tr.CommConfig(codec), torch.bfloat16, 8))[name]
     report = audit_specializations([(name, kernel)], [architecture])
     assert report.ok, str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("kibibytes", [32, 256, 512, 1024, 2048])
+def test_the_kernels_of_a_decoding_step_pass(kibibytes, architecture):
+    """Each of these sizes has a tile or an algorithm of its own."""
+    resources, tensors = Resources("cuda", 8, 128, 132), [stand_in(torch.bfloat16)] * 5
+    plan = plan_call(tr.CommConfig("int8_hadamard"), kibibytes << 9, torch.bfloat16, resources, channels=8192)
+    arguments = rmsnorm_arguments(with_stand_ins(plan), 1e-6, 8192)(*tensors)
+    kernel = specialize_call(all_reduce_rmsnorm_kernel, arguments, plan.wire.num_warps)
+    assert (report := audit_specializations([("rmsnorm", kernel)], [architecture])).ok, str(report)
 
 
 @pytest.mark.slow
