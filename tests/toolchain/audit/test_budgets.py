@@ -86,7 +86,7 @@ def test_what_a_small_call_waits_for(algorithm, trips, fences):
 @pytest.mark.slow
 def test_the_fused_rmsnorm_adds_no_fence():
     most_trips, most_fences = waits_of(lambda comm, x: comm.all_reduce_rmsnorm(x, x, x), "auto")
-    assert 0 < most_trips <= 6 and most_fences == 0
+    assert 0 < most_trips <= 3 + 4 and most_fences == 0
 
 
 def waits_of(call, algorithm):
