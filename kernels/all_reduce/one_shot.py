@@ -74,9 +74,8 @@ def add_up(
             if WIRE.KEEPS_OWN_TILE:
                 theirs = load_packet(packet_ptr, WIRE, FOR_OUTPUT=True)
                 own = encode_tile(load_tile(x_ptr, cut, tile, WIRE), cut, tile, comm.rank, WIRE)
-                total = decode_tile(own, cut, tile, comm.rank, WIRE) + decode_tile(
-                    theirs, cut, tile, 1 - comm.rank, WIRE
-                )
+                total = decode_tile(own, cut, tile, comm.rank, WIRE)
+                total += decode_tile(theirs, cut, tile, 1 - comm.rank, WIRE)
             else:
                 total = reduce_stage(packet_ptr, ranks, cut, tile, WIRE, FOR_OUTPUT=True)
             store_sum(comm, cut, tile, out_ptr, total, AVERAGE, WIRE)
