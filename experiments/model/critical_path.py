@@ -75,7 +75,7 @@ def replay(
     """When each program passes each of its marks. `prices` has the microseconds of one unit of each kind of work.
 
     `link_of` names the link that a program's bytes take to a rank, and gives its microseconds per byte. Bytes start to
-    travel when their stage ends, and the program goes on meanwhile. A signal arrives after them.
+    travel when their stage ends, and the program goes on meanwhile. A signal leaves a fence's time after them.
     """
     causes = {
         (program, at): _causes(programs, program, at) for program, own in programs.items() for at in range(len(own))
@@ -91,7 +91,8 @@ def replay(
                 # Between two programs of a GPU, a store must first reach the L2 cache.
                 ready.append(moments[cause].after(Work(trips=cause[0] != program), prices))
             else:
-                sent_us = max(moments[cause].time_us, drained_us[cause].get(link_of(sender, rank)[0], 0))
+                fence_us = programs[cause[0]][cause[1]].work.fences * prices.fences
+                sent_us = max(moments[cause].time_us, drained_us[cause].get(link_of(sender, rank)[0], 0) + fence_us)
                 ready.append(Moment(sent_us, moments[cause].path).after(Work(hops=1), prices))
         moments[program, at] = now = max(ready).after(mark.work, prices)
         drained_us[program, at] = links = dict(drained_us[program, at - 1]) if at else {}

@@ -35,19 +35,26 @@ def model_plan(system: System, plan: LaunchDescriptor, prices: Work) -> Times:
     for count in set(chunks_of):
         first, *second = emulate_shapes(plan, [(count, each) for each in lengths], system.architecture)
         marks = _extrapolated(first, second[0], tiles / BATCH - 1) if second else first
-        for (rank, number), own in model_calls(system, [marks], prices, programs).items():
+        for (rank, number), own in model_calls(system, [marks], prices, programs, team).items():
             times |= {(rank, program): own for program in range(number, programs, team) if chunks_of[program] == count}
     return times
 
 
 def model_calls(
-    system: System, calls: Iterable[Mapping[Program, Sequence[Mark]]], prices: Work, programs: int | None = None
+    system: System,
+    calls: Iterable[Mapping[Program, Sequence[Mark]]],
+    prices: Work,
+    programs: int | None = None,
+    team: int = 1,
 ) -> Times:
-    """One after another. `programs` share each link equally, and are by default those that have marks."""
+    """One after another. `programs` share each link equally, and are by default those that have marks.
+
+    In each hop, only one program of a `team` sends to a given rank.
+    """
     times: Times = {}
     starts_us: dict[int, float] = {}
     for marks in calls:
-        link_of = functools.partial(_link, system, programs or 1 + max(number for _, number in marks))
+        link_of = functools.partial(_link, system, programs or 1 + max(number for _, number in marks), team)
         moments = replay(marks, prices, link_of, starts_us)
         for program, own in marks.items():
             times.setdefault(program, []).extend(
@@ -57,10 +64,13 @@ def model_calls(
     return times
 
 
-def _link(system: System, programs: int, sender: int, receiver: int) -> tuple[str, float]:
+def _link(system: System, programs: int, team: int, sender: int, receiver: int) -> tuple[str, float]:
+    name, gbps = "own", system.link_gbps
     if (size := system.island_size) and sender // size != receiver // size:
-        return "between islands", programs * size / system.between_islands_gbps / 1e3
-    return "own", programs / system.link_gbps / 1e3
+        name, gbps = "between islands", system.between_islands_gbps / size
+    if team > 1:  # Each peer gets its part of the link, which one program of each team shares.
+        return f"{name} to {receiver}", programs / team * (team - 1) / gbps / 1e3
+    return name, programs / gbps / 1e3
 
 
 def _extrapolated(

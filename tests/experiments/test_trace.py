@@ -125,6 +125,7 @@ def test_without_tracing_the_gpu_code_is_that_of_a_kernel_without_marks(monkeypa
     [
         ("h100_sxm", 2, "1M", {}),
         ("h100_sxm", 4, "8K", {}),
+        ("h100_sxm", 4, "512K", {}),
         ("h100_sxm", 2, "8M", {"num_sm": 8}),
         ("rtx_pro_6000_server", 4, "16M", {}),
     ],
