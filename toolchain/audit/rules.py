@@ -91,9 +91,12 @@ def _width(evidence: Evidence) -> Iterator[str]:
     for op, _ in evidence.accesses():
         sharing_a_line[op.stack[:1]].append(op)
     stored = max((byte_width(access.element) for access in payload.values() if access.writes), default=1)
+    # A short message's tile may give each thread just 8 codes, which it can only pass on as they are.
+    is_short = any(each.element == "i8" and each.address.type.size == 8 * evidence.threads for each in payload.values())
     for op, access in payload.items():
         # Codes that widen into one full store are better loaded by the thread that stores them.
         wanted = _WIDE // stored if access.element == "i8" and not access.writes else _WIDE
+        wanted = min(wanted, 8) if is_short and access.element == "i8" else wanted
         widths = [each.width for each in evidence.instructions_of(op) if each.is_plain]
         # A helper may also be called for something small, and its instructions cannot be told apart.
         judge = min if all(other in payload for other in sharing_a_line[op.stack[:1]]) else max

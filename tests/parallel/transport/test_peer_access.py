@@ -17,7 +17,7 @@ INT8 = tr.CommConfig("int8", timeout_s=30)
 
 
 def plan_of_a_checked_sum(config=INT8):
-    inputs = random_inputs(dist.get_world_size(), 1 << 19)
+    inputs = random_inputs(dist.get_world_size(), 3 << 20)  # Too long for a one-shot.
     with tr.Communicator(config=config) as comm:
         x = inputs[comm.rank].cuda()
         assert_same_bits(comm.all_reduce(x), tr.reference_all_reduce(inputs, (plan := comm.explain(x)).config))
@@ -114,7 +114,10 @@ def test_islands_use_symmetric_memory_inside_and_nccl_between():
 
 @on_gpus()
 def test_the_gpu_need_not_be_the_current_or_the_default_device():
-    device, inputs = torch.device("cuda", dist.get_rank()), random_inputs(dist.get_world_size(), 1 << 19)
+    device, inputs = (
+        torch.device("cuda", dist.get_rank()),
+        random_inputs(dist.get_world_size(), 3 << 20),
+    )  # Too long for a one-shot.
     for transport in ("auto", "process_group"):
         config = tr.CommConfig("int8", transport=transport, timeout_s=30)
         with torch.cuda.device(0), torch.device("cuda"), tr.Communicator(device=device, config=config) as comm:
