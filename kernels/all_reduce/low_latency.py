@@ -18,6 +18,7 @@ from thinreduce.kernels.stages import NEGATIVE_ZERO, load_tile, poison
 from thinreduce.kernels.tagged import Outbox, outbox_to, receive_tagged, send_through
 from thinreduce.kernels.tagged_packets import from_words, to_words, word_offsets
 from thinreduce.kernels.trace import span
+from thinreduce.toolchain.intrinsics import compute_capability
 
 SLOTS = tl.constexpr(2)
 
@@ -59,7 +60,7 @@ def send_to_all(
     """`outbox` is the `first_outbox`."""
     words = to_words(packet, WIRE)
     send_through(comm, outbox, offsets, words, step)
-    for start in range(len(outbox.peers), comm.world_size, WIRE.PACKET_BATCH):
+    for start in range(len(outbox.peers), comm.world_size, len(outbox.peers)):
         send_through(comm, first_outbox(comm, WIRE, start), offsets, words, step)
 
 
@@ -75,7 +76,7 @@ def add_arrivals(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Adds up the ranks' tiles in their order."""
     ok = comm.ok
-    for start in range(0, comm.world_size, WIRE.PACKET_BATCH):
+    for start in range(0, comm.world_size, _batch_size(WIRE.PACKET_BATCH, compute_capability())):
         if ok:
             ok, packets = receive_tagged(comm, _batch(comm, start, WIRE), offsets, step)
             span(comm, "reduce")
@@ -89,9 +90,15 @@ def add_arrivals(
 def _batch(comm: Comm, start: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
     """Consecutive numbers below the number of ranks. The last is repeated to fill the batch."""
     numbers: tl.tuple = ()
-    for index in tl.static_range(tl.constexpr(WIRE.PACKET_BATCH)):
+    for index in tl.static_range(_batch_size(WIRE.PACKET_BATCH, compute_capability())):
         numbers += (min(start + index, comm.world_size - 1),)
     return numbers
+
+
+@triton.constexpr_function
+def _batch_size(packets: int, capability: int) -> int:
+    """Before sm_90, the words of 8 packets would spill registers."""
+    return packets if capability >= 90 else min(packets, 4)
 
 
 LOW_LATENCY = Algorithm(

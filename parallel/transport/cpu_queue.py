@@ -1,11 +1,11 @@
 """Orders a communicator's calls on the CPU, where a worker thread runs the async ones."""
 
-import contextlib
 import contextvars
+import functools
 import os
+import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,15 @@ import torch
 from ..errors import CommError
 from .threads import EXIT_GRACE_S, before_exit
 from .work import Action, Work
+from .worker import Job, Worker
 
 
 class CpuQueue:
     def __init__(self, abort: Action, raise_if_failed: Action, report_failure: Action) -> None:
         """`report_failure` also notes that the caller knows. After `run`, the call's own guard does that."""
         self._abort, self._raise_if_failed, self._report_failure = abort, raise_if_failed, report_failure
-        self._worker: ThreadPoolExecutor | None = None
-        self._last: Future[None] | None = None
+        self._worker: Worker | None = None
+        self._last: Job | None = None
 
     def run(self, action: Callable[..., None], tensors: Sequence[torch.Tensor] = ()) -> None:
         if self._last:
@@ -30,10 +31,10 @@ class CpuQueue:
         self._raise_if_failed()
 
     def submit(self, action: Action, result: Any, tensors: Sequence[torch.Tensor]) -> Work:
-        self._worker = self._worker or ThreadPoolExecutor(1, "thinreduce-async")
+        self._worker = self._worker or Worker("thinreduce-async")
         _with_workers.add(self)
         # The context says whether launches are checked or emulated.
-        self._last = self._worker.submit(contextvars.copy_context().run, action)
+        self._last = self._worker.submit(functools.partial(contextvars.copy_context().run, action))
         return _CpuWork(self._last, result, self._abort, self._report_failure)
 
     def synchronize(self) -> None:
@@ -44,59 +45,63 @@ class CpuQueue:
     def drain(self) -> None:
         """Waits for the calls that are left, which end soon after an abort, and takes no more async ones."""
         if self._worker:
-            with contextlib.suppress(RuntimeError):  # The worker cannot join itself, and has no need to.
-                self._worker.shutdown()
+            self._worker.shutdown()
 
 
 _with_workers: weakref.WeakSet[CpuQueue] = weakref.WeakSet()
 
 
-def _abort_pending_calls() -> None:
-    """A worker is joined at exit, so a rank that has crashed would otherwise linger until its call timed out."""
-    pending = {queue._last: queue for queue in _with_workers if queue._last}
+def _end_workers() -> None:
+    """At exit, pending calls get a moment. A rank that has crashed would otherwise linger until they timed out."""
+    queues, deadline = list(_with_workers), time.monotonic() + EXIT_GRACE_S
+    pending = [(queue._last, queue) for queue in queues if queue._last]
     try:
-        wait(pending, EXIT_GRACE_S)
+        for call, _ in pending:
+            call.wait(deadline - time.monotonic())
     finally:
-        for call, queue in pending.items():
-            if not call.done():
+        for call, queue in pending:
+            if not call.is_done:
                 queue._abort()
+    for queue in queues:
+        queue.drain()
 
 
-before_exit(_abort_pending_calls)
+before_exit(_end_workers)
 os.register_at_fork(after_in_child=_with_workers.clear)
 
 
-def _finish(future: Future[None], abort: Action) -> None:
+def _finish(job: Job, abort: Action) -> None:
     try:
-        wait([future])
+        job.wait()
     except BaseException:
         # Ctrl-C reaches only this thread, and the worker would keep spinning.
         abort()
-        wait([future], EXIT_GRACE_S)  # Until it has ended, it may write the output.
+        job.wait(EXIT_GRACE_S)  # Until it has ended, it may write the output.
         raise
 
 
 @dataclass(repr=False)
 class _CpuWork:
-    _future: Future[None]
+    _job: Job
     _result: Any
     _abort: Action
     _raise_if_failed: Action
 
     def wait(self) -> Any:
-        _finish(self._future, self._abort)
+        _finish(self._job, self._abort)
         try:
             self._raise_if_failed()
         except CommError:
             # The peers are told of an abort, and this rank of its cause.
-            if (cause := self._future.exception()) and not isinstance(cause, CommError):
+            if (cause := self._job.error) and not isinstance(cause, CommError):
                 raise cause from None
             raise
-        self._future.result()
+        if self._job.error:
+            raise self._job.error
         return self._result
 
     def is_completed(self) -> bool:
-        return self._future.done()
+        return self._job.is_done
 
     def then(self, finish: Callable[[], Any]) -> torch.futures.Future[Any]:
         def after_call(_: object) -> Any:
@@ -106,5 +111,5 @@ class _CpuWork:
         # Only an exception that a callback raises reaches a waiter in C++ as an error.
         ended: torch.futures.Future[None] = torch.futures.Future()
         result = ended.then(after_call)
-        self._future.add_done_callback(lambda _: ended.set_result(None))
+        self._job.when_done(lambda: ended.set_result(None))
         return result

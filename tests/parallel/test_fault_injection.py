@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import functools
+import itertools
 import linecache
 import sys
 from pathlib import Path
@@ -13,7 +15,7 @@ from helpers import outcome_of
 
 import thinreduce as tr
 from thinreduce.parallel.communicator import Communicator, dispatcher_of, gather_values
-from thinreduce.parallel.transport import cpu_queue
+from thinreduce.parallel.transport import worker as workers
 
 # Planning and specializing hold no state, so a line that calls them stands for all of theirs.
 TRACED = tuple(str(Path(tr.__file__).parent / part) for part in ("parallel", "toolchain/launcher", "toolchain/host"))
@@ -41,14 +43,14 @@ class Injector:
             sys.settrace(self.on_call)
 
         worker = comm._queue._worker
-        worker.submit(start).result()
+        worker.submit(start).wait()
         start()
         try:
             yield
         finally:
             sys.settrace(None)
             with contextlib.suppress(RuntimeError):  # A failure has shut the worker down.
-                worker.submit(sys.settrace, None).result()
+                worker.submit(lambda: sys.settrace(None)).wait()
 
     def on_call(self, frame, event, arg):
         caller = frame
@@ -197,17 +199,16 @@ def test_a_wrapper_that_raises_is_counted_once(bad_call):
 
 
 def test_an_interrupted_wait_returns_only_when_the_output_is_nan(monkeypatch):
-    def interrupted_wait(futures, timeout=None):
-        if timeout is None:
-            monkeypatch.undo()
-            raise KeyboardInterrupt
+    def interrupted_wait(job):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
 
     def rank(comm):
         out = torch.zeros(SHAPE)
         comm.all_reduce(out)
         if comm.rank == 0:
             work = comm.all_reduce(out, out=out, async_op=True)
-            monkeypatch.setattr(cpu_queue, "wait", interrupted_wait)
+            monkeypatch.setattr(workers.Job, "wait", interrupted_wait)
             with pytest.raises(KeyboardInterrupt):
                 work.wait()
             assert work.is_completed() and out.isnan().all()
@@ -215,3 +216,37 @@ def test_an_interrupted_wait_returns_only_when_the_output_is_nan(monkeypatch):
         comm.abort()
 
     tr.run_ranks(rank, 2, config=tr.CommConfig("int8"))
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_around_an_async_call_leaves_no_lock_held():
+    """It comes at each start of a function and each return from C in turn, also inside the standard library."""
+    x, interrupted = torch.ones(5000).bfloat16(), []
+
+    def rank(comm, point):
+        events = itertools.count()
+
+        def interrupt(frame, event, _):
+            if event in ("call", "c_return") and next(events) == point:
+                interrupted.append(point)
+                raise KeyboardInterrupt
+
+        comm.all_reduce(x, async_op=True).wait()
+        with contextlib.suppress(tr.CommError):
+            try:
+                sys.setprofile(None if comm.rank else interrupt)
+                comm.all_reduce(x, async_op=True)
+                comm.all_reduce(x)
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            assert comm.all_reduce(x).unique().item() == 2
+        comm.abort()
+
+    for point in itertools.count():
+        tr.run_ranks(functools.partial(rank, point=point), 2, config=tr.CommConfig("int8", timeout_s=5))
+        if point not in interrupted:
+            break
+    assert point > 30

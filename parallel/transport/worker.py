@@ -1,0 +1,78 @@
+"""A thread that runs jobs in order, and survives a Ctrl-C at any point in the thread that hands them over.
+
+`concurrent.futures` does not: its locks are taken in Python code, where an interrupt can leave one held for good.
+"""
+
+import collections
+import contextlib
+import math
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+_RECHECK_S = 0.1
+
+
+class Job:
+    def __init__(self, action: Callable[[], object]) -> None:
+        self.is_done = False
+        self.error: BaseException | None = None
+        self._actions = [action]  # Taken out when it runs, so that a finished job holds no tensors.
+        self._callbacks: collections.deque[Callable[[], object]] = collections.deque()
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
+        try:
+            self._actions.pop()()
+        except BaseException as error:
+            self.error = error
+        self.is_done = True
+        self._running.release()
+        self._call_back()
+
+    def wait(self, seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + seconds
+        # The lock only wakes the waiters, since one that is interrupted may keep it.
+        while not self.is_done and (left_s := deadline - time.monotonic()) > 0:
+            if self._running.acquire(timeout=min(left_s, _RECHECK_S)):
+                self._running.release()
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        if self.is_done:
+            self._call_back()
+
+    def _call_back(self) -> None:
+        with contextlib.suppress(IndexError):  # Two threads may be here, and each callback goes to one of them.
+            while True:
+                self._callbacks.popleft()()
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._stop = weakref.finalize(self, self._jobs.put, None)
+        self._thread = threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, action: Callable[[], object]) -> Job:
+        self._jobs.put(job := Job(action))
+        if not self._stop.alive:  # Asked afterwards, because another thread may shut it down meanwhile.
+            raise RuntimeError(f"{self._thread.name} has been shut down")
+        return job
+
+    def shutdown(self) -> None:
+        """Waits for the jobs that are left, unless one of them calls it."""
+        self._stop()
+        self._jobs.put(None)  # In case an earlier shutdown was interrupted halfway.
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+
+def _serve(jobs: "queue.SimpleQueue[Job | None]") -> None:
+    while job := jobs.get():
+        job.run()
+        del job
