@@ -276,13 +276,16 @@ class SymmetricMemoryTransport(Transport):
         missing = [rank for rank in range(self._resources.world_size) if notice >> rank & 1]
         if cause == layout.ABORTED.value:
             return self._explain_abort(author, missing)
-        if cause == layout.TIMED_OUT.value:
-            return waited_in_vain(author, missing)
         words, parity = layout.SIGNATURE_WORDS.value, notice >> layout.PARITY_SHIFT.value & 1
-        start = parity * words
+        start, tag = parity * words, 2**layout.TAG_BITS.value
+        if cause == layout.TIMED_OUT.value:
+            # A rank that has not even begun the call also holds up the others, which are then not to blame.
+            firsts = mail(self.memory.workspaces[self._rank], start)
+            return waited_in_vain(
+                author, [each for each in missing if (firsts[each] - firsts[author]) % tag] or missing
+            )
         mailboxes = [mailbox(self.memory.workspaces[author], writer) for writer in range(self._resources.world_size)]
         tagged = [each[start : start + words].tolist() for each in mailboxes]
-        tag = 2**layout.TAG_BITS.value
         # A rank whose tag differs had not reached this call.
         arrived = [
             rank for rank, row in enumerate(tagged) if all((word - tagged[author][0]) % tag == 0 for word in row)

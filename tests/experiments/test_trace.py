@@ -147,7 +147,7 @@ def test_a_signal_arrives_after_its_bytes_and_a_wait_takes_the_first_count_that_
     sender = marks((":signal", 2, Work(10), {1: 50}), fence, (":signal", 3, Work(1000), {}), fence)
     receiver = marks((":wait", 1, Work(1), {}), (":resume", 0, Work(trips=1), {}))
     moments = replay({(0, 0): sender, (1, 0): receiver}, Work(1, 2, 4, 8), lambda *_: ("link", 2))
-    assert moments[1, 0][-1] == (10 + 50 * 2 + 8 + 2, Work(10, 1, 1, 1)) and moments[0, 0][-1].time_us == 1018
+    assert moments[1, 0][-1] == (10 + 50 * 2 + 4 + 8 + 2, Work(10, 1, 1, 1)) and moments[0, 0][-1].time_us == 1018
 
 
 @pytest.mark.parametrize(
