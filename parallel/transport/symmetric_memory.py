@@ -279,6 +279,8 @@ class SymmetricMemoryTransport(Transport):
         words, parity = layout.SIGNATURE_WORDS.value, notice >> layout.PARITY_SHIFT.value & 1
         start, tag = parity * words, 2**layout.TAG_BITS.value
         if cause == layout.TIMED_OUT.value:
+            if not self.memory.workspaces:  # It has been released.
+                return waited_in_vain(author, missing)
             # A rank that has not even begun the call also holds up the others, which are then not to blame.
             firsts = mail(self.memory.workspaces[self._rank], start)
             return waited_in_vain(
