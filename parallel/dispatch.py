@@ -32,6 +32,7 @@ from ..kernels.launch.plan import LaunchDescriptor, plan_call
 from ..kernels.launch.resources import Resources
 from ..kernels.launch.specializations import gemm_call, rmsnorm_arguments, specialize_call, stand_in_residuals
 from ..kernels.launch.splits import Splits, SplitSizes, bounds_of, input_sizes, row_length_of, split_sizes
+from ..kernels.launch.stage_kernels import STAGE_REGISTERS
 from ..toolchain.launcher import bind_launch, device_of, full_grid
 from ..toolchain.specialization import bind, leaves, source_digest, stand_in
 from .error_feedback import ErrorFeedback, attach, residuals_for_call
@@ -376,7 +377,7 @@ class Dispatcher:
 
         with self.transport.compiling():
             empties = (torch.empty(1, dtype=dtype, device=self.device) for dtype in dtypes)
-            normalize = bind_launch(rmsnorm_kernel, norm_arguments(*empties))
+            normalize = bind_launch(rmsnorm_kernel, norm_arguments(*empties), maxnreg=STAGE_REGISTERS)
         all_reduce = self._bind_plan(plan, "sum", signature)
 
         def in_two_steps(source: torch.Tensor, target: torch.Tensor, *tensors: torch.Tensor) -> None:

@@ -76,7 +76,7 @@ def add_arrivals(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Adds up the ranks' tiles in their order."""
     ok = comm.ok
-    for start in range(0, comm.world_size, _batch_size(WIRE.PACKET_BATCH, compute_capability())):
+    for start in range(0, comm.world_size, _batch_size(WIRE.PACKET_BATCH, WIRE.TILE, compute_capability())):
         if ok:
             ok, packets = receive_tagged(comm, _batch(comm, start, WIRE), offsets, step)
             span(comm, "reduce")
@@ -90,15 +90,15 @@ def add_arrivals(
 def _batch(comm: Comm, start: tl.tensor, WIRE: tl.constexpr) -> tl.tuple:
     """Consecutive numbers below the number of ranks. The last is repeated to fill the batch."""
     numbers: tl.tuple = ()
-    for index in tl.static_range(_batch_size(WIRE.PACKET_BATCH, compute_capability())):
+    for index in tl.static_range(_batch_size(WIRE.PACKET_BATCH, WIRE.TILE, compute_capability())):
         numbers += (min(start + index, comm.world_size - 1),)
     return numbers
 
 
 @triton.constexpr_function
-def _batch_size(packets: int, capability: int) -> int:
-    """Before sm_90, the words of 8 packets would spill registers."""
-    return packets if capability >= 90 else min(packets, 4)
+def _batch_size(packets: int, tile: int, capability: int) -> int:
+    """Before sm_90, the words of a whole batch would spill registers."""
+    return packets if capability >= 90 else min(packets, 4 if tile <= 2048 else 2)
 
 
 LOW_LATENCY = Algorithm(

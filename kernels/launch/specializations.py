@@ -184,7 +184,7 @@ def gpu_specializations(
             "exchange",
             specialize_call(exchange_kernel, (packets, packets, *exchange_arguments(plan, 0)), wire.num_warps),
         )
-        yield "rmsnorm", specialize(rmsnorm_kernel, (tensor, norm))
+        yield "rmsnorm", specialize(rmsnorm_kernel, (tensor, norm), maxnreg=STAGE_REGISTERS)
     yield "quantize", _specialize_stage(rows_kernel, tensor, 0, 0, packets, *rest, True, wire)
     for (name, out), op in itertools.product((("reduce", packets), ("reduce to values", tensor)), OPS):
         yield f"{name} {op}", _specialize_stage(reduce_kernel, packets, 0, 0, out, 0, *rest, op == "avg", False, wire)
