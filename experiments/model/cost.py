@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ...configs.comm import CommConfig
+from ...kernels.launch.catalog import hops_of
 from ...kernels.launch.ownership import PHASES
 from ...kernels.launch.plan import LaunchDescriptor, plan_call, workspace_for
 from ...kernels.launch.resources import Resources
@@ -70,7 +71,7 @@ def estimate(
     nodes, plan = count_nodes(system, ranks), plan_on(system, ranks, size_bytes, dtype, config, feedback)
     wire, algorithm, programs = plan.wire, plan.algorithm.name, plan.config.num_sm
     counts = counts_of(plan) if programs else None
-    phases = (wire, wire.gather) if plan.algorithm.sharded else (wire,)
+    phases = hops_of(plan.algorithm, wire)
     encoded = size_bytes * fmean(each.CODE_BYTES + each.scale_bytes for each in phases) / (wire.TILE * dtype.itemsize)
     sent = bus_bytes(encoded, ranks) if plan.algorithm.sharded else (ranks - 1) * encoded
     sent = plan.wire_bytes * counts.sent_ratio if counts else sent
