@@ -34,7 +34,10 @@ class CpuQueue:
         self._worker = self._worker or Worker("thinreduce-async")
         _with_workers.add(self)
         # The context says whether launches are checked or emulated.
-        self._last = self._worker.submit(functools.partial(contextvars.copy_context().run, action))
+        job = self._worker.submit(functools.partial(contextvars.copy_context().run, action))
+        if not self._worker.is_open:  # Asked afterwards, because another thread may shut it down meanwhile.
+            raise RuntimeError("the communicator takes no more async calls")
+        self._last = job
         return _CpuWork(self._last, result, self._abort, self._report_failure)
 
     def synchronize(self) -> None:
@@ -96,8 +99,7 @@ class _CpuWork:
             if (cause := self._job.error) and not isinstance(cause, CommError):
                 raise cause from None
             raise
-        if self._job.error:
-            raise self._job.error
+        self._job.raise_if_failed()
         return self._result
 
     def is_completed(self) -> bool:

@@ -1,6 +1,8 @@
 """A thread that runs jobs in order, and survives a Ctrl-C at any point in the thread that hands them over.
 
-`concurrent.futures` does not: its locks are taken in Python code, where an interrupt can leave one held for good.
+A `ThreadPoolExecutor` does not: its locks are taken in Python code, where an interrupt can leave one held for good. It
+is also joined at exit, even while it waits for a dead peer, and takes no work once the exit has begun. Around Gloo's
+transfers, it made an all-reduce of 16 KiB 20% to 50% slower (measured on 2 CPU cores).
 """
 
 import collections
@@ -40,6 +42,14 @@ class Job:
             if self._running.acquire(timeout=min(left_s, _RECHECK_S)):
                 self._running.release()
 
+    def is_done_within(self, seconds: float) -> bool:
+        self.wait(seconds)
+        return self.is_done
+
+    def raise_if_failed(self) -> None:
+        if self.error:
+            raise self.error
+
     def when_done(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
         if self.is_done:
@@ -55,13 +65,18 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._stop = weakref.finalize(self, self._jobs.put, None)
+        # At exit an idle thread can be left, whereas one that wakes would race with the interpreter's end.
+        self._stop.atexit = False
         self._thread = threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True)
         self._thread.start()
 
+    @property
+    def is_open(self) -> bool:
+        """A job that is submitted after a shutdown never runs."""
+        return self._stop.alive
+
     def submit(self, action: Callable[[], object]) -> Job:
         self._jobs.put(job := Job(action))
-        if not self._stop.alive:  # Asked afterwards, because another thread may shut it down meanwhile.
-            raise RuntimeError(f"{self._thread.name} has been shut down")
         return job
 
     def shutdown(self) -> None:

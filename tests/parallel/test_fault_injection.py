@@ -49,7 +49,7 @@ class Injector:
             yield
         finally:
             sys.settrace(None)
-            with contextlib.suppress(RuntimeError):  # A failure has shut the worker down.
+            if worker.is_open:  # A failure shuts it down.
                 worker.submit(lambda: sys.settrace(None)).wait()
 
     def on_call(self, frame, event, arg):

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import functools
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -17,10 +18,10 @@ from ...errors import CommSetupError, aborted_by
 from ..session import UNUSED_TAG
 from ..threads import in_background
 from ..watchdog import Watchdog, WatchedStore
+from ..worker import Worker
 from .interfaces import gloo_devices
 from .receipts import RECEIPT_TAG, Receipts
 from .subgroups import BackendSubgroup, Pending, Send, SendParts, backend_timeout
-from .waiter import Waiter, never_preempt
 
 # Exchanges of packets count their tags up to the first of these.
 SIGNATURE_TAG, SPLITS_TAG = RECEIPT_TAG - 2, RECEIPT_TAG - 1
@@ -47,7 +48,7 @@ class GlooSubgroup(BackendSubgroup):
         def make_options() -> Any:
             # Gloo's thread takes after the one that starts it. It spins while a sender holds a connection's lock, so
             # if it preempted that sender, both would be stuck until the next tick.
-            never_preempt()
+            _never_preempt()
             try:
                 return gloo_options(loopback, like_nccl)
             except RuntimeError as error:
@@ -63,7 +64,8 @@ class GlooSubgroup(BackendSubgroup):
         self._store = WatchedStore(dist.PrefixStore(self._name, store), watchdog, timeout_s)
         connecting = in_background(lambda: gloo(self._store, self.rank, self.size, options))
         self._backend = self._result_of(connecting, timeout_s)
-        self._waiter = Waiter("thinreduce-gloo")
+        self._waiter = Worker("thinreduce-gloo")  # A wait for a transfer cannot be interrupted.
+        self._waiter.submit(_never_preempt)
         # Each rank starts with its next neighbour, so that they do not all send to one.
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         self._tags = (count % SIGNATURE_TAG for count in itertools.count())
@@ -178,6 +180,13 @@ class GlooSubgroup(BackendSubgroup):
     ) -> None:
         peers = filter(tensors.__contains__, self.peers)
         self._blaming_the_missing(lambda: works.extend((peer, transfer([tensors[peer]], peer, tag)) for peer in peers))
+
+
+def _never_preempt() -> None:
+    """On waking, this thread and those that it starts wait for a free core, or for the scheduler's next tick."""
+    with contextlib.suppress(OSError):  # A refusal costs only speed.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _not_empty(parts: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:

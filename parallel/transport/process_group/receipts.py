@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 from ..threads import EXIT_GRACE_S, last_at_exit
-from .waiter import Job, Waiter
+from ..worker import Job, Worker
 
 RECEIPT_TAG = 2**31 - 2
 _AT_ONCE = datetime.timedelta(milliseconds=50)
 
 
 class Receipts:
-    def __init__(self, backend: Any, peers: Sequence[int], waiter: Waiter, timeout: datetime.timedelta) -> None:
+    def __init__(self, backend: Any, peers: Sequence[int], waiter: Worker, timeout: datetime.timedelta) -> None:
         self._backend, self._waiter, self._timeout = backend, waiter, timeout
         self._peers, self._left = peers, set[int]()
         self._offered = {peer: backend.send([torch.zeros(1, device="cpu")], peer, RECEIPT_TAG) for peer in peers}
