@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -82,9 +83,23 @@ def last_at_exit(hook: Callable[[], None]) -> None:
 def _run_last_hooks() -> None:
     for hook in _last_hooks:
         hook()
+    poll(lambda: not _is_gloo_working(), EXIT_GRACE_S)
+
+
+def _is_gloo_working() -> bool:
+    """Gloo's threads take the GIL to free a call's tensors, after its caller has gone on.
+
+    PyTorch joins them only with the last reference to their group, and a communicator holds one. Reading a file lets go
+    of the GIL, so a thread that was waiting for it shows as running.
+    """
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # The thread has ended.
+            if b"(pt_gloo_runloop) R" in (task / "stat").read_bytes():
+                return True
+    return False
 
 
 _last_hooks: list[Callable[[], None]] = []
 at_exit(_run_last_hooks)
-# A thread that returns from C++ while the interpreter is being torn down aborts the process.
+# A thread that asks for the GIL from C++ while the interpreter is being torn down aborts the process.
 before_exit(lambda: join_all([each for each in threading.enumerate() if each.name == _BACKGROUND], EXIT_GRACE_S))

@@ -104,6 +104,11 @@ sys.exit(7)
     assert exit_status(code) == 7
 
 
+def run_script(script, folder):
+    command, environment = [sys.executable, "-c", script, folder / "store"], {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=100)
+
+
 CLOSING_LATE = """
 import atexit, os, sys
 atexit.register(lambda: first.close())  # So it runs after the hooks of all imports.
@@ -123,6 +128,35 @@ trainer = Trainer()
 
 @pytest.mark.integration
 def test_closing_while_the_interpreter_exits(tmp_path):
-    command, environment = [sys.executable, "-c", CLOSING_LATE, tmp_path / "store"], {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=100)
+    done = run_script(CLOSING_LATE, tmp_path)
     assert (done.returncode, done.stdout.split()) == (0, ["closed"] * 2), done.stderr
+
+
+GLOO_STILL_WORKING = """
+import os, sys, threading, torch, torch.distributed as dist, thinreduce as tr
+torch.set_num_threads(1)
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+comm, store, has_begun = tr.Communicator(), dist.group.WORLD.get_group_store(), threading.Event()
+
+def on_gloos_thread(_):
+    has_begun.set()
+    for _ in range(100):  # Like the freeing of a call's tensors, each asks for the GIL from C++.
+        torch.ones(300, 300) @ torch.ones(300, 300)
+    os.write(1, b"finished")
+
+if rank == 0:
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(on_gloos_thread)
+    store.set("has a callback", "")
+    has_begun.wait()
+else:
+    store.wait(["has a callback"])
+    dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.integration
+def test_the_exit_waits_for_gloos_threads_which_a_communicator_keeps_alive(tmp_path):
+    done = run_script(GLOO_STILL_WORKING, tmp_path)
+    assert (done.returncode, done.stdout) == (0, "finished"), done.stderr
