@@ -112,6 +112,8 @@ def _fastest_in_one_step(
     def cost(algorithm: Algorithm) -> float:
         hops, shards = (2, ranks) if algorithm.sharded else (1, 1)
         sent = (ranks - 1) * numel / wire.TILE * tile_bytes(algorithm, wire) / shards
-        return sent + hops * (defaults.hop_bytes + (0 if algorithm.tagged else defaults.fence_bytes))
+        decoded = hops * ranks * numel / shards / programs  # With few programs, this outweighs the link.
+        waits = hops * (defaults.hop_bytes + (0 if algorithm.tagged else defaults.fence_bytes))
+        return sent + decoded * defaults.value_bytes + waits
 
     return min([*candidates, TWO_SHOT], key=cost)

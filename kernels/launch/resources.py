@@ -19,16 +19,19 @@ class Defaults(NamedTuple):
     # What a link carries in the time of one more hop, and of a fence and its signal. "auto" weighs algorithms by them.
     hop_bytes: int = 0
     fence_bytes: int = 0
+    value_bytes: float = 0  # And in the time that one program takes to decode a value.
 
 
 _DEFAULTS = {
     # A tile's temporaries stay in L1 and a ring in L2. More programs cost a thread each, so they wait for more chunks.
     "cpu": Defaults(2048, 256 << 10, 32 << 20, False, network_chunk_bytes=1 << 20),
     # 8 warps with 32 values per thread. The crossovers are the model's. None of this is tuned on a GPU.
-    "cuda": Defaults(8192, 256 << 10, 128 << 20, True, 16 << 20, hop_bytes=370_000, fence_bytes=650_000),
+    "cuda": Defaults(8192, 256 << 10, 128 << 20, True, 16 << 20, hop_bytes=370_000, fence_bytes=650_000, value_bytes=7),
 }
 # PCIe is fastest with few writers, each of which stays with one peer for long.
-_OVER_PCIE = _DEFAULTS["cuda"]._replace(chunk_bytes=2 << 20, most_programs=8, hop_bytes=80_000, fence_bytes=200_000)
+_OVER_PCIE = _DEFAULTS["cuda"]._replace(
+    chunk_bytes=2 << 20, most_programs=8, hop_bytes=80_000, fence_bytes=200_000, value_bytes=1
+)
 # Over a process group, what a rank may receive in a one-shot, unquantized. Below it, a second exchange costs the host
 # more than it saves the link.
 NETWORK_ONE_SHOT_BYTES = 512 << 10

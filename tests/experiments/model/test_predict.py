@@ -2,15 +2,18 @@
 
 import numpy as np
 import pytest
+import torch
 from helpers import RELEASED_FILES
 from nccl_logs import make_log, table, time_of
 
 import thinreduce as tr
 from thinreduce.__main__ import main
+from thinreduce.experiments.model.cost import estimate
 from thinreduce.experiments.model.fit import against_flashinfer
 from thinreduce.experiments.model.host_costs import HostCosts
 from thinreduce.experiments.model.measure_host import measure
 from thinreduce.experiments.model.rows import KNOWN_ERROR
+from thinreduce.experiments.model.systems import SYSTEMS
 
 
 def test_files_and_logs_share_a_panel_and_each_is_credited(tmp_path):
@@ -104,6 +107,16 @@ def test_the_default_plans_keep_their_modelled_lead_where_serving_decodes(codec)
     for size in (int(4096 * 2 ** (step / 3)) * 2 for step in range(43)):
         nccl, ours = times("rtx_pro_6000_server", 4, size)
         assert nccl >= 1.1 * ours, size
+
+
+@pytest.mark.parametrize("num_sm", [2, 4, 8])
+def test_with_few_sms_auto_is_no_slower_than_the_two_shot(num_sm):
+    def time_us(size, algorithm):
+        config = tr.CommConfig("fp8_e4m3", algorithm, num_sm=num_sm)
+        return estimate(SYSTEMS["h200_sxm"], 8, size, torch.bfloat16, config).time_us
+
+    for size in (128 << 10, 256 << 10, 512 << 10):
+        assert time_us(size, "auto") <= time_us(size, "two_shot"), size
 
 
 def test_small_chunks_are_not_free():
