@@ -38,6 +38,7 @@ from .transport.async_errors import cancel_check, check_at_exit, may_end_process
 from .transport.connect import Connector
 from .transport.cpu_queue import CpuQueue
 from .transport.cuda_queue import CudaQueue
+from .transport.exiting import EXIT_GRACE_S
 from .transport.liveness import PeerWatcher
 from .transport.rendezvous import (
     ProcessRendezvous,
@@ -49,7 +50,6 @@ from .transport.rendezvous import (
 )
 from .transport.signature import make_signature
 from .transport.symmetric_memory import SymmetricMemoryTransport
-from .transport.threads import EXIT_GRACE_S
 from .transport.topology import resolve_device
 from .transport.work import Action, Work
 from .tuning import load_tuning, require_table_choice
@@ -113,7 +113,7 @@ class Communicator:
         self._watcher: PeerWatcher | None = None
         if isinstance(rendezvous, ProcessRendezvous) and rendezvous.size > 1:
             self._watcher = PeerWatcher(rendezvous.ended_ranks, self._transport.dependents())
-            weakref.finalize(self, self._watcher.stopping.set).atexit = False
+            weakref.finalize(self, self._watcher.stop).atexit = False
         if self._fails_unseen:
             check_at_exit(self._raise_unseen_failure)
 

@@ -9,7 +9,8 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from .threads import at_exit, in_background
+from .exiting import at_exit
+from .threads import in_background
 
 _VARIABLE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _EXPLAIN_WITHIN_S = 2.0

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..errors import CommError
-from .threads import EXIT_GRACE_S, before_exit
+from .exiting import EXIT_GRACE_S, at_exit
 from .work import Action, Work
 from .worker import Job, Worker
 
@@ -56,20 +56,22 @@ _with_workers: weakref.WeakSet[CpuQueue] = weakref.WeakSet()
 
 def _end_workers() -> None:
     """At exit, pending calls get a moment. A rank that has crashed would otherwise linger until they timed out."""
-    queues, deadline = list(_with_workers), time.monotonic() + EXIT_GRACE_S
-    pending = [(queue._last, queue) for queue in queues if queue._last]
+    workers = [(queue._worker, queue) for queue in list(_with_workers) if queue._worker and queue._worker.is_open]
+    deadline = time.monotonic() + EXIT_GRACE_S
+    # An empty job ends after the callbacks of the last call too.
+    ends = [(worker.submit(lambda: None), queue) for worker, queue in workers]
     try:
-        for call, _ in pending:
-            call.wait(deadline - time.monotonic())
+        for end, _ in ends:
+            end.wait(deadline - time.monotonic())
     finally:
-        for call, queue in pending:
-            if not call.is_done:
+        for end, queue in ends:
+            if not end.is_done:
                 queue._abort()
-    for queue in queues:
-        queue.drain()
+    for end, _ in ends:
+        end.wait(EXIT_GRACE_S)
 
 
-before_exit(_end_workers)
+at_exit(_end_workers)
 os.register_at_fork(after_in_child=_with_workers.clear)
 
 

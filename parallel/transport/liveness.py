@@ -1,6 +1,7 @@
 """Notices that a peer's process has ended. Whether that fails a call is for whatever may be waiting for it to say."""
 
 import contextlib
+import functools
 import os
 import socket
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from .threads import last_at_exit
+from .exiting import Daemon, last_at_exit
 
 LOOK_EVERY_S = 0.2
 # What a peer sent before it ended gets this many looks to arrive. A clock would run on while this process is stopped.
@@ -68,20 +69,22 @@ class PeerWatcher:
     """A thread that tells `dependents` of the ranks that they still need a second after these have ended."""
 
     def __init__(self, ended_ranks: Callable[[], list[int]], dependents: Sequence[Dependent]) -> None:
-        self.stopping = threading.Event()
-        self._thread = threading.Thread(
-            target=self._watch, args=(ended_ranks, dependents), name="thinreduce-peers", daemon=True
-        )
+        self._stopping = threading.Event()
+        self._thread = Daemon("thinreduce-peers", functools.partial(self._watch, ended_ranks, dependents))
         self._thread.start()
         _watchers.add(self)
 
+    def stop(self) -> None:
+        self._thread.is_ending = True
+        self._stopping.set()
+
     def close(self) -> None:
-        self.stopping.set()
+        self.stop()
         self._thread.join()
 
     def _watch(self, ended_ranks: Callable[[], list[int]], dependents: Sequence[Dependent]) -> None:
         looks = [Counter[int]() for _ in dependents]
-        while not self.stopping.wait(LOOK_EVERY_S):
+        while not self._stopping.wait(LOOK_EVERY_S):
             ended = ended_ranks()
             for dependent, count in zip(dependents, looks, strict=True):
                 for rank in ended:

@@ -274,13 +274,16 @@ class SymmetricMemoryTransport(Transport):
     def _explain(self, notice: int) -> CommError:
         cause, author = notice >> layout.CAUSE_SHIFT.value, notice >> layout.AUTHOR_SHIFT.value & 0xFF
         missing = [rank for rank in range(self._resources.world_size) if notice >> rank & 1]
+        if not self.memory.workspaces:  # The details were released with the memory.
+            if cause == layout.TIMED_OUT.value:
+                return waited_in_vain(author, missing)
+            is_abort = cause == layout.ABORTED.value
+            return aborted_by(author) if is_abort else CallMismatchError(f"rank {author} found that the calls differ")
         if cause == layout.ABORTED.value:
             return self._explain_abort(author, missing)
         words, parity = layout.SIGNATURE_WORDS.value, notice >> layout.PARITY_SHIFT.value & 1
         start, tag = parity * words, 2**layout.TAG_BITS.value
         if cause == layout.TIMED_OUT.value:
-            if not self.memory.workspaces:  # It has been released.
-                return waited_in_vain(author, missing)
             # A rank that has not even begun the call also holds up the others, which are then not to blame.
             firsts = mail(self.memory.workspaces[self._rank], start)
             return waited_in_vain(

@@ -1,19 +1,16 @@
 """The threads that let a rank keep its deadlines, and see Ctrl-C, during calls that would block it."""
 
-import atexit
-import multiprocessing
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import TypeVar
 
+from .exiting import Daemon
+
 Result = TypeVar("Result")
-EXIT_GRACE_S = 5.0  # How long the interpreter's exit waits for work that is still running.
 LINGER_S = 0.25  # How long a rank that leaves waits for its peers, before it puts off the rest.
-_BACKGROUND = "thinreduce-background"
 _HEARTBEAT_S = 0.02
 
 
@@ -27,7 +24,7 @@ def in_background(action: Callable[[], Result]) -> Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name=_BACKGROUND, daemon=True).start()
+    Daemon("thinreduce-background", run, is_ending=True).start()
     return future
 
 
@@ -62,44 +59,3 @@ def heartbeat(beat: Callable[[], object]) -> Iterator[None]:
     finally:
         done.set()
     heart.join()
-
-
-def before_exit(hook: Callable[[], None]) -> None:
-    """Unlike an `atexit` hook, it runs before executors are joined, and in the children of multiprocessing too."""
-    threading._register_atexit(hook)  # type: ignore[attr-defined]
-
-
-def at_exit(hook: Callable[[], None]) -> None:
-    """Like `atexit.register`, which the children of multiprocessing may skip."""
-    atexit.register(hook)
-    before_exit(lambda: hook() if multiprocessing.parent_process() else None)
-
-
-def last_at_exit(hook: Callable[[], None]) -> None:
-    """It runs after this package's other hooks."""
-    _last_hooks.append(hook)
-
-
-def _run_last_hooks() -> None:
-    for hook in _last_hooks:
-        hook()
-    poll(lambda: not _is_gloo_working(), EXIT_GRACE_S)
-
-
-def _is_gloo_working() -> bool:
-    """Gloo's threads take the GIL to free a call's tensors, after its caller has gone on.
-
-    PyTorch joins them only with the last reference to their group, and a communicator holds one. Reading a file lets go
-    of the GIL, so a thread that was waiting for it shows as running.
-    """
-    for task in Path("/proc/self/task").glob("*"):
-        with suppress(OSError):  # The thread has ended.
-            if b"(pt_gloo_runloop) R" in (task / "stat").read_bytes():
-                return True
-    return False
-
-
-_last_hooks: list[Callable[[], None]] = []
-at_exit(_run_last_hooks)
-# A thread that asks for the GIL from C++ while the interpreter is being torn down aborts the process.
-before_exit(lambda: join_all([each for each in threading.enumerate() if each.name == _BACKGROUND], EXIT_GRACE_S))

@@ -7,12 +7,15 @@ transfers, it made an all-reduce of 16 KiB 20% to 50% slower (measured on 2 CPU 
 
 import collections
 import contextlib
+import functools
 import math
 import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable
+
+from .exiting import Daemon
 
 _RECHECK_S = 0.1
 
@@ -64,10 +67,9 @@ class Job:
 class Worker:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._stop = weakref.finalize(self, self._jobs.put, None)
-        # At exit an idle thread can be left, whereas one that wakes would race with the interpreter's end.
-        self._stop.atexit = False
-        self._thread = threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True)
+        self._thread = Daemon(name, functools.partial(_serve, self._jobs))
+        self._stop = weakref.finalize(self, _stop, self._thread, self._jobs)
+        self._stop.atexit = False  # A later exit hook may still need it.
         self._thread.start()
 
     @property
@@ -79,12 +81,21 @@ class Worker:
         self._jobs.put(job := Job(action))
         return job
 
+    def stop(self) -> None:
+        """The thread ends after the jobs that are left, and the interpreter's exit waits for that."""
+        self._stop()
+
     def shutdown(self) -> None:
         """Waits for the jobs that are left, unless one of them calls it."""
         self._stop()
         self._jobs.put(None)  # In case an earlier shutdown was interrupted halfway.
         if self._thread is not threading.current_thread():
             self._thread.join()
+
+
+def _stop(thread: Daemon, jobs: "queue.SimpleQueue[Job | None]") -> None:
+    thread.is_ending = True
+    jobs.put(None)
 
 
 def _serve(jobs: "queue.SimpleQueue[Job | None]") -> None:

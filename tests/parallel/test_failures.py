@@ -12,8 +12,10 @@ import triton.language as tl
 from helpers import outcome_of
 
 import thinreduce as tr
+from thinreduce.kernels import workspace_layout as layout
 from thinreduce.parallel.communicator import dispatcher_of, gather_values
 from thinreduce.parallel.tracing import observing
+from thinreduce.parallel.transport.threads import poll
 
 INT8 = tr.CommConfig(codec="int8")
 
@@ -266,3 +268,36 @@ def test_ctrl_c_stops_every_kernel_and_the_next_cell_works(kernel):
         tr.run_ranks(rank, 3, config=tr.CommConfig(timeout_s=1000))
     assert not rank_threads()
     assert (tr.run_ranks(lambda comm: comm.all_reduce(ones()), 3, config=INT8)[0] == 3).all()
+
+
+def notice(cause, *missing):
+    """What rank 0's kernel reports of its first call."""
+    return cause.value << layout.CAUSE_SHIFT.value | sum(1 << each for each in missing)
+
+
+def test_a_timeout_spares_a_rank_that_is_itself_waiting_for_an_absent_one():
+    may_begin = threading.Event()
+
+    def rank(comm):
+        def blames_only_rank_2():
+            """A program that waits for the sums misses both of their owners."""
+            return dispatcher_of(comm).transport._explain(notice(layout.TIMED_OUT, 1, 2)).ranks == (2,)
+
+        assert comm.rank != 2 or may_begin.wait(100)
+        work = comm.all_reduce(ones(1 << 14), async_op=True)
+        if comm.rank == 0:
+            assert poll(blames_only_rank_2, 30)
+            may_begin.set()
+        assert torch.equal(work.wait(), 3 * ones(1 << 14))
+
+    tr.run_ranks(rank, 3, config=tr.CommConfig("none", "two_shot_tagged"))
+
+
+def test_a_failure_that_is_first_read_after_the_close_keeps_its_kind():
+    (transport, _) = tr.run_ranks(lambda comm: dispatcher_of(comm).transport, 2, config=INT8)
+    kinds = {
+        layout.TIMED_OUT: tr.CommTimeoutError,
+        layout.ABORTED: tr.CommAbortedError,
+        layout.LENGTHS_DIFFER: tr.CallMismatchError,
+    }
+    assert {cause: type(transport._explain(notice(cause, 1))) for cause in kinds} == kinds

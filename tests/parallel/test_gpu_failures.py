@@ -15,8 +15,8 @@ from rank_processes import assert_success, init_process_group, run_processes
 
 import thinreduce as tr
 from thinreduce.parallel import communicator
+from thinreduce.parallel.transport.exiting import EXIT_GRACE_S
 from thinreduce.parallel.transport.symmetric_memory import SymmetricMemoryTransport
-from thinreduce.parallel.transport.threads import EXIT_GRACE_S
 
 INT8 = tr.CommConfig("int8", timeout_s=60)
 pytestmark = [pytest.mark.gpus(2), pytest.mark.processes]

@@ -160,3 +160,46 @@ dist.destroy_process_group()
 def test_the_exit_waits_for_gloos_threads_which_a_communicator_keeps_alive(tmp_path):
     done = run_script(GLOO_STILL_WORKING, tmp_path)
     assert (done.returncode, done.stdout) == (0, "finished"), done.stderr
+
+
+TWO_RANKS = """
+import gc, os, sys, threading, time, weakref, torch, torch.distributed as dist, thinreduce as tr
+torch.set_num_threads(1)
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+comm, x = tr.Communicator(config=tr.CommConfig("int8", transport="process_group")), torch.ones(64)
+comm.all_reduce(x)
+"""
+
+
+@pytest.mark.integration
+def test_the_exit_waits_for_the_threads_that_free_a_dropped_communicator(tmp_path):
+    script = """
+def free_slowly():
+    time.sleep(1)
+    os.write(1, b"freed ")
+
+from thinreduce.parallel.communicator import dispatcher_of
+watch = weakref.ref(dispatcher_of(comm).transport.dependents()[0].receipts, lambda _: free_slowly())
+dist.destroy_process_group()
+del comm
+gc.collect()
+"""
+    done = run_script(TWO_RANKS + script, tmp_path)
+    assert (done.returncode, done.stdout.split()) == (0, ["freed"] * 2), done.stderr
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("earlier", ["", "comm.all_reduce(x, async_op=True).wait()"], ids=["first", "second"])
+def test_a_thread_that_outlives_the_main_one_can_leave_an_async_call(earlier, tmp_path):
+    script = f"""
+def train():
+    threading.main_thread().join()
+    time.sleep(rank)
+    comm.all_reduce(x, async_op=True).then(lambda: os.write(1, b"summed "))
+
+{earlier}
+threading.Thread(target=train).start()
+"""
+    done = run_script(TWO_RANKS + script, tmp_path)
+    assert (done.returncode, done.stdout.split()) == (0, ["summed"] * 2), done.stderr

@@ -73,8 +73,7 @@ class GlooSubgroup(BackendSubgroup):
         self._awaited: tuple[int, int] | None = None  # The rank and the tag of the transfer that holds the waiter.
         offer = functools.partial(Receipts, self._backend, self.peers, self._waiter, backend_timeout(timeout_s))
         self.receipts: Receipts = self._blaming_the_missing(offer)
-        # The job keeps the connections of a communicator that was dropped without being closed.
-        self._when_dropped = weakref.finalize(self, self.receipts.collect)
+        self._when_dropped = weakref.finalize(self, _leave_unclosed, self.receipts, self._waiter)
         self._when_dropped.atexit = False
 
     def expect(self, received: torch.Tensor, wire: Wire, timeout_s: float, targets: Sequence[int] = ()) -> Send:
@@ -180,6 +179,12 @@ class GlooSubgroup(BackendSubgroup):
     ) -> None:
         peers = filter(tensors.__contains__, self.peers)
         self._blaming_the_missing(lambda: works.extend((peer, transfer([tensors[peer]], peer, tag)) for peer in peers))
+
+
+def _leave_unclosed(receipts: Receipts, waiter: Worker) -> None:
+    """The waiter's last job keeps the connections of a communicator that was dropped, and then frees them."""
+    receipts.collect()
+    waiter.stop()
 
 
 def _never_preempt() -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..threads import EXIT_GRACE_S, last_at_exit
+from ..exiting import EXIT_GRACE_S, last_at_exit
 from ..worker import Job, Worker
 
 RECEIPT_TAG = 2**31 - 2
