@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..errors import CommError
-from .exiting import EXIT_GRACE_S, at_exit
+from .exiting import EXIT_GRACE_S, at_exit, before_exit
 from .work import Action, Work
 from .worker import Job, Worker
 
@@ -54,24 +54,25 @@ class CpuQueue:
 _with_workers: weakref.WeakSet[CpuQueue] = weakref.WeakSet()
 
 
-def _end_workers() -> None:
+def _finish_pending_calls() -> None:
     """At exit, pending calls get a moment. A rank that has crashed would otherwise linger until they timed out."""
-    workers = [(queue._worker, queue) for queue in list(_with_workers) if queue._worker and queue._worker.is_open]
-    deadline = time.monotonic() + EXIT_GRACE_S
-    # An empty job ends after the callbacks of the last call too.
-    ends = [(worker.submit(lambda: None), queue) for worker, queue in workers]
+    queues, deadline = list(_with_workers), time.monotonic() + EXIT_GRACE_S
+    pending = [(call, queue) for queue in queues if (call := queue._last)]
     try:
-        for end, _ in ends:
-            end.wait(deadline - time.monotonic())
+        for call, _ in pending:
+            call.wait(deadline - time.monotonic())
     finally:
-        for end, queue in ends:
-            if not end.is_done:
+        for call, queue in pending:
+            if not call.is_done:
                 queue._abort()
-    for end, _ in ends:
-        end.wait(EXIT_GRACE_S)
+    for queue in queues:
+        if queue._worker:
+            queue._worker.flush()
 
 
-at_exit(_end_workers)
+# The first is for whatever waits for such a call, and the second for the calls of threads that outlive the main one.
+before_exit(_finish_pending_calls)
+at_exit(_finish_pending_calls)
 os.register_at_fork(after_in_child=_with_workers.clear)
 
 

@@ -53,7 +53,6 @@ def _join_ending_threads() -> None:
         if not ending:
             return
         for thread in filter(Daemon.is_alive, ending):
-            thread.is_ending = False  # One that is stuck holds the exit only once.
             thread.join(max(0.0, deadline - time.monotonic()))
 
 

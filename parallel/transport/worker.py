@@ -81,6 +81,12 @@ class Worker:
         self._jobs.put(job := Job(action))
         return job
 
+    def flush(self) -> None:
+        """Waits for the jobs so far and their callbacks, unless the worker stops."""
+        last = self.submit(lambda: None)
+        while self.is_open and not last.is_done:
+            last.wait(_RECHECK_S)
+
     def stop(self) -> None:
         """The thread ends after the jobs that are left, and the interpreter's exit waits for that."""
         self._stop()

@@ -85,9 +85,10 @@ except KeyError:
 
 @pytest.mark.integration
 @pytest.mark.parametrize("transport", ["symmetric_memory", "process_group"])
-def test_the_exit_does_not_wait_for_the_timeout_of_an_async_call(transport, tmp_path):
+@pytest.mark.parametrize("waiter", ["", "threading.Thread(target=work.wait).start()"], ids=["alone", "awaited"])
+def test_the_exit_does_not_wait_for_the_timeout_of_an_async_call(waiter, transport, tmp_path):
     code = f"""
-import os, signal, sys, torch.distributed as dist
+import os, sys, threading, torch.distributed as dist
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 parent_is_gone, held_by_parent = os.pipe()
 rank = int(os.fork() > 0)
@@ -98,7 +99,8 @@ if rank == 0:
     os.close(held_by_parent)
     os.read(parent_is_gone, 1)
     os._exit(0)
-comm.all_reduce(x, async_op=True)
+work = comm.all_reduce(x, async_op=True)
+{waiter}
 sys.exit(7)
 """
     assert exit_status(code) == 7
@@ -203,3 +205,27 @@ threading.Thread(target=train).start()
 """
     done = run_script(TWO_RANKS + script, tmp_path)
     assert (done.returncode, done.stdout.split()) == (0, ["summed"] * 2), done.stderr
+
+
+@pytest.mark.integration
+def test_the_exit_waits_for_a_callback_that_outlasts_the_grace(tmp_path):
+    script = """
+from thinreduce.parallel.transport import cpu_queue
+cpu_queue.EXIT_GRACE_S = 0.1
+has_begun, store = threading.Event(), dist.group.WORLD.get_group_store()
+
+def callback():
+    has_begun.set()
+    time.sleep(1)
+    os.write(1, b"finished")
+
+if rank == 0:
+    comm.all_reduce(x, async_op=True).then(callback)
+    store.set("has a callback", "")
+    has_begun.wait()
+else:
+    store.wait(["has a callback"])
+    comm.all_reduce(x)
+"""
+    done = run_script(TWO_RANKS + script, tmp_path)
+    assert (done.returncode, done.stdout) == (0, "finished"), done.stderr
