@@ -112,7 +112,8 @@ def _fastest_in_one_step(
     def cost(algorithm: Algorithm) -> float:
         hops, shards = (2, ranks) if algorithm.sharded else (1, 1)
         sent = (ranks - 1) * numel / wire.TILE * tile_bytes(algorithm, wire) / shards
-        decoded = hops * ranks * numel / shards / programs  # With few programs, this outweighs the link.
+        # By each program. With few of them, this outweighs the link.
+        decoded = hops * ranks * numel / shards / (tagged[algorithm].programs if algorithm.tagged else programs)
         waits = hops * (defaults.hop_bytes + (0 if algorithm.tagged else defaults.fence_bytes))
         return sent + decoded * defaults.value_bytes + waits
 
