@@ -14,10 +14,9 @@ from ..configs.comm import CommConfig, config_or_default
 from ..kernels.workspace_layout import MAX_RANKS
 from .communicator import Communicator, dispatcher_of
 from .errors import CommAbortedError, aborted_by
-from .transport.exiting import EXIT_GRACE_S, before_exit
+from .transport.exiting import EXIT_GRACE_S, before_exit, join_all
 from .transport.rendezvous import ThreadGroup, ThreadRendezvous
 from .transport.streams import on_stream
-from .transport.threads import join_all
 from .transport.topology import resolve_device
 
 Result = TypeVar("Result")

@@ -6,7 +6,7 @@ import multiprocessing
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 EXIT_GRACE_S = 5.0  # How long the exit waits for work that is still running.
@@ -20,6 +20,12 @@ class Daemon(threading.Thread):
     def __init__(self, name: str, run: Callable[[], None], is_ending: bool = False) -> None:
         super().__init__(target=run, name=name, daemon=True)
         self.is_ending = is_ending
+
+
+def join_all(threads: Iterable[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in filter(threading.Thread.is_alive, threads):
+        thread.join(max(0.0, deadline - time.monotonic()))
 
 
 def before_exit(hook: Callable[[], None]) -> None:
@@ -52,8 +58,7 @@ def _join_ending_threads() -> None:
         ending = [each for each in threading.enumerate() if isinstance(each, Daemon) and each.is_ending]
         if not ending:
             return
-        for thread in filter(Daemon.is_alive, ending):
-            thread.join(max(0.0, deadline - time.monotonic()))
+        join_all(ending, deadline - time.monotonic())
 
 
 def _wait_for_gloo() -> None:

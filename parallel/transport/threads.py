@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
@@ -36,12 +36,6 @@ def poll(is_done: Callable[[], bool], seconds: float) -> bool:
             return False
         time.sleep(0)
     return True
-
-
-def join_all(threads: Iterable[threading.Thread], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for thread in filter(threading.Thread.is_alive, threads):
-        thread.join(max(0.0, deadline - time.monotonic()))
 
 
 @contextmanager

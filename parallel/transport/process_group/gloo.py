@@ -5,7 +5,6 @@ import datetime
 import functools
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -149,7 +148,7 @@ class GlooSubgroup(BackendSubgroup):
         self._backend = None
 
     def leave(self) -> None:
-        self.receipts.collect().is_done_within(threading.TIMEOUT_MAX)  # The job has a deadline of its own.
+        self.receipts.collect().wait()  # The job has a deadline of its own.
         self.release()
 
     def _wait_for_all(self, works: list[Any], tag: int, timeout: datetime.timedelta) -> None:

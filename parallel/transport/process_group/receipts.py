@@ -38,7 +38,7 @@ class Receipts:
 
     @property
     def is_collecting(self) -> bool:
-        return self._job is not None and not self._job.is_done_within(0)
+        return self._job is not None and not self._job.is_done
 
     def has_left(self, peer: int) -> bool:
         """Whether a peer that has ended asked for its receipt first. If not, this may close every connection."""
@@ -82,7 +82,7 @@ def _note_fork() -> None:
 def _collect_all() -> None:
     deadline = time.monotonic() + EXIT_GRACE_S
     for job in [receipts.collect() for receipts in _open if receipts._peers]:
-        job.is_done_within(max(0.0, deadline - time.monotonic()))
+        job.wait(deadline - time.monotonic())
 
 
 last_at_exit(_collect_all)

@@ -114,10 +114,8 @@ def test_islands_use_symmetric_memory_inside_and_nccl_between():
 
 @on_gpus()
 def test_the_gpu_need_not_be_the_current_or_the_default_device():
-    device, inputs = (
-        torch.device("cuda", dist.get_rank()),
-        random_inputs(dist.get_world_size(), 3 << 20),
-    )  # Too long for a one-shot.
+    device = torch.device("cuda", dist.get_rank())
+    inputs = random_inputs(dist.get_world_size(), 3 << 20)  # Too long for a one-shot.
     for transport in ("auto", "process_group"):
         config = tr.CommConfig("int8", transport=transport, timeout_s=30)
         with torch.cuda.device(0), torch.device("cuda"), tr.Communicator(device=device, config=config) as comm:

@@ -81,8 +81,8 @@ def test_size_switches_between_algorithms_with_the_same_bits_only():
 
     sizes = {
         0: "low_latency",
-        24 << 10: "low_latency",
-        36 << 10: "two_shot_tagged",
+        31 << 10: "low_latency",
+        32 << 10: "two_shot_tagged",
         256 << 10: "two_shot_tagged",
         (256 << 10) + 1: "two_shot",  # 64 programs would need a second step.
     }
