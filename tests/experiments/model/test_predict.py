@@ -110,7 +110,7 @@ def test_the_default_plans_keep_their_modelled_lead_where_serving_decodes(codec)
 
 
 @pytest.mark.parametrize("num_sm", [2, 4, 8])
-def test_with_few_sms_auto_is_no_slower_than_the_two_shot(num_sm):
+def test_with_few_sms_on_8_ranks_auto_leaves_128_to_512_kib_to_a_two_shot(num_sm):
     def time_us(size, algorithm):
         config = tr.CommConfig("fp8_e4m3", algorithm, num_sm=num_sm)
         return estimate(SYSTEMS["h200_sxm"], 8, size, torch.bfloat16, config).time_us
