@@ -1,5 +1,6 @@
 """Orders a communicator's calls on the CPU, where a worker thread runs the async ones."""
 
+import atexit
 import contextvars
 import functools
 import os
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from ..errors import CommError
-from .exiting import EXIT_GRACE_S, at_exit, before_exit
+from .exiting import EXIT_GRACE_S, before_exit
 from .work import Action, Work
 from .worker import Job, Worker
 
@@ -70,9 +71,22 @@ def _finish_pending_calls() -> None:
             queue._worker.flush()
 
 
+def _finish_chained_calls() -> None:
+    """A callback may issue the next call, and no worker may still be busy when the teardown begins."""
+    deadline, busy = time.monotonic() + EXIT_GRACE_S, list(_with_workers)
+    while busy:
+        before = {queue: queue._last for queue in _with_workers}
+        _finish_pending_calls()
+        busy = [queue for queue in list(_with_workers) if queue._last is not before.get(queue)]
+        if time.monotonic() > deadline:
+            for queue in busy:
+                queue._abort()
+                queue.drain()
+
+
 # The first is for whatever waits for such a call, and the second for the calls of threads that outlive the main one.
 before_exit(_finish_pending_calls)
-at_exit(_finish_pending_calls)
+atexit.register(_finish_chained_calls)
 os.register_at_fork(after_in_child=_with_workers.clear)
 
 

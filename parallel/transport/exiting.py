@@ -54,11 +54,10 @@ def _run_last_hooks() -> None:
 def _join_ending_threads() -> None:
     """What one of them frees may end another."""
     deadline = time.monotonic() + EXIT_GRACE_S
-    while time.monotonic() < deadline:
-        ending = [each for each in threading.enumerate() if isinstance(each, Daemon) and each.is_ending]
-        if not ending:
-            return
+    while ending := [each for each in threading.enumerate() if isinstance(each, Daemon) and each.is_ending]:
         join_all(ending, deadline - time.monotonic())
+        for each in ending:
+            each.is_ending = False  # One that is stuck gets no second grace.
 
 
 def _wait_for_gloo() -> None:

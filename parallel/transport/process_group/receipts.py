@@ -81,7 +81,8 @@ def _note_fork() -> None:
 
 def _collect_all() -> None:
     deadline = time.monotonic() + EXIT_GRACE_S
-    for job in [receipts.collect() for receipts in _open if receipts._peers]:
+    # The exit joins a waiter that has been stopped.
+    for job in [each.collect() for each in _open if each._peers and each._waiter.is_open]:
         job.wait(deadline - time.monotonic())
 
 
