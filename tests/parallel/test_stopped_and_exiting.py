@@ -229,3 +229,55 @@ else:
 """
     done = run_script(TWO_RANKS + script, tmp_path)
     assert (done.returncode, done.stdout) == (0, "finished"), done.stderr
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("links", "grace_s", "words"), [(5, 30, ["summed"] * 2), (10**9, 0.5, [])])
+def test_the_exit_follows_calls_that_callbacks_issue_until_its_grace_ends(links, grace_s, words, tmp_path):
+    script = f"""
+from thinreduce.parallel.transport import cpu_queue
+cpu_queue.EXIT_GRACE_S = {grace_s}
+
+def issue(left):
+    if not left:
+        return os.write(1, b"summed ")
+    for _ in range(100):
+        torch.ones(300, 300) @ torch.ones(300, 300)
+    comm.all_reduce(x, async_op=True).then(lambda: issue(left - 1))
+
+# A callback that is set after its call has ended would run on this thread.
+store = dist.group.WORLD.get_group_store()
+if rank:
+    store.wait(["has a callback"])
+comm.all_reduce(x, async_op=True).then(lambda: issue({links}))
+store.set("has a callback", "")
+"""
+    done = run_script(TWO_RANKS + script, tmp_path)
+    assert (done.returncode, done.stdout.split()) == (0, words), done.stderr
+    assert "terminate called" not in done.stderr
+
+
+@pytest.mark.integration
+def test_a_dropped_communicator_whose_peer_is_stopped_gets_one_grace(tmp_path):
+    script = """
+import signal
+from thinreduce.parallel.transport import exiting, worker
+store = dist.group.WORLD.get_group_store()
+if rank:
+    store.set("pid", str(os.getpid()))
+    os.kill(os.getpid(), signal.SIGSTOP)
+peer, join_all, wait = int(store.get("pid")), exiting.join_all, worker.Job.wait
+os.waitpid(peer, os.WUNTRACED)
+del comm
+gc.collect()
+
+def say_if(has_run_out):
+    os.write(1, b"ran_out " * has_run_out)
+
+exiting.EXIT_GRACE_S = 2
+exiting.join_all = lambda threads, seconds: (join_all(threads, seconds), say_if(any(t.is_alive() for t in threads)))
+worker.Job.wait = lambda job, *seconds: (wait(job, *seconds), say_if(not job.is_done))
+exiting._wait_for_gloo = lambda: (os.kill(peer, signal.SIGKILL), os._exit(0))  # The last of the hooks.
+"""
+    done = run_script(TWO_RANKS + script, tmp_path)
+    assert (done.returncode, done.stdout.split()) == (0, ["ran_out"]), done.stderr
