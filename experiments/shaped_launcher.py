@@ -21,22 +21,21 @@ _SCRIPT = Path(__file__).parent.parent / "examples" / "launcher" / "train_ddp.py
 _TIMEOUT_S = 600
 
 
-def step_ms(launcher: Sequence[str], rate: str, steps: int) -> float:
+def step_ms(launcher_flags: Sequence[str] | None, rate: str, steps: int) -> float:
     """The median that the script itself prints."""
     with shaped_pair(rate) as ends:
         prefixes = [[*end, "env", "OMP_NUM_THREADS=1", "CUDA_VISIBLE_DEVICES="] for end in ends]
-        output = run_program([*launcher, str(_SCRIPT), str(steps)], 2, prefixes, "10.0.0.1", _TIMEOUT_S)
+        output = run_program([str(_SCRIPT), str(steps)], 2, launcher_flags, prefixes, "10.0.0.1", _TIMEOUT_S)
     return float(re.findall(r"median step (\S+) ms", output)[0])
 
 
 def compare(rate: str, iterations: int, codec: str) -> None:
-    baseline = step_ms([], rate, iterations)
+    baseline = step_ms(None, rate, iterations)
     print(f"Measured on {processor_name(torch.device('cpu'))}, {rate} link shaped by tc")
     print(f"{'gloo':<16}{baseline:6.1f} ms per step")
     for name in codec.split(","):
         # Both ends are on one node, where the default transport would go around the link through shared memory.
-        launcher = ["-m", "thinreduce.run", "--codec", name, "--transport", "process_group"]
-        step = step_ms(launcher, rate, iterations)
+        step = step_ms(["--codec", name, "--transport", "process_group"], rate, iterations)
         print(f"{name:<16}{step:6.1f} ms per step  {baseline / step:.2f}x")
 
 

@@ -15,6 +15,7 @@ from helpers import torchrun
 import thinreduce as tr
 from thinreduce.__main__ import main
 from thinreduce.configs.formats.channel_scales_file import read_calibration
+from thinreduce.experiments.harness.processes import run_program
 
 EXAMPLES = Path(tr.__file__).parent / "examples" / "launcher"
 pytestmark = pytest.mark.integration
@@ -60,10 +61,8 @@ def model_folder(tmp_path_factory):
     return folder
 
 
-def test_ddp(tmp_path):
-    # The import changes no call. Without its exit hook, Gloo's threads abort PyTorch's exit now and then.
-    (plain := tmp_path / "plain.py").write_text("import thinreduce\n" + (EXAMPLES / "train_ddp.py").read_text())
-    output, exact = launch("train_ddp.py", 4), torchrun(2, str(plain), "4").stdout
+def test_ddp():
+    output, exact = launch("train_ddp.py", 4), run_program([str(EXAMPLES / "train_ddp.py"), "4"], 2, timeout_s=500)
     (first, last), (exact_first, exact_last) = (re.search(r"loss (\S+) to (\S+),", o).groups() for o in (output, exact))
     assert first == exact_first
     assert float(first) - float(last) == pytest.approx(float(exact_first) - float(exact_last), rel=0.01)

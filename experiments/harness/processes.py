@@ -28,6 +28,8 @@ Task = Callable[[Communicator], Iterable[Any]]
 Prefixes = Sequence[Sequence[str]]  # For each rank, a command that runs it, such as `env X=1`.
 # Unlike multiprocessing's spawn, this does not import the caller's main module, which a script need not guard.
 _WORKER = [sys.executable, "-P", "-c", f"import sys; from {__name__} import _serve; _serve(int(sys.argv[1]))"]
+# The import changes no call. Without its exit hook, Gloo's threads abort PyTorch's exit now and then.
+_RUN_PLAINLY = "import runpy, sys, thinreduce; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 
 
 class UnsendableError(TypeError):
@@ -131,19 +133,25 @@ def on_processes(task: Task, ranks: int, device_type: str, prefixes: Prefixes = 
 
 
 def run_program(
-    arguments: Sequence[str],
+    script_and_arguments: Sequence[str],
     ranks: int,
+    launcher_flags: Sequence[str] | None = None,
     prefixes: Prefixes = (),
     address: str = "127.0.0.1",
     timeout_s: float | None = None,
 ) -> str:
-    """Runs `python *arguments` as torchrun would, and returns what rank 0 prints. `address` is that of rank 0."""
+    """Runs a script as torchrun would, and returns what rank 0 prints. `address` is that of rank 0.
+
+    With `launcher_flags`, even empty ones, it goes through `thinreduce.run`.
+    """
+    start = ["-P", "-c", _RUN_PLAINLY] if launcher_flags is None else ["-m", "thinreduce.run", *launcher_flags]
+    command = [sys.executable, *start, *script_and_arguments]
 
     def run(comm: Communicator) -> Iterator[str]:
         with socket.create_server((address if comm.rank == 0 else "127.0.0.1", 0)) as unused:
             port = gather_values(comm, unused.getsockname()[1])[0]
         place = {"RANK": str(comm.rank), "LOCAL_RANK": str(comm.rank), "WORLD_SIZE": str(ranks)}
-        command, environment = [sys.executable, *arguments], place | {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        environment = place | {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
         done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, timeout=timeout_s)
         if done.returncode:
             raise RuntimeError(f"rank {comm.rank} failed with exit status {done.returncode}, for the reason above")

@@ -11,10 +11,10 @@ import pytest
 from thinreduce.experiments.harness.processes import run_program, start_ranks
 
 PROGRAM = """
-import torch, torch.distributed as dist
+import sys, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
-print(total.item())
+print(*sys.argv[1:], total.item(), __name__, "thinreduce.parallel.transport.exiting" in sys.modules)
 """
 
 
@@ -45,7 +45,9 @@ def is_sleeping(pid):
 
 
 @pytest.mark.integration
-def test_a_program_runs_as_under_torchrun():
-    assert run_program(["-c", PROGRAM], 2) == "3\n"
+def test_a_program_runs_as_under_torchrun(tmp_path):
+    (script := tmp_path / "program.py").write_text(PROGRAM)
+    assert run_program([str(script), "sum"], 2) == "sum 3 __main__ True\n"
+    script.write_text("import os, time; os._exit(7) if os.environ['RANK'] == '1' else time.sleep(500)")
     with pytest.raises(RuntimeError, match="rank 1 failed with exit status 7"):
-        run_program(["-c", "import os, time; os._exit(7) if os.environ['RANK'] == '1' else time.sleep(500)"], 2)
+        run_program([str(script)], 2)
