@@ -1,9 +1,9 @@
 """Orders a communicator's calls on the CPU, where a worker thread runs the async ones."""
 
-import atexit
 import contextvars
 import functools
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..errors import CommError
-from .exiting import EXIT_GRACE_S, before_exit
+from .exiting import EXIT_GRACE_S, at_exit, before_exit
 from .work import Action, Work
 from .worker import Job, Worker
 
@@ -73,6 +73,8 @@ def _finish_pending_calls() -> None:
 
 def _finish_chained_calls() -> None:
     """A callback may issue the next call, and no worker may still be busy when the teardown begins."""
+    if any(not each.daemon and each is not threading.current_thread() for each in threading.enumerate()):
+        return  # A child of multiprocessing gets here before its other threads end, and their calls are no chain.
     deadline, busy = time.monotonic() + EXIT_GRACE_S, list(_with_workers)
     while busy:
         before = {queue: queue._last for queue in _with_workers}
@@ -86,7 +88,7 @@ def _finish_chained_calls() -> None:
 
 # The first is for whatever waits for such a call, and the second for the calls of threads that outlive the main one.
 before_exit(_finish_pending_calls)
-atexit.register(_finish_chained_calls)
+at_exit(_finish_chained_calls)
 os.register_at_fork(after_in_child=_with_workers.clear)
 
 

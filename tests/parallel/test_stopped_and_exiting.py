@@ -222,7 +222,6 @@ def callback():
 if rank == 0:
     comm.all_reduce(x, async_op=True).then(callback)
     store.set("has a callback", "")
-    has_begun.wait()
 else:
     store.wait(["has a callback"])
     comm.all_reduce(x)
@@ -281,3 +280,53 @@ exiting._wait_for_gloo = lambda: (os.kill(peer, signal.SIGKILL), os._exit(0))  #
 """
     done = run_script(TWO_RANKS + script, tmp_path)
     assert (done.returncode, done.stdout.split()) == (0, ["ran_out"]), done.stderr
+
+
+FORKED_RANKS = """
+import multiprocessing, os, sys, threading, time, torch, torch.distributed as dist, thinreduce as tr
+from thinreduce.parallel.transport import cpu_queue
+
+def chain(comm, x, rank):
+    def issue(left):
+        if not left:
+            return os.write(1, b"summed ")
+        time.sleep(0.1)
+        comm.all_reduce(x, async_op=True).then(lambda: issue(left - 1))
+
+    store = dist.group.WORLD.get_group_store()
+    if rank:
+        store.wait(["has a callback"])
+    comm.all_reduce(x, async_op=True).then(lambda: issue(5))
+    store.set("has a callback", "")
+
+def thread(comm, x, rank):
+    def train():
+        for _ in range(60):
+            comm.all_reduce(x, async_op=True).then(lambda: time.sleep(0.05))
+            time.sleep(0.04)
+        comm.synchronize()
+        os.write(1, b"summed ")
+
+    cpu_queue.EXIT_GRACE_S = 1
+    comm.all_reduce(x, async_op=True).wait()
+    threading.Thread(target=train).start()
+    has_begun.wait()
+
+def run(rank):
+    dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    comm, x = tr.Communicator(config=tr.CommConfig("int8", transport="process_group")), torch.ones(64)
+    comm.all_reduce(x)
+    issuer(comm, x, rank)
+"""
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("issuer", ["chain", "thread"])
+def test_a_forked_child_of_multiprocessing_finishes_the_calls_that_outlive_its_main_thread(issuer, tmp_path):
+    script = f"""
+issuer = {issuer}
+for rank in range(2):
+    multiprocessing.get_context("fork").Process(target=run, args=(rank,)).start()
+"""
+    done = run_script(FORKED_RANKS + script, tmp_path)
+    assert (done.returncode, done.stdout.split()) == (0, ["summed"] * 2), done.stderr
