@@ -25,11 +25,11 @@ _SCRIPT = Path(__file__).parent.parent / "examples" / "launcher" / "fine_tune.py
 _RANKS, _SEEDS, _CODEC = 2, (0, 1, 2), DEFAULT_CODECS[GRADIENTS]
 
 
-def fine_tune(is_launched: bool, model: str, steps: int, seed: int) -> dict[int, float]:
+def fine_tune(codec: str, model: str, steps: int, seed: int) -> dict[int, float]:
     """The held-out loss, by step."""
-    output = run_program([str(_SCRIPT), model, str(steps), str(seed)], _RANKS, [] if is_launched else None)
+    label, launcher_flags = ("exact", None) if codec == "none" else (codec, ())
+    output = run_program([str(_SCRIPT), model, str(steps), str(seed)], _RANKS, launcher_flags)
     lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    label = _CODEC if is_launched else "exact"
     print(f"{label}, seed {seed}: the held-out loss ends at {lines[-1]['loss']:.5f}", flush=True)
     return {line["step"]: line["loss"] for line in lines}
 
@@ -53,12 +53,12 @@ def run(model: str, steps: int, out: Path | None) -> None:
     out = out or new_results_path("fine_tuning")
     device = choose_device(None)
     hardware = f"{_RANKS} x {processor_name(device)}" if device.type == "cuda" else f"CPU: {processor_name(device)}"
-    runs = [(_CODEC, True, _SEEDS[0]), *(("none", False, seed) for seed in _SEEDS)]
+    runs = [(_CODEC, _SEEDS[0]), *(("none", seed) for seed in _SEEDS)]
     common = row_measured_on(device, "training", hardware=hardware, ranks=_RANKS, model=model, size_bytes=0)
     curves = []
     with Recorder(out) as recorder:
-        for codec, is_launched, seed in runs:
-            curves.append(fine_tune(is_launched, model, steps, seed))
+        for codec, seed in runs:
+            curves.append(fine_tune(codec, model, steps, seed))
             row = common | {"codec": codec, "input": f"Python's manual, seed {seed}"}
             recorder.add([row | {"step": step, "loss": loss} for step, loss in curves[-1].items()])
     losses = torch.tensor([[*curve.values()] for curve in curves], dtype=torch.float64)
