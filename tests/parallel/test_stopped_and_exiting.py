@@ -222,6 +222,7 @@ def callback():
 if rank == 0:
     comm.all_reduce(x, async_op=True).then(callback)
     store.set("has a callback", "")
+    has_begun.wait()
 else:
     store.wait(["has a callback"])
     comm.all_reduce(x)
@@ -310,7 +311,6 @@ def thread(comm, x, rank):
     cpu_queue.EXIT_GRACE_S = 1
     comm.all_reduce(x, async_op=True).wait()
     threading.Thread(target=train).start()
-    has_begun.wait()
 
 def run(rank):
     dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
@@ -330,3 +330,4 @@ for rank in range(2):
 """
     done = run_script(FORKED_RANKS + script, tmp_path)
     assert (done.returncode, done.stdout.split()) == (0, ["summed"] * 2), done.stderr
+    assert "Traceback" not in done.stderr
